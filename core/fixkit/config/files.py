@@ -1,0 +1,97 @@
+"""Reads a config file, as people save and type one, into plain data."""
+
+import codecs
+import json
+import sys
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fixkit.errors import ConfigError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_BYTES = 1 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_data(path: Path) -> Any:
+    """Parse ``path`` as TOML or JSON if its suffix says so, and otherwise as YAML."""
+    text = read_text(path)
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".toml":
+            return tomllib.loads(text)
+        if suffix == ".json":
+            return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
+        return _parse_yaml(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        language = {".toml": "TOML", ".json": "JSON"}.get(suffix, "YAML")
+        raise ConfigError(f"{path} is not valid {language}: {_explain(error)}") from error
+
+
+def read_text(path: Path) -> str:
+    """Decode ``path`` as UTF-8, or as its byte-order mark says."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read the config file {path}: {error.strerror}. Check the path."
+        ) from error
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config. Check the path.")
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        # What older Windows editors write. A path misread this way is not found, and so is named.
+        text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        _unique((key, None) for key in keys)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str) -> Any:
+    # YAML refuses tabs as indentation, and reads a pasted no-break space as part of the key.
+    lines = []
+    for line in text.split("\n"):
+        body = line.lstrip(" \t\xa0")
+        indent = line[: len(line) - len(body)].replace("\xa0", " ").expandtabs(8)
+        lines.append(indent + body.rstrip(" \t\xa0"))
+    return yaml.load("\n".join(lines), Loader=_Loader)
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key '{key}' is given twice. Keep one")
+        table[key] = value
+    return table
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply."
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
+        return f"{error.problem}, on line {error.problem_mark.line + 1}."
+    return f"{error}."

@@ -1,0 +1,44 @@
+"""The whole config. Each fix owns its section, next to its code."""
+
+from pathlib import Path
+
+from pydantic import ValidationInfo, field_validator
+
+from fixkit.collate.config import CollateConfig
+from fixkit.config.section import Section, Settings, beside_config
+from fixkit.init.config import InitConfig
+from fixkit.loss.config import LossConfig
+from fixkit.precision.config import PrecisionConfig
+from fixkit.tokenizer.config import TokenizerConfig
+
+
+class ReportConfig(Section):
+    """Where the report goes."""
+
+    enabled: bool = True
+    """Whether the report prints on standard error."""
+
+    path: Path | None = None
+    """A file to write the report to, as JSON."""
+
+    @field_validator("path")
+    @classmethod
+    def _locate(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path is None:
+            return None
+        path = beside_config(path, info).absolute()
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder; name a file, such as {path / 'report.json'}")
+        return path
+
+
+class Config(Settings):
+    """Every setting. The defaults need no file; ``fixkit.load_config`` reads one."""
+
+    init: InitConfig = InitConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    loss: LossConfig = LossConfig()
+    collate: CollateConfig = CollateConfig()
+    health: Section = Section()
+    report: ReportConfig = ReportConfig()

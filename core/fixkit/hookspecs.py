@@ -1,0 +1,62 @@
+"""The hooks. Adapters decide when each is called; fixes do the work.
+
+A fix's hook can be called many times for one model, and must then change nothing more. It is not
+called at all while its config section is ``false``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
+    from fixkit.session import Session
+
+hookspec = pluggy.HookspecMarker("fixkit")
+hookimpl = pluggy.HookimplMarker("fixkit")
+
+CollateFn = Callable[[Any], Any]
+
+
+@hookspec
+def fixkit_validate(run: Run) -> None:
+    """Raise ``FixkitError`` if a fix could not be applied. Called first; changes nothing."""
+
+
+@hookspec
+def fixkit_load_weights(run: Run) -> None:
+    """Give the model its weights. Called before it is moved, wrapped or resumed."""
+
+
+@hookspec
+def fixkit_normalize_tokenizer(run: Run) -> None:
+    """Make tokenizer and model agree. Called once the weights are there, before any batch."""
+
+
+@hookspec
+def fixkit_set_precision(run: Run) -> None:
+    """Choose the dtypes of the parameters. Called before DDP, and before a checkpoint is read."""
+
+
+@hookspec
+def fixkit_chunk_loss(run: Run) -> None:
+    """Make the model's loss memory-safe. Called before the first forward pass."""
+
+
+@hookspec(firstresult=True)
+def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn | None:
+    """Return a picklable replacement for a loader's ``collate_fn``. Called for each loader."""
+
+
+@hookspec(firstresult=True)
+def fixkit_adapt(target: object, session: Session) -> bool | None:
+    """If ``target`` belongs to this adapter's framework, attach to it and return True."""
+
+
+@hookspec
+def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]] | None:
+    """Under ``fixkit run``, name modules and the function that patches each once it is imported."""

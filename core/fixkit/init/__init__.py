@@ -1,0 +1,1 @@
+"""Weights that reach a model built on the meta device."""

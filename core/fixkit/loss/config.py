@@ -1,0 +1,24 @@
+"""The ``loss`` config section."""
+
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from fixkit.config.section import Section
+
+
+class LossConfig(Section):
+    """Settings of the memory-safe loss."""
+
+    chunk_tokens: int | None = Field(default=None, gt=0)
+    """Tokens in one chunk, honoured exactly. By default it is chosen from device and shape."""
+
+    head: str | None = None
+    """Dotted name of the output head. By default it is ``model.get_output_embeddings()``."""
+
+    @field_validator("chunk_tokens", mode="before")
+    @classmethod
+    def _read_count(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("give a number of tokens; `loss: false` turns the fix off")
+        return None if isinstance(value, str) and value.lower() == "auto" else value

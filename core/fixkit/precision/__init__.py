@@ -1,0 +1,1 @@
+"""fp32 for the fp16 parameters that are trained."""

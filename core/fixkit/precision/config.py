@@ -1,0 +1,7 @@
+"""The ``precision`` config section."""
+
+from fixkit.config.section import Section
+
+
+class PrecisionConfig(Section):
+    """Settings of the precision fix."""

@@ -1,0 +1,50 @@
+"""A training run in neutral terms: what an adapter tells the fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from fixkit.config.schema import Config
+    from fixkit.report import Report
+
+Sharding = Literal["none", "ddp", "fsdp", "deepspeed"]
+
+
+@dataclass(kw_only=True)
+class Run:
+    """What is known about a run at the moment that a hook is called.
+
+    Attributes:
+        model: The user's model, without a DDP or ``torch.compile`` wrapper.
+        config: The settings in force.
+        report: Where the fixes record what they saw and did.
+        tokenizer: The model's tokenizer, if the adapter or the user named one.
+        training: Whether the model will be trained. None for a bare module, where only its mode
+            and ``requires_grad`` can tell.
+        scaler: Whether a gradient scaler will unscale the gradients. None if unknown.
+        autocast: The dtype that the trainer autocasts to, if any.
+        optimizers: The optimizers that already exist.
+        optimizer_class: The class of the optimizer that the trainer will build, if it is known.
+        sharding: How the model is, or will be, spread over ranks.
+        rank: This process's global rank.
+        resuming: Whether a checkpoint will replace the weights.
+    """
+
+    model: nn.Module
+    config: Config
+    report: Report
+    tokenizer: Any = None
+    training: bool | None = None
+    scaler: bool | None = None
+    autocast: torch.dtype | None = None
+    optimizers: Sequence[torch.optim.Optimizer] = ()
+    optimizer_class: type | None = None
+    sharding: Sharding = "none"
+    rank: int = 0
+    resuming: bool = False

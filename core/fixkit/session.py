@@ -1,0 +1,151 @@
+"""``fixkit.apply``, and the session through which adapters call the hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import nn
+
+from fixkit.config.sources import ConfigSource, load_config
+from fixkit.errors import FixkitError
+from fixkit.findings import Finding
+from fixkit.hookspecs import CollateFn
+from fixkit.launch.seen import mark_seen
+from fixkit.manager import load_plugins
+from fixkit.report import Report
+from fixkit.run import Run
+
+_MODEL_HOOKS = {
+    "init": "fixkit_load_weights",
+    "tokenizer": "fixkit_normalize_tokenizer",
+    "precision": "fixkit_set_precision",
+    "loss": "fixkit_chunk_loss",
+}
+
+_sessions: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionary()
+
+
+class Session:
+    """One config and one report, shared by a model and the trainer that holds it.
+
+    Attributes:
+        config: The settings in force.
+        report: The findings so far.
+        tokenizer: The tokenizer that the user passed to ``apply``, if any.
+        plugins: The pluggy manager.
+    """
+
+    def __init__(self, config: ConfigSource = None) -> None:
+        self.config = load_config(config)
+        self.report = Report(self.config.report)
+        self.tokenizer: Any = None
+        self.plugins = load_plugins()
+
+    @staticmethod
+    def of(target: object) -> Session | None:
+        """Return the session that a model or trainer, or the model inside it, already has."""
+        return next((_sessions[known] for known in _stand_ins(target) if known in _sessions), None)
+
+    def adopt(self, target: object) -> None:
+        """Make this the session of a model or trainer."""
+        _sessions[target] = self
+        mark_seen()
+
+    def describe(self, model: nn.Module, **facts: Any) -> Run:
+        """Return the ``Run`` of ``model``. ``facts`` are the other fields that the caller knows."""
+        if self.tokenizer is not None:
+            facts["tokenizer"] = self.tokenizer
+        return Run(model=_unwrapped(model), config=self.config, report=self.report, **facts)
+
+    def fix(self, run: Run, *fixes: str) -> None:
+        """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss."""
+        with self._stopping("config"):
+            self.plugins.hook.fixkit_validate(run=run)
+        for fix in fixes or _MODEL_HOOKS:
+            if self._enabled(run, fix):
+                with self._stopping(fix):
+                    getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
+        self.adopt(run.model)
+
+    def wrap_collator(self, run: Run, collate_fn: CollateFn) -> CollateFn:
+        """Return the function that a loader should use in place of ``collate_fn``."""
+        if not self._enabled(run, "collate"):
+            return collate_fn
+        with self._stopping("collate"):
+            wrapped = self.plugins.hook.fixkit_wrap_collator(run=run, collate_fn=collate_fn)
+        return collate_fn if wrapped is None else wrapped
+
+    def _enabled(self, run: Run, fix: str) -> bool:
+        enabled: bool = getattr(run.config, fix).enabled
+        if not enabled:
+            run.report.add(Finding(fix, "not_needed", "Turned off in the config.", setting=fix))
+        return enabled
+
+    @contextlib.contextmanager
+    def _stopping(self, fix: str) -> Iterator[None]:
+        try:
+            yield
+        except FixkitError as error:
+            self.report.add(Finding(fix, "stopped", str(error), setting=fix))
+            self.report.publish()
+            raise
+
+
+def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None) -> Report:
+    """Turn the fixes on for a model or a trainer. Applying twice equals applying once.
+
+    Args:
+        target: An ``nn.Module``, or a trainer that an installed adapter knows.
+        config: A ``Config``, a mapping or a path. By default the config that the target, or its
+            model, was given before; failing that, the one that ``load_config`` finds.
+        tokenizer: The model's tokenizer, where the target does not hold one.
+
+    Returns:
+        The report, which goes on collecting findings while the run lasts.
+    """
+    session = Session.of(target)
+    if session is None:
+        session = Session(config)
+    elif config is not None:
+        session.config = load_config(config)
+        session.report.settings = session.config.report
+    if tokenizer is not None:
+        session.tokenizer = tokenizer
+
+    if session.plugins.hook.fixkit_adapt(target=target, session=session):
+        session.adopt(target)
+    elif isinstance(target, nn.Module):
+        session.fix(session.describe(target))
+        session.report.publish()
+    else:
+        kind = type(target)
+        raise FixkitError(
+            f"fixkit.apply has no adapter for {kind.__module__}.{kind.__qualname__}. "
+            "Pass a torch.nn.Module or a transformers Trainer."
+        )
+    return session.report
+
+
+def _stand_ins(target: object) -> Iterator[object]:
+    """Yield the target, its model, and the modules that are that model under a wrapper."""
+    if isinstance(target, Hashable):
+        yield target
+    model = target if isinstance(target, nn.Module) else getattr(target, "model", None)
+    if isinstance(model, nn.Module):
+        count = len(list(model.parameters()))
+        for module in model.modules():
+            if module in _sessions and len(list(module.parameters())) == count:
+                yield module
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif (compiled := model._modules.get("_orig_mod")) is not None:
+            model = compiled
+        else:
+            return model

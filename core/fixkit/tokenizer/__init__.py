@@ -1,0 +1,1 @@
+"""Special tokens that exist and agree."""

@@ -1,0 +1,1 @@
+"""fixkit for Hugging Face Trainer and Accelerate."""

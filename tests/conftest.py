@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_config(tmp_path, monkeypatch):
+    """Each test starts in an empty folder, out of reach of any fixkit config."""
+    monkeypatch.delenv("FIXKIT_CONFIG", raising=False)
+    monkeypatch.chdir(tmp_path)
