@@ -1,0 +1,233 @@
+"""Decides where each tensor of a model gets its values, and finds every fault before any write."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from fixkit.errors import FixkitError
+from fixkit.findings import Finding
+from fixkit.init import names, repair, ties
+from fixkit.init.blueprint import Blueprint
+from fixkit.init.slots import Slot, by_tensor, slots_of
+from fixkit.init.stored import Stored
+from fixkit.init.wording import listed, tensors
+
+
+@dataclass
+class Plan:
+    """What a load will write.
+
+    Attributes:
+        loads: The slots of each tensor that comes from the source, and its entry there.
+        values: The slots of each tensor that the model's own code made, and its values.
+        findings: What the user should know, once it is done.
+    """
+
+    loads: list[tuple[list[Slot], Stored]] = field(default_factory=list)
+    values: list[tuple[list[Slot], torch.Tensor]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def make_plan(
+    model: nn.Module, source: Mapping[str, Stored], origin: str, initialize: Sequence[str]
+) -> Plan:
+    """Plan the load of ``source`` into ``model``, or raise ``FixkitError``. Changes nothing."""
+    slots = slots_of(model)
+    keys = names.match(source, [slot.name for slot in slots], origin)
+    entries = {name: source[key] for name, key in keys.items()}
+    _check_fit([(s, entries[s.name]) for s in slots if s.saved and s.name in entries], origin)
+    used = set(keys.values())
+    dropped = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unused = [key for key in source if key not in used and not names.is_stale(key, dropped)]
+
+    plan, blueprint = Plan(), Blueprint(model)
+    missing, retied = [], []
+    for family in ties.families(slots, blueprint.ties()):
+        for group, entry in _assign(family, entries, origin, plan):
+            if entry is None:
+                missing.append(group)
+            else:
+                plan.loads.append((group, entry))
+            if len(by_tensor(group)) > 1:
+                retied.append(ties.spelt(group))
+    if retied:
+        plan.findings.append(repair.tied(retied, "init.weights"))
+    if not plan.loads:
+        raise FixkitError(
+            f"No key of {origin} ({listed(source)}) matches a tensor of the model "
+            f"({listed(slot.name for slot in slots)}). Check that it is this model's checkpoint."
+        )
+    if missing:
+        _plan_missing(model, missing, blueprint, initialize, origin, unused, plan)
+    _plan_computed(slots, entries, blueprint, plan)
+    _note_lost_ties(plan, origin)
+    if unused:
+        seen = f"The model has no place for {tensors(len(unused))} of {origin}: {listed(unused)}."
+        done = "They were left out. Check that the model is built as the saved one was."
+        plan.findings.append(Finding("init", "warning", seen, done, "init.weights"))
+    return plan
+
+
+def _check_fit(pairs: Sequence[tuple[Slot, Stored]], origin: str) -> None:
+    for slot, entry in pairs:
+        wanted = slot.tensor.dtype
+        if entry.dtype != wanted and (
+            entry.dtype.is_complex != wanted.is_complex
+            or (slot.kind == "parameter" and min(entry.dtype.itemsize, wanted.itemsize) == 1)
+            or (
+                slot.kind == "parameter"
+                and entry.dtype.is_floating_point != wanted.is_floating_point
+            )
+        ):
+            raise FixkitError(
+                f"{entry.key} is {entry.dtype} in {origin} and {wanted} in the model. One of them "
+                "is quantised, so a cast would give wrong weights. Use the quantiser's own loader."
+            )
+    if wrong := [
+        f"{slot.name} ({list(entry.shape)} saved, {list(slot.tensor.shape)} in the model)"
+        for slot, entry in pairs
+        if entry.shape != slot.tensor.shape
+    ]:
+        raise FixkitError(
+            f"Shapes in {origin} do not fit the model: {listed(wrong)}. Build the model from the "
+            "checkpoint's config, and resize embeddings only after loading."
+        )
+    for slot, entry in pairs:
+        narrows = slot.tensor.dtype == torch.float16 and entry.dtype != torch.float16
+        if narrows and slot.kind == "parameter" and _overflows_fp16(entry):
+            raise FixkitError(
+                f"{entry.key} in {origin} has values beyond 65,504, which float16 cannot hold. "
+                "Build the model in bfloat16 or float32."
+            )
+
+
+def _overflows_fp16(entry: Stored) -> bool:
+    values = entry.read()
+    return values.numel() > 0 and any(
+        bool(end.isfinite() and end.half().isinf()) for end in torch.aminmax(values)
+    )
+
+
+def _assign(
+    family: list[Slot], entries: Mapping[str, Stored], origin: str, plan: Plan
+) -> list[tuple[list[Slot], Stored | None]]:
+    """Split a family into the tensors that it will be, each with its entry in the source."""
+
+    def saved(slots: Sequence[Slot]) -> list[Stored]:
+        return [entries[slot.name] for slot in slots if slot.name in entries]
+
+    first = next(iter(saved(family)), None)
+    same = _all_equal(saved(family))
+    parts = by_tensor(family)
+    if same and ties.can_tie(family):
+        return [(family, first)]
+    for part in parts:
+        if not same and not _all_equal(saved(part)):
+            raise FixkitError(
+                f"The model ties {listed(slot.name for slot in part)}, but {origin} has different "
+                "values for them. Build the model untied (tie_word_embeddings=False), or drop one."
+            )
+    plan.findings.append(repair.left_untied(family, same, "init.weights"))
+    return [(part, next(iter(saved(part)), first)) for part in parts]
+
+
+def _all_equal(entries: Sequence[Stored]) -> bool:
+    others = [entry for entry in entries if entry.place != entries[0].place]
+    if not others:
+        return True
+    first = entries[0].read()
+    return all(torch.equal(first, entry.read().to(first.dtype)) for entry in others)
+
+
+def _plan_missing(
+    model: nn.Module,
+    missing: list[list[Slot]],
+    blueprint: Blueprint,
+    initialize: Sequence[str],
+    origin: str,
+    unused: Sequence[str],
+    plan: Plan,
+) -> None:
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+
+    def allowed(slot: Slot) -> bool:
+        declared = slot.kind == "buffer" and any(re.search(p, slot.name) for p in optional)
+        return declared or any(fnmatchcase(slot.name, pattern) for pattern in initialize)
+
+    refused = [group[0].name for group in missing if not any(map(allowed, group))]
+    # An adapter must start as a no-op, which the initialisers of its layers know nothing of.
+    if any("base_layer" in module._modules for module in model.modules()):
+        raise FixkitError(
+            f"The model has adapters, and {origin} lacks {listed(g[0].name for g in missing)}. "
+            "Load the weights before adding adapters."
+        )
+    if refused:
+        layout = (
+            f" It has {listed(unused)}, which the model has no place for. If those are the same "
+            "weights in another layout, load them with the library that saved them."
+        )
+        raise FixkitError(
+            f"{tensors(len(refused))} of the model cannot be found in {origin}: {listed(refused)}."
+            f"{layout if unused else ''} Tensors that are new, such as a task head, can be named "
+            "in `initialize`. One that is tied to another needs the tie made before loading."
+        )
+    made = [(group, blueprint.initial(group[0])) for group in missing]
+    if skipped := [group[0].name for group, values in made if values is None]:
+        raise FixkitError(
+            f"{listed(skipped)} cannot be found in {origin}, and no initialiser sets all the "
+            "values. Give the module a reset_parameters() that does, or add them to the source."
+        )
+    plan.values += [(group, values) for group, values in made if values is not None]
+    seen = f"{listed(group[0].name for group in missing)} had no values in {origin}."
+    done = "Set them with their module's initialiser."
+    plan.findings.append(Finding("init", "fixed", seen, done, "init.initialize"))
+
+
+def _plan_computed(
+    slots: Sequence[Slot], entries: Mapping[str, Stored], blueprint: Blueprint, plan: Plan
+) -> None:
+    # to_empty() spares no parameter, so beside a meta parameter a real buffer was really computed.
+    trusted = any(slot.kind == "parameter" and slot.tensor.is_meta for slot in slots)
+    rebuilt: list[str] = []
+    unknown: list[str] = []
+    unchecked: list[str] = []
+    for group in by_tensor(slots):
+        slot = group[0]
+        if any(one.saved for one in group) or (trusted and not slot.tensor.is_meta):
+            continue
+        entry = entries.get(slot.name)
+        if (values := blueprint.computed(slot)) is not None:
+            if slot.tensor.is_meta or not torch.equal(slot.tensor.cpu(), values):
+                plan.values.append((group, values))
+                rebuilt.append(slot.name)
+        elif entry is not None and entry.shape == slot.tensor.shape:
+            plan.loads.append((group, entry))
+        else:
+            (unknown if slot.tensor.is_meta else unchecked).append(slot.name)
+    if unknown:
+        raise FixkitError(
+            f"{listed(unknown)} is on the meta device, no checkpoint holds it, and it could not be "
+            f"computed again. {repair.BUFFER_REMEDY}"
+        )
+    if rebuilt:
+        plan.findings.append(repair.rebuilt(rebuilt, "init.weights"))
+    if unchecked:
+        plan.findings.append(repair.unchecked(unchecked, "init.weights"))
+
+
+def _note_lost_ties(plan: Plan, origin: str) -> None:
+    sharers: dict[object, list[str]] = {}
+    for group, entry in plan.loads:
+        if group[0].kind == "parameter":
+            sharers.setdefault(entry.place, []).append(group[0].name)
+    noted = " ".join(finding.seen for finding in plan.findings if finding.status == "warning")
+    if lost := [" = ".join(n) for n in sharers.values() if len(n) > 1 and n[0] not in noted]:
+        seen = f"Weights that are tied in {origin} are separate in the model: {listed(lost)}."
+        done = (
+            "Each got a copy. If to_empty() broke the tie, give the model a tie_weights() method."
+        )
+        plan.findings.append(Finding("init", "warning", seen, done, "init.weights"))

@@ -1,0 +1,55 @@
+"""Groups the tensors that are, or should be, one tensor, and makes them so."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from torch import nn
+
+from fixkit.errors import FixkitError
+from fixkit.init.slots import Slot, by_tensor, refill
+
+
+def families(slots: Sequence[Slot], declared: Iterable[Sequence[str]]) -> list[list[Slot]]:
+    """Group the saved slots that hold one tensor, or that ``declared`` ties by name."""
+    saved = {slot.name: slot for slot in slots if slot.saved}
+    label = {name: id(slot.tensor) for name, slot in saved.items()}
+    for names in declared:
+        known = [name for name in names if name in saved]
+        joined = {label[n] for n in known if saved[n].tensor.shape == saved[known[0]].tensor.shape}
+        if len(joined) > 1:
+            label |= {name: label[known[0]] for name in label if label[name] in joined}
+    groups: dict[int, list[Slot]] = {}
+    for name, slot in saved.items():
+        groups.setdefault(label[name], []).append(slot)
+    label_of = {id(slot.tensor): label[name] for name, slot in saved.items()}
+    for slot in slots:  # A second name for a saved tensor follows it.
+        if not slot.saved and id(slot.tensor) in label_of:
+            groups[label_of[id(slot.tensor)]].append(slot)
+    return list(groups.values())
+
+
+def can_tie(family: Sequence[Slot]) -> bool:
+    """Whether one tensor can serve every slot with no change to dtype, device or trainability."""
+    held = [slot.tensor for slot in family]
+    kinds = {(type(tensor), tensor.dtype, tensor.requires_grad) for tensor in held}
+    return len(kinds) == 1 and len({tensor.device for tensor in held if not tensor.is_meta}) <= 1
+
+
+def tie(family: Sequence[Slot], kept: Slot) -> None:
+    """Put the tensor of ``kept`` in every slot of ``family``."""
+    for group in by_tensor(family):
+        dropped = group[0].tensor
+        if dropped is kept.tensor:
+            continue
+        for slot in group:
+            slot.put(kept.tensor)
+        # An optimizer may still hold the dropped one. As an alias it costs no memory, and shows
+        # which parameter took its place. If it cannot become one, it is merely left behind.
+        if isinstance(dropped, nn.Parameter):
+            with contextlib.suppress(FixkitError):
+                refill(dropped, kept.tensor.detach(), group[0].name)
+
+
+def spelt(family: Sequence[Slot]) -> str:
+    """Return 'a = b', with one name for each distinct tensor."""
+    return " = ".join(group[0].name for group in by_tensor(family))

@@ -1,0 +1,129 @@
+"""Weightless stand-ins for a module, which show what its own code would have made.
+
+Only a model's code knows its ties and non-persistent buffers. That code is run here, on a twin or a
+shell whose parameters are on the meta device, so it can never touch the model's weights.
+"""
+
+import contextlib
+import copy
+import inspect
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+_SIMPLE = (bool, int, float, str, type(None), torch.dtype)
+_thread = threading.local()
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether ``module`` is a transformers model, which its config describes in full."""
+    return hasattr(type(module), "base_model_prefix") and "config" in vars(module)
+
+
+def is_building() -> bool:
+    """Whether this thread is running a model's code on a stand-in."""
+    return getattr(_thread, "building", False)
+
+
+def twin(module: nn.Module) -> nn.Module | None:
+    """Build ``module`` anew, with real buffers. None unless it can be built exactly as it was."""
+    if type(module).__module__.startswith("torch.nn."):
+        return None
+    try:
+        with _weightless():
+            arguments = _arguments(module)
+            built = None if arguments is None else type(module)(**copy.deepcopy(arguments))
+    except Exception:  # The user's constructor may raise anything; callers name what stays unknown.
+        return None
+    return built if built is not None and (is_pretrained(module) or agree(module, built)) else None
+
+
+def agree(module: nn.Module, other: nn.Module) -> bool:
+    """Whether two modules have the same value in every simple public attribute that both have."""
+    theirs = vars(other)
+    return all(
+        value == theirs[name]
+        for name, value in vars(module).items()
+        if name != "training" and not name.startswith("_") and name in theirs
+        if isinstance(value, _SIMPLE) and isinstance(theirs[name], _SIMPLE)
+    )
+
+
+def shell(module: nn.Module) -> nn.Module:
+    """Return a copy of the module tree in which every tensor is a new one on the meta device."""
+    hollow = object.__new__(type(module))
+    own = vars(hollow)
+    for name, value in vars(module).items():
+        if isinstance(value, torch.Tensor):
+            own[name] = _blank(value)
+        elif name != "_is_hf_initialized":
+            own[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
+    for table in (own["_parameters"], own["_buffers"]):
+        table.update({name: _blank(t) for name, t in table.items() if t is not None})
+    hollow._modules.update({n: shell(m) for n, m in module._modules.items() if m is not None})
+    return hollow
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Run a model's code on the CPU, quietly, and leave the random generators as they were."""
+    numpy_random = sys.modules.get("numpy.random")
+    state = random.getstate()
+    numpy_state = numpy_random.get_state() if numpy_random else None
+    was_building, _thread.building = is_building(), True
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), torch.device("cpu"):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        _thread.building = was_building
+        random.setstate(state)
+        if numpy_random:
+            numpy_random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def _weightless() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> torch.Tensor | None:
+        # One that is already there is being tied, and must stay the same object.
+        return _blank(parameter) if is_building() and not parameter.is_meta else None
+
+    hook: Callable[..., Any] = to_meta
+    with rehearsal(), register_module_parameter_registration_hook(hook):
+        yield
+
+
+def _blank(tensor: torch.Tensor) -> torch.Tensor:
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def _arguments(module: nn.Module) -> dict[str, Any] | None:
+    """Recover the constructor's arguments from the attributes of the same names.
+
+    A default is never assumed: a rotary base that was not kept may well have been another.
+    """
+    own = vars(module)
+    _, *wanted = inspect.signature(type(module).__init__).parameters.values()
+    if is_pretrained(module):
+        named = wanted and wanted[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return {wanted[0].name if named else "config": own["config"]}
+    if any(map(is_pretrained, module.modules())):
+        return None  # Its constructor probably loads or downloads that model.
+    arguments = {}
+    for parameter in wanted:
+        name = parameter.name
+        if name == "device":
+            arguments[name] = torch.device("cpu")
+        elif name in own and not isinstance(own[name], torch.Tensor | nn.Module):
+            arguments[name] = own[name]
+        else:
+            return None
+    return arguments

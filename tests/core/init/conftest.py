@@ -1,0 +1,20 @@
+import pytest
+import torch
+from torch import nn
+
+from fixkit.init.plugin import fixkit_watch_imports
+from tests.core.init.models import Tiny
+
+
+@pytest.fixture
+def reference():
+    torch.manual_seed(0)
+    return Tiny()
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Call it to patch torch as `fixkit run` does, until the test ends."""
+    for name in ("load_state_dict", "to_empty"):
+        monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
+    return lambda: fixkit_watch_imports()["torch"](torch)

@@ -1,0 +1,108 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fixkit
+from fixkit import FixkitError
+from tests.core.init.models import Tiny, emptied, on_meta, said, same
+
+
+def run_init(model, config=None, **facts):
+    session = fixkit.Session(config or {})
+    session.fix(session.describe(model, **facts), "init")
+    return session.report.findings
+
+
+def test_a_healthy_model_is_left_alone(reference):
+    optimizer = torch.optim.SGD(reference.parameters(), lr=0.1)
+    assert [f.status for f in run_init(reference, optimizers=[optimizer])] == ["not_needed"]
+
+
+def test_weights_are_loaded_once_even_under_a_new_wrapper(reference):
+    model, config = on_meta(), {"init": {"weights": reference.state_dict()}}
+    assert "Loaded" in said(run_init(model, config), "fixed")
+    assert same(model, reference)
+    model.embed.weight.data.fill_(2)
+    for target in (model, nn.Sequential(model)):
+        assert "Loaded" in said(run_init(target, config), "fixed")
+    assert "Did not load" in said(run_init(model, {"init": {"weights": "b.pt"}}), "warning")
+    assert (model.embed.weight == 2).all()
+
+
+@pytest.mark.parametrize(
+    "facts", [{}, {"training": True}, {"resuming": True}, {"sharding": "fsdp"}]
+)
+def test_a_meta_model_stops(facts):
+    with pytest.raises(FixkitError, match=r"meta device.*init\.weights"):
+        run_init(on_meta(), **facts)
+
+
+def test_fsdp_may_fill_a_meta_model_later():
+    assert said(run_init(on_meta(), sharding="fsdp", rank=1), "not_needed")
+    assert said(run_init(on_meta(), sharding="fsdp", resuming=True), "warning")
+
+
+def test_assign_is_repaired(reference):
+    model = on_meta()
+    model.load_state_dict(reference.state_dict(), assign=True)
+    assert model.rotary.inv_freq.is_meta
+    assert model.head.weight is not model.embed.weight
+    with pytest.raises(FixkitError, match="inv_freq"):
+        run_init(model, {"init": {"repair": False}})
+    assert "inv_freq" in said(run_init(model), "fixed")
+    assert model.head.weight is model.embed.weight
+    assert same(model, reference)
+
+
+@pytest.mark.parametrize("build", [on_meta, Tiny])
+def test_an_orphaned_optimizer_stops(reference, build):
+    model = build()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model.load_state_dict(reference.state_dict(), assign=True)
+    with pytest.raises(FixkitError, match="no longer the model's"):
+        run_init(model, optimizers=[optimizer])
+    run_init(model, {"init": {"check_optimizer": False}}, optimizers=[optimizer])
+
+
+def test_an_optimizer_follows_a_restored_tie(reference):
+    model = emptied()
+    optimizer = torch.optim.SGD(model.head.parameters(), lr=0.1)
+    findings = run_init(
+        model, {"init": {"weights": reference.state_dict()}}, optimizers=[optimizer]
+    )
+    assert "optimizer" in said(findings, "fixed")
+    assert optimizer.param_groups[0]["params"][0] is model.head.weight
+
+
+def test_master_copies_only_warn():
+    model = Tiny().bfloat16()
+    optimizer = torch.optim.SGD([p.detach().float() for p in model.parameters()], lr=0.1)
+    assert "master copies" in said(run_init(model, optimizers=[optimizer]), "warning")
+
+
+@pytest.mark.parametrize(
+    ("typed", "is_path"),
+    [("w.safetensors", True), ("saved", True), ("saved/later", True), ("someone/model", False)],
+)
+def test_a_path_is_relative_to_the_config_file(tmp_path, typed, is_path):
+    Path("configs/saved").mkdir(parents=True)
+    Path("configs/run.yaml").write_text(f"init: {{weights: {typed}, initialize: score.*}}")
+    settings = fixkit.load_config("configs/run.yaml").init
+    assert settings.weights == (tmp_path / "configs" / typed if is_path else typed)
+    assert settings.initialize == ("score.*",)
+
+
+@pytest.mark.parametrize("value", [3, "", True])
+def test_a_bad_source_is_a_config_error(value):
+    with pytest.raises(fixkit.ConfigError, match=r"init\.weights"):
+        fixkit.load_config({"init": {"weights": value}})
+
+
+@pytest.mark.slow
+def test_the_entry_module_and_the_config_need_no_torch():
+    code = "import sys, fixkit.init.plugin, fixkit.init.config; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,169 @@
+"""The init fix on transformers models, compared with from_pretrained."""
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from fixkit import FixkitError, load_weights
+from tests.core.init.conftest import launch  # noqa: F401
+from tests.core.init.models import said
+from tests.core.init.test_plugin import run_init
+
+IDS = torch.tensor([[3, 9, 4, 17, 25, 6]])
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": 0,
+}
+WAYS = pytest.mark.parametrize("way", ["meta", "to_empty", "init_empty_weights"])
+
+
+def build(config, way, auto=AutoModelForCausalLM):
+    with accelerate.init_empty_weights() if way == "init_empty_weights" else torch.device("meta"):
+        model = auto.from_config(config, torch_dtype=torch.float32).eval()
+    return model.to_empty(device="cpu") if way == "to_empty" else model
+
+
+def saved(kind="llama", **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **SIZES | {"tie_word_embeddings": True} | changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained("saved", max_shard_size="8KB")
+    return AutoModelForCausalLM.from_pretrained("saved")
+
+
+def assert_same(model, reference):
+    inputs = {"decoder_input_ids": IDS} if reference.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        assert torch.equal(model(IDS, **inputs).logits, reference(IDS, **inputs).logits)
+    assert len(list(model.parameters())) == len(list(reference.parameters()))
+
+
+def test_to_empty_and_a_strict_load_are_wrong_and_reported():
+    reference = saved()
+    model = build(reference.config, "to_empty")
+    model.model.rotary_emb.inv_freq.zero_()  # One of the things that undefined memory holds.
+    model.load_state_dict(reference.state_dict())
+    assert not torch.equal(model(IDS).logits, reference(IDS).logits)
+    warning = said(run_init(model), "warning")
+    assert "rotary_emb.inv_freq" in warning
+    assert "lm_head.weight" in warning
+
+
+@WAYS
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma3_text", "gpt_neox", "opt"])
+def test_shards_equal_from_pretrained(kind, way):
+    reference = saved(kind)
+    model = build(reference.config, way)
+    assert not said(load_weights(model, "saved"), "warning")
+    assert_same(model, reference)
+    held = [value for module in model.modules() for value in vars(module).values()]
+    assert not any(value.is_meta for value in held if isinstance(value, torch.Tensor))
+    assert [finding.status for finding in run_init(reference)] == ["not_needed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "auto", "way"),
+    [
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", "to_empty"),
+        ("EleutherAI/pythia-70m", "AutoModelForCausalLM", "meta"),
+        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", "init_empty_weights"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "to_empty"),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", "to_empty"),
+    ],
+)
+def test_hub_models_equal_from_pretrained(name, auto, way):
+    auto = getattr(transformers, auto)
+    reference = auto.from_pretrained(name, torch_dtype=torch.float32)
+    model = build(AutoConfig.from_pretrained(name), way, auto)
+    findings = load_weights(model, name)
+    assert_same(model, reference)
+    assert "bert" in name or not said(findings, "warning")
+
+
+def test_experts_load_right_or_are_refused_by_name():
+    reference = saved("mixtral", num_local_experts=2)
+    model = build(reference.config, "meta")
+    if any(name.endswith("gate_up_proj") for name in reference.state_dict()):
+        with pytest.raises(FixkitError, match=r"gate_up_proj.*another layout"):
+            load_weights(model, "saved")
+        reference.save_pretrained("saved", save_original_format=False)
+    load_weights(model, "saved")
+    assert_same(model, reference)
+
+
+def test_a_new_head_gets_the_models_initialiser():
+    reference = saved(initializer_range=1e-3)
+    model = build(reference.config, "meta", AutoModelForSequenceClassification)
+    with pytest.raises(FixkitError, match=r"score\.weight"):
+        load_weights(model, "saved")
+    load_weights(model, "saved", initialize=["score.*"])
+    assert 0 < model.score.weight.abs().max() < 1e-2
+    assert torch.equal(model.model(IDS)[0], reference.model(IDS)[0])
+
+
+def test_adapters_are_added_after_loading():
+    reference = saved()
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    with pytest.raises(FixkitError, match="before adding adapters"):
+        load_weights(peft.get_peft_model(build(reference.config, "meta"), lora), "saved")
+
+
+def test_an_offloaded_model_is_not_taken_for_an_empty_one():
+    model = accelerate.cpu_offload(saved(), execution_device=torch.device("cpu"))
+    assert model.lm_head.weight.is_meta
+    assert [finding.status for finding in run_init(model)] == ["not_needed"]
+    with pytest.raises(FixkitError, match="offloaded"):
+        load_weights(model, "saved")
+
+
+@WAYS
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_under_the_launcher(launch, way, assign):  # noqa: F811
+    reference = saved()
+    launch()
+    model = build(reference.config, way)
+    model.load_state_dict(reference.state_dict(), assign=assign)
+    assert_same(model, reference)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    assert {finding.status for finding in run_init(wrapped)} == {"fixed"}
+
+
+@WAYS
+def test_loading_only_the_base_model_under_the_launcher(launch, way):  # noqa: F811
+    reference = saved()
+    launch()
+    model = build(reference.config, way)
+    model.model.load_state_dict(reference.model.state_dict())
+    assert not said(run_init(model), "warning")
+    assert_same(model, reference)
+
+
+def test_from_pretrained_is_stock_under_the_launcher(launch):  # noqa: F811
+    reference = saved()
+    launch()
+    model = AutoModelForCausalLM.from_pretrained("saved")
+    assert_same(model, reference)
+    assert [finding.status for finding in run_init(model)] == ["not_needed"]
+
+
+@pytest.mark.parametrize("launched", [False, True])
+def test_a_later_init_weights_spares_what_was_loaded(launch, launched):  # noqa: F811
+    reference = saved()
+    model = build(reference.config, "meta")
+    if launched:
+        launch()
+        model.load_state_dict(reference.state_dict())
+        model.to_empty(device="cpu")
+    else:
+        load_weights(model, "saved")
+    model.init_weights()
+    assert_same(model, reference)
