@@ -1,0 +1,122 @@
+"""Plain facts read from a tokenizer, a model and a collator, which pickle without them."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What collation needs to know.
+
+    Attributes:
+        pad_id: The id to pad tokens with: the declared one, else an EOS, else 0.
+        eos_ids: Every id that ends a text.
+        left: Whether the tokenizer asks for padding on the left.
+        vocabulary: The number of ids that the model embeds, if it says.
+        arguments: The arguments that ``forward`` names. None without a model.
+        causal: Whether the model is known to be a decoder that predicts the next token.
+        encoder_decoder: Whether the labels belong to a decoder, and not to ``input_ids``.
+        masked_lm: Whether the collator says that it draws masked-LM labels.
+    """
+
+    pad_id: int = 0
+    eos_ids: frozenset[int] = frozenset()
+    left: bool = False
+    vocabulary: int | None = None
+    arguments: frozenset[str] | None = None
+    causal: bool = False
+    encoder_decoder: bool = False
+    masked_lm: bool = False
+
+    def accepts(self, key: str) -> bool:
+        """Whether ``key`` may be added to a batch. ``**kwargs`` does not count."""
+        return self.arguments is None or key in self.arguments
+
+
+def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = None) -> Facts:
+    """Read the facts. The collator's own tokenizer counts first, and the model's config last."""
+    collators = list(layers(collate_fn))
+    held = [getattr(layer, name, None) for layer in collators for name in _TOKENIZER_NAMES]
+    tokenizers = [text_tokenizer(found) for found in (*held, tokenizer) if found is not None]
+    model = None if model is None else _innermost(model)
+    config = getattr(model, "config", None)
+    configs = [config, getattr(config, "text_config", None)]
+    sources = [*collators, *tokenizers, *configs, getattr(model, "generation_config", None)]
+
+    vocabulary = next(_ids(configs, "vocab_size"), None)
+    eos_ids = list(_ids(sources, "eos_token_id"))
+    pad_ids = [*_ids(sources, "pad_token_id"), *eos_ids]
+    encoder_decoder = getattr(config, "is_encoder_decoder", False) is True
+    can_generate = getattr(model, "can_generate", None)
+    return Facts(
+        pad_id=next((pad for pad in pad_ids if vocabulary is None or pad < vocabulary), 0),
+        eos_ids=frozenset(eos_ids),
+        left=bool(tokenizers) and pads_left(tokenizers[0]),
+        vocabulary=vocabulary,
+        arguments=None if model is None else _named_arguments(model),
+        causal=callable(can_generate) and bool(can_generate()) and not encoder_decoder,
+        encoder_decoder=encoder_decoder,
+        masked_lm=any(getattr(layer, "mlm", False) is True for layer in collators),
+    )
+
+
+_TOKENIZER_NAMES = ("tokenizer", "processor")
+
+
+def text_tokenizer(tokenizer: Any) -> Any:
+    """Return the tokenizer that a processor holds, or the tokenizer itself."""
+    inner = getattr(tokenizer, "tokenizer", None)
+    return inner if hasattr(inner, "pad_token_id") else tokenizer
+
+
+def pads_left(tokenizer: Any) -> bool:
+    """Whether a tokenizer, or the one in a processor, asks for padding on the left."""
+    return getattr(text_tokenizer(tokenizer), "padding_side", None) == "left"
+
+
+def layers(collate_fn: object) -> Iterator[object]:
+    """Yield a collator, then each collator that it wraps."""
+    seen: set[int] = set()
+    while collate_fn is not None and id(collate_fn) not in seen:
+        seen.add(id(collate_fn))
+        yield collate_fn
+        names = ("collate_fn", "data_collator", "collator", "func", "__self__")
+        inner = (getattr(collate_fn, name, None) for name in names)
+        collate_fn = next((found for found in inner if found is not None), None)
+
+
+def _ids(sources: list[Any], name: str) -> Iterator[int]:
+    for source in sources:
+        value = getattr(source, name, None)
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Integral) and int(item) >= 0:
+                yield int(item)
+
+
+def _named_arguments(model: nn.Module) -> frozenset[str]:
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return frozenset()
+    return frozenset(
+        p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    )
+
+
+def _innermost(model: nn.Module) -> nn.Module:
+    """Look through adapters, and through wrappers that only hand their arguments on."""
+    while True:
+        children = list(model.children())
+        inner = model._modules.get("_orig_mod")
+        if inner is None and hasattr(type(model), "get_base_model"):
+            inner = model.get_base_model()  # type: ignore[operator]
+        if inner is None and len(children) == 1 and not _named_arguments(model):
+            inner = children[0]
+        if not isinstance(inner, nn.Module) or inner is model:
+            return model
+        model = inner

@@ -1,0 +1,129 @@
+"""The guard around a user's collator. It steps in only where that collator fails."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from fixkit.collate.eos import Finder
+from fixkit.collate.facts import Facts
+from fixkit.collate.names import MASK
+from fixkit.collate.notices import listening
+from fixkit.collate.plan import Plan
+from fixkit.collate.retry import Retry, is_about_shapes, labels_fall_short
+from fixkit.collate.values import copied, outline
+from fixkit.errors import FixkitError
+from fixkit.findings import Finding, Notify, Status
+
+_PAD = "collate.pad_ragged"
+_EOS = "collate.restore_eos"
+
+
+class Guard:
+    """A ``collate_fn`` that calls another, and pickles if that one does.
+
+    Attributes:
+        collate_fn: The user's collator. Its public attributes can be read on the guard too.
+    """
+
+    def __init__(
+        self,
+        collate_fn: Callable[[Any], Any],
+        facts: Facts,
+        notify: Notify,
+        *,
+        pad_ragged: bool = True,
+        repeat_entries: bool = True,
+        restore_eos: bool = True,
+    ) -> None:
+        self.collate_fn = collate_fn
+        self._facts = facts
+        self._notify = _Once(notify)
+        self._pad_ragged = pad_ragged
+        self._restore_eos = restore_eos
+        self._retry = Retry(collate_fn, facts, self._notify, repeat_entries)
+        self._find_eos = Finder(facts)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "collate_fn":
+            raise AttributeError(name)
+        return getattr(self.collate_fn, name)
+
+    def __call__(self, samples: Any) -> Any:
+        with listening(self._notify):
+            if not isinstance(samples, list | tuple) or not samples:
+                return self.collate_fn(samples)
+            # The collator may change its samples. Arrays are copied only if a retry is possible.
+            first = outline(samples[0])
+            uneven = any(outline(sample) != first for sample in samples[1:])
+            before = [copied(sample, arrays=uneven) for sample in samples]
+            try:
+                return self._with_eos(self._stacked(samples, before), before)
+            except FixkitError as error:
+                self._say("stopped", str(error), "", "collate")
+                raise
+
+    def _stacked(self, samples: Any, before: list[Any]) -> Any:
+        try:
+            batch = self.collate_fn(samples)
+        except Exception as error:
+            plan = cache(lambda: Plan(before, self._facts))
+            if is_about_shapes(error, plan) and self._may_pad(plan()):
+                batch = self._retry(plan(), before)
+                if batch is not None:
+                    return batch
+            raise
+        if labels_fall_short(batch, self._facts):
+            short = Plan(before, self._facts)
+            if any(field.key == "labels" for field in short.tokens) and self._may_pad(short, True):
+                short.widen(batch[MASK].shape[1])
+                return self._retry.collate(short, short.tokens, before) or batch
+        return batch
+
+    def _may_pad(self, plan: Plan, needed: bool = False) -> bool:
+        if not self._pad_ragged and (needed or plan.groups):
+            seen = "The collator could not stack samples of different shapes."
+            self._say("warning", seen, "Padding them is turned off.", _PAD)
+        return self._pad_ragged
+
+    def _with_eos(self, batch: Any, samples: list[Any]) -> Any:
+        hidden = self._find_eos(batch, samples)
+        if hidden is None:
+            return batch
+        if hidden.by_samples:
+            self._say(
+                "warning",
+                "The pad token is EOS, and the samples themselves keep their EOS out of 'labels'.",
+                "That is left alone. To teach the model to stop, mask by position, not by id.",
+            )
+        if hidden.unsure:
+            self._say(
+                "warning",
+                "The pad token is EOS, and nothing tells a real EOS in 'input_ids' from padding.",
+                "It stays out of 'labels'. Give the samples an attention_mask, or do not pad them.",
+            )
+        if not hidden.labels.any():
+            return batch
+        seen = "The pad token is EOS, so the collator masked the real EOS in the labels too."
+        if not self._restore_eos:
+            self._say(
+                "warning", seen, "Restoring it is turned off; the model will not learn to stop."
+            )
+            return batch
+        self._say("fixed", seen, "It is restored by position, so the model learns to stop.")
+        return hidden.restored(batch)
+
+    def _say(self, status: Status, seen: str, done: str, setting: str = _EOS) -> None:
+        self._notify(Finding("collate", status, seen, done, setting))
+
+
+class _Once:
+    """A ``notify`` that sends each finding once."""
+
+    def __init__(self, notify: Notify) -> None:
+        self._notify = notify
+        self._sent: set[Finding] = set()
+
+    def __call__(self, finding: Finding) -> None:
+        if finding not in self._sent:
+            self._sent.add(finding)
+            self._notify(finding)

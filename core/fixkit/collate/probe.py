@@ -1,0 +1,175 @@
+"""Finds out, by running a model on a few tokens, which padding leaves its output alone."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fixkit.collate.facts import Facts
+from fixkit.collate.names import IDS, MASK, POSITIONS
+
+_TOKENS = 8
+_PADDING = 5
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The padding that a model tolerates.
+
+    Attributes:
+        not_left: Why it cannot be padded on the left. Empty if it can.
+        not_right: Why padding on the right may change its output. Empty if it does not.
+        first_position: The position id of a sample's first token, if it takes ``position_ids``.
+        needs_positions: Whether left padding changes its output unless they are given.
+    """
+
+    not_left: str = ""
+    not_right: str = ""
+    first_position: int | None = None
+    needs_positions: bool = False
+
+
+def probe(model: nn.Module, facts: Facts) -> Tolerance:
+    """Measure what the model tolerates. A causal model that is padded on the right is not run."""
+    untested = "The tokenizer did not pad on the left when the Collator was built."
+    if not facts.accepts(IDS) or (facts.causal and not facts.left):
+        return Tolerance(not_left=untested if facts.accepts(IDS) else "")
+    try:
+        with _undisturbed(model) as cleanup:
+            trial = _Trial(model, facts)
+            cleanup.callback(trial.restore_weights)
+            right = "" if facts.causal or trial.unchanged(left=False) else _CHANGES
+            if not facts.left:
+                return Tolerance(untested, right)
+            first = trial.first_position()
+            if not trial.unchanged(left=True, first=first):
+                return Tolerance("Padding on the left changes this model's output.", right)
+            return Tolerance("", right, first, first is not None and trial.needs_positions(first))
+    except Exception as error:  # Any model may be passed: on meta, or in need of other inputs.
+        reason = f"The model could not be run to test its padding ({type(error).__name__})."
+        return Tolerance(reason, "" if facts.causal else reason)
+
+
+_CHANGES = "This model's output changes when a sample is padded."
+
+
+class _Trial:
+    """One short sample, run alone and then padded in different ways."""
+
+    def __init__(self, model: nn.Module, facts: Facts) -> None:
+        self._model = model
+        self._facts = facts
+        parameters = list(model.parameters())
+        self._device = parameters[0].device if parameters else torch.device("cpu")
+        size = min(facts.vocabulary or _smallest_table(model), 1000)
+        ordinary = [i for i in range(size) if i != facts.pad_id and i not in facts.eos_ids]
+        self._ids = [ordinary[(len(ordinary) // 3 + 7 * i) % len(ordinary)] for i in range(_TOKENS)]
+        coarse = [torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()]
+        if self._device.type == "cuda":  # Matmuls may be rounded to TF32.
+            coarse.append(torch.finfo(torch.float16).eps)
+        self._rounding = min(max([2.5e-6, *coarse]), torch.finfo(torch.bfloat16).eps)
+        self._versions = [parameter._version for parameter in parameters]
+        self._alone = self._run(self._ids, [1] * _TOKENS, None)
+
+    def restore_weights(self) -> None:
+        """A model that rescales its weights to evaluate scales them back in a training pass."""
+        if [parameter._version for parameter in self._model.parameters()] != self._versions:
+            self._model.train()
+            self._run(self._ids, [1] * _TOKENS, None)
+
+    def first_position(self) -> int | None:
+        """Return the first of the position ids that the model gives itself."""
+        if not self._facts.accepts(POSITIONS):
+            return None
+        for first in dict.fromkeys((0, self._facts.pad_id + 1, 1, 2)):
+            if first < 8:  # A larger one could be past the table, which a GPU does not survive.
+                given = self._run(self._ids, [1] * _TOKENS, first)
+                if _distance(given, self._alone) < 1e-6:
+                    return first
+        return None
+
+    def unchanged(self, *, left: bool, first: int | None = None) -> bool:
+        """Whether the padded sample gives what it gives alone, to rounding."""
+        padded = self._padded(left, first, self._facts.pad_id)
+        if not _distance(padded, self._alone) <= 8 * self._rounding:
+            return False
+        if not self._facts.causal:  # Other heads may look for the pad id itself.
+            return True
+        # Equal shapes round alike, so this shows a leak that half precision would hide above.
+        return _distance(self._padded(left, first, self._ids[0]), padded) <= self._rounding
+
+    def needs_positions(self, first: int) -> bool:
+        """Whether left padding without position ids is clearly further off than with them."""
+        given, omitted = (
+            _distance(self._padded(True, start, self._facts.pad_id), self._alone)
+            for start in (first, None)
+        )
+        return not omitted <= max(4 * given, 2 * self._rounding)
+
+    def _padded(self, left: bool, first: int | None, fill: int) -> torch.Tensor:
+        ids, mask = [fill] * _PADDING, [0] * _PADDING
+        if left:
+            output = self._run(ids + self._ids, mask + [1] * _TOKENS, first)
+        else:
+            output = self._run(self._ids + ids, [1] * _TOKENS + mask, first)
+        if output.shape == self._alone.shape:
+            return output
+        if not left:
+            return output[:, :-_PADDING]
+        virtual = output.shape[1] - _TOKENS - _PADDING  # An adapter's own tokens come first.
+        return torch.cat([output[:, :virtual], output[:, -_TOKENS:]], dim=1)
+
+    def _run(self, ids: list[int], mask: list[int], first: int | None) -> torch.Tensor:
+        inputs = {IDS: torch.tensor([ids])}
+        if self._facts.accepts(MASK):
+            inputs[MASK] = torch.tensor([mask])
+        if first is not None:
+            inputs[POSITIONS] = positions(torch.tensor([mask]), first)
+        if self._facts.encoder_decoder:
+            inputs["decoder_input_ids"] = torch.tensor([self._ids[:3]])
+        output: Any = self._model(**{key: value.to(self._device) for key, value in inputs.items()})
+        if isinstance(output, Mapping):
+            output = output["logits"] if "logits" in output else list(output.values())
+        if isinstance(output, list | tuple):
+            output = next(item for item in output if isinstance(item, torch.Tensor) and item.ndim)
+        result: torch.Tensor = output.float().cpu()
+        return result
+
+
+def positions(mask: torch.Tensor, first: int) -> torch.Tensor:
+    """Number the real tokens of ``mask``, ``[..., S]``, from ``first``."""
+    return (mask.ne(0).cumsum(-1) - 1).clamp(min=0) + first
+
+
+def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    finite = expected.abs() < 1e30  # Some heads rule tokens out with -inf.
+    return float((found - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30))
+
+
+def _smallest_table(model: nn.Module) -> int:
+    tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
+    return min((size for size in tables if size > 4), default=16)
+
+
+@contextlib.contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[contextlib.ExitStack]:
+    """Evaluate without gradients, then put back the modes, the layers and the random state."""
+    states = [(module, dict(vars(module)), dict(module._modules)) for module in model.modules()]
+    devices = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
+    with torch.random.fork_rng(devices=sorted(devices)), torch.no_grad():
+        for module, _, _ in states:
+            module.training = False
+        try:
+            with contextlib.ExitStack() as cleanup:
+                yield cleanup
+        finally:
+            # Some models swap their layers for good when they meet a short input.
+            rebuilt = any(module._modules != children for module, _, children in states)
+            for module, attributes, children in states:
+                module.training = attributes["training"]
+                if rebuilt:
+                    vars(module).update(attributes)
+                    module._modules.update(children)

@@ -1,0 +1,129 @@
+"""Follows our padding through a collator, and keeps it out of the labels and the attention.
+
+The collator is given the samples twice: padded with the real fill, and padded with a marker.
+Wherever the first batch holds the fill and the second the marker, the value came from padding,
+however the collator copied, shifted or renamed it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fixkit.collate import names
+from fixkit.collate.facts import Facts
+from fixkit.collate.names import IGNORE, LABELS, POSITIONS, Role, role
+from fixkit.collate.values import as_numpy, is_array, members, with_items, with_members
+from fixkit.errors import FixkitError
+
+
+def marker_for(facts: Facts) -> int:
+    """Return an id that any vocabulary has, and that is no fill and no value of a mask."""
+    return 6 if facts.pad_id == 7 else 7
+
+
+def hide_padding(batch: Any, marked: Any, facts: Facts, derived: bool, top: bool = True) -> Any:
+    """Return ``batch`` with the traced padding ignored by its labels and its attention masks.
+
+    ``derived`` says that any labels as wide as the ids belong to them, token for token.
+    """
+    named, twin = members(batch), members(marked)
+    if named is None or twin is None:
+        if isinstance(batch, list | tuple) and isinstance(marked, list | tuple):
+            pairs = zip(batch, marked, strict=False)
+            items = [hide_padding(item, other, facts, derived, top=False) for item, other in pairs]
+            if len(items) == len(batch) and any(members(item) is not None for item in items):
+                return with_items(batch, items)
+        return batch
+
+    new: dict[Any, Any] = {}
+    for key, value in named.items():
+        if members(value) is not None:
+            new[key] = hide_padding(value, twin.get(key), facts, derived, top=False)
+        elif role(key) is Role.LABELS:
+            padding = _traced(value, twin.get(key), facts)
+            if padding is not None:
+                new[key] = overwritten(value, padding, IGNORE)
+    for key in filter(names.is_ids, named):
+        if (padding := _traced(named[key], twin.get(key), facts)) is not None:
+            can_add = top and isinstance(batch, Mapping)
+            new.update(_hide_tokens(key, padding, {**named, **new}, facts, can_add, derived))
+    return with_members(batch, new) if new else batch
+
+
+def _hide_tokens(
+    key: str,
+    padding: np.ndarray[Any, Any],
+    batch: Mapping[Any, Any],
+    facts: Facts,
+    can_add: bool,
+    derived: bool,
+) -> dict[str, Any]:
+    ids, new = batch[key], {}
+    # Torch's default collate turns lists of ids into one tensor for each position.
+    transposed = not is_array(ids) and padding.ndim == 2 and is_array(ids[0])
+    rows = padding.T if transposed else padding
+    real = ~rows
+    before = np.maximum.accumulate(real, axis=-1)
+    after = np.maximum.accumulate(real[..., ::-1], axis=-1)[..., ::-1]
+    packed = names.sibling(key, POSITIONS) in batch and names.mask_key(key) not in batch
+    if (rows & before & after).any() and not (packed and _starts_again(batch, key, rows)):
+        raise FixkitError(
+            f"The collator cannot stack this batch, and padding its samples would leave a gap "
+            f"inside {key!r}, because it joins their fields. Pad in the collator, after joining."
+        )
+
+    mask_key = names.mask_key(key)
+    if (mask := as_numpy(batch.get(mask_key))) is not None:
+        if mask.shape == padding.shape:
+            new[mask_key] = overwritten(batch[mask_key], padding, 0)
+        elif mask.shape == padding.shape[1:] and not is_array(ids):
+            new[mask_key] = overwritten(batch[mask_key], padding[-1], 0)
+    elif can_add and not packed and is_array(ids) and facts.accepts(mask_key):
+        ones = (~padding).astype(np.int64)
+        is_tensor = isinstance(ids, torch.Tensor)
+        new[mask_key] = torch.from_numpy(ones).to(ids.device) if is_tensor else ones
+
+    # Labels that are drawn at random, or made from something else, do not carry the marker.
+    labels_key = names.sibling(key, LABELS)
+    labels = as_numpy(batch.get(labels_key))
+    if labels is not None and labels.shape == padding.shape and derived:
+        new[labels_key] = overwritten(batch[labels_key], padding, IGNORE)
+    return new
+
+
+def _starts_again(batch: Mapping[Any, Any], key: str, padding: np.ndarray[Any, Any]) -> bool:
+    """Whether a new sample starts after each stretch of padding in a row of joined samples."""
+    positions = as_numpy(batch[names.sibling(key, POSITIONS)])
+    if positions is None or positions.shape != padding.shape:
+        return False
+    return not positions[..., 1:][padding[..., :-1] & ~padding[..., 1:]].any()
+
+
+def _traced(value: Any, marked: Any, facts: Facts) -> np.ndarray[Any, Any] | None:
+    """Return where ``value`` holds our padding, or None if nowhere."""
+    real, twin = as_numpy(value), as_numpy(marked)
+    if real is None or twin is None or real.shape != twin.shape or not real.ndim:
+        return None
+    padding: np.ndarray[Any, Any] = (twin == marker_for(facts)) & np.isin(real, (facts.pad_id, 0))
+    return padding if padding.any() else None
+
+
+def overwritten(value: Any, where: np.ndarray[Any, Any], number: int) -> Any:
+    """Return ``value`` with ``number`` at ``where``. It may share memory, so it is not changed."""
+    if not where.any():
+        return value
+    if isinstance(value, torch.Tensor):
+        value = value if number >= 0 or value.dtype.is_signed else value.long()
+        return value.masked_fill(torch.from_numpy(np.array(where)).to(value.device), number)
+    if isinstance(value, np.ndarray):
+        result = value.astype(np.int64 if number < 0 and value.dtype.kind in "bu" else value.dtype)
+        result[where] = number
+        return result
+    if isinstance(value, list | tuple):
+        pairs = zip(value, where, strict=True)
+        return with_items(value, [overwritten(item, at, number) for item, at in pairs])
+    return number
