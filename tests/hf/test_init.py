@@ -1,6 +1,9 @@
 """The init fix on transformers models, compared with from_pretrained."""
 
+import shutil
+
 import accelerate
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -167,3 +170,23 @@ def test_a_later_init_weights_spares_what_was_loaded(launch, launched):  # noqa:
         load_weights(model, "saved")
     model.init_weights()
     assert_same(model, reference)
+
+
+def test_a_sharded_hub_repository_is_read_from_the_cache(tmp_path, monkeypatch):
+    reference = saved()
+    repo, commit = tmp_path / "cache" / "models--nobody--tiny", "a" * 40
+    (repo / "refs").mkdir(parents=True)
+    (repo / "refs" / "main").write_text(commit)
+    shutil.copytree("saved", repo / "snapshots" / commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    # Older clients read the offline flag when they open a connection pool.
+    getattr(huggingface_hub.utils, "reset_sessions", lambda: None)()
+    try:
+        model = build(reference.config, "meta")
+        load_weights(model, "nobody/tiny")
+        assert_same(model, reference)
+        with pytest.raises(FixkitError, match="the hub gave no weights"):
+            load_weights(model, "nobody/absent")
+    finally:
+        getattr(huggingface_hub.utils, "reset_sessions", lambda: None)()

@@ -176,7 +176,7 @@ def _empty(model: nn.Module, empty: Callable[[], object], slots: Sequence[Slot])
     before = {
         slot: slot.tensor.detach()
         for slot in slots
-        if is_plain(slot.tensor) and (not slot.saved or ledger.was_loaded(slot))
+        if not slot.tensor.is_meta and (not slot.saved or ledger.was_loaded(slot))
     }
     empty()
     device = next((s.tensor.device for s in slots if s.kind != "attribute"), None)
@@ -184,10 +184,13 @@ def _empty(model: nn.Module, empty: Callable[[], object], slots: Sequence[Slot])
         return
     blueprint = Blueprint(model)
     known, unknown = [], []
-    for slot in filter(lambda slot: is_plain(slot.tensor), slots):
-        old = before.pop(slot, None)
-        values = None if old is None or old.is_meta else old
-        if slot.saved and values is None:
+    for slot in slots:
+        values = before.pop(slot, None)
+        if not is_plain(slot.tensor):
+            if values is not None:  # It was sharded after it was loaded.
+                with torch.no_grad():
+                    slot.tensor.copy_(values)
+        elif slot.saved and values is None:
             ledger.record_of(slot.module).emptied.add(slot.attr)
         elif values is not None or (values := blueprint.computed(slot)) is not None:
             exchange([slot], values.to(device))

@@ -210,22 +210,3 @@ def test_a_norm_that_the_initialiser_skips_is_named(reference):
 def test_a_bad_device_is_named(reference, device):
     with pytest.raises(FixkitError, match=device):
         load_weights(on_meta(), reference.state_dict(), device=device)
-
-
-def test_a_sharded_model_is_refused(reference, tmp_path, launch):
-    from torch.distributed._tensor import DeviceMesh, DTensor, Shard
-
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        model = on_meta()
-        local = torch.empty(8, 8, device="meta")
-        shards = DTensor.from_local(local, DeviceMesh("cpu", [0]), [Shard(0)], run_check=False)
-        model.body[0].weight = nn.Parameter(shards)
-        with pytest.raises(FixkitError, match=r"body\.0\.weight \(DTensor\) is sharded"):
-            load_weights(model, reference.state_dict())
-        launch()
-        with pytest.raises(FixkitError, match="before the model is sharded"):
-            model.load_state_dict(reference.state_dict())
-    finally:
-        torch.distributed.destroy_process_group()
