@@ -1,1 +1,54 @@
 """Hooks of the tokenizer fix."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fixkit.findings import Finding
+from fixkit.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
+    from fixkit.tokenizer.normalize import Job
+
+
+@hookimpl
+def fixkit_validate(run: Run) -> None:
+    """Stop a run that is certain to use a token for which the model cannot get a row."""
+    if run.config.tokenizer.enabled and (job := _job(run)) is not None:
+        job.check()
+
+
+@hookimpl
+def fixkit_normalize_tokenizer(run: Run) -> None:
+    """Make the run's tokenizer and model agree."""
+    from fixkit.tokenizer.normalize import WARNING_TOPICS
+
+    if (job := _job(run)) is not None:
+        findings = job.run()
+    elif run.tokenizer is None:
+        findings = [Finding("tokenizer", "not_needed", "No tokenizer was given.", "", "tokenizer")]
+    else:
+        seen = f"{type(run.tokenizer).__name__} is not a transformers tokenizer."
+        findings = [Finding("tokenizer", "warning", seen, "Nothing was checked.", "tokenizer")]
+    if job is not None:
+        # Withdraws the warnings of an earlier call whose cause has gone.
+        for topic in sorted(WARNING_TOPICS - {finding.topic for finding in findings}):
+            run.report.add(Finding("tokenizer", "not_needed", "Resolved.", topic=topic))
+    run.report.add(*findings)
+
+
+def _job(run: Run) -> Job | None:
+    from fixkit.tokenizer.normalize import Job, Switches
+    from fixkit.tokenizer.vocabulary import find_tokenizer
+
+    if find_tokenizer(run.tokenizer) is None:
+        return None
+    return Job(
+        run.tokenizer,
+        run.model,
+        Switches(**run.config.tokenizer.model_dump(exclude={"enabled"})),
+        optimizers=run.optimizers,
+        wrapped=run.sharding == "ddp" and run.training is None,
+        training=run.training is not False,
+    )

@@ -1,0 +1,116 @@
+"""The parts of a model that depend on its tokenizer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class TextModel:
+    """A model that reads tokens.
+
+    Attributes:
+        module: The model, without any wrapper.
+        embedding: Its token embedding, or the adapter's wrapper around it.
+        head: Its output head, if it predicts this tokenizer's tokens.
+    """
+
+    module: nn.Module
+    embedding: nn.Module
+    head: nn.Module | None
+
+    @property
+    def tables(self) -> list[nn.Module]:
+        """The embedding and the head."""
+        return [self.embedding] if self.head is None else [self.embedding, self.head]
+
+    @property
+    def rows(self) -> int:
+        """The number of ids that both the embedding and the head cover."""
+        return min(rows_of(table) for table in self.tables)
+
+    @property
+    def config(self) -> Any:
+        """The config that holds the ids of the text model, or None."""
+        config = getattr(self.module, "config", None)
+        return config.get_text_config() if config and hasattr(config, "get_text_config") else config
+
+    @property
+    def generation(self) -> Any:
+        """The generation config, if the model generates this tokenizer's tokens."""
+        can_generate = getattr(self.module, "can_generate", lambda: True)
+        if self.head is None or not can_generate():
+            return None
+        return getattr(self.module, "generation_config", None)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(getattr(getattr(self.module, "config", None), "is_encoder_decoder", False))
+
+    def ids(self, role: str) -> list[int]:
+        """Return the ids that the configs give to a role."""
+        return list(dict.fromkeys(ids_in(self.config, role) + ids_in(self.generation, role)))
+
+
+def find_models(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost modules that can name their token embedding."""
+    # Asked of the class, since a wrapper may forward attributes to the model inside it.
+    if hasattr(type(module), "get_input_embeddings"):
+        yield module
+    else:
+        for child in module.children():
+            yield from find_models(child)
+
+
+def describe(module: nn.Module, ordinary_size: int) -> TextModel | None:
+    """Return the parts of ``module``, or None if its input is not tokens."""
+    embedding = _ask(module, "get_input_embeddings")
+    if embedding is None or not isinstance(layer_of(embedding), nn.Embedding):
+        return None
+    head = _ask(module, "get_output_embeddings")
+    if head is not None and rows_of(head) < min(ordinary_size, rows_of(embedding)):
+        head = None  # It predicts something else, such as audio codes or another language.
+    return TextModel(module, embedding, head)
+
+
+def ids_in(config: Any, role: str) -> list[int]:
+    """Return a config's id for a role as a list, which is empty if there is none."""
+    value = getattr(config, f"{role}_token_id", None)
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def layer_of(table: nn.Module) -> nn.Module:
+    """Return the layer that holds a table's weight, under any adapter's wrappers."""
+    layers = (module for module in table.modules() if "weight" in module._parameters)
+    return next(layers, table)
+
+
+def rows_of(table: nn.Module) -> int:
+    """Return the number of ids that an embedding or a head covers."""
+    layer = layer_of(table)
+    weight = layer._parameters.get("weight")
+    if weight is not None and weight.ndim == 2 and is_plain(weight):
+        return len(weight)
+    return int(getattr(layer, "num_embeddings", None) or getattr(layer, "out_features", 0))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds all of its values as floats: neither quantised nor sharded."""
+    marks = ("quant_state", "has_fp16_weights", "ds_id", "_fsdp_flattened")
+    return (
+        type(tensor.data) is torch.Tensor
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and not any(hasattr(tensor, mark) for mark in marks)
+    )
+
+
+def _ask(module: nn.Module, method: str) -> nn.Module | None:
+    try:
+        answer = getattr(module, method)()
+    except (AttributeError, NotImplementedError):
+        return None
+    return answer if isinstance(answer, nn.Module) else None

@@ -1,0 +1,75 @@
+"""What a tokenizer holds, read without its fallback to UNK."""
+
+import re
+from typing import Any, Protocol, runtime_checkable
+
+_BRACKETED = re.compile(r"<(?!0x)\S+>|\[[A-Z_]{3,}\]")
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    """The part of a transformers tokenizer that this fix calls."""
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+    def get_added_vocab(self) -> dict[str, int]: ...
+
+    def encode(self, text: str, *, add_special_tokens: bool = ...) -> list[int]: ...
+
+    def add_special_tokens(self, special_tokens_dict: dict[str, str], /) -> int: ...
+
+    def apply_chat_template(self, conversation: Any, /, **options: Any) -> Any: ...
+
+
+def find_tokenizer(holder: object) -> Tokenizer | None:
+    """Return ``holder`` if it is a tokenizer, or the tokenizer inside a processor."""
+    for candidate in (holder, getattr(holder, "tokenizer", None)):
+        if isinstance(candidate, Tokenizer):
+            return candidate
+    return None
+
+
+class Vocabulary:
+    """A tokenizer's tokens as they are now. Special roles, such as ``"eos"``, are read live.
+
+    Attributes:
+        tokenizer: The tokenizer.
+        ids: The id of each token.
+        tokens: The token of each id.
+        added: The ids of added tokens, special or not.
+        size: The number of rows that covers every id. Ids may have gaps.
+        ordinary_size: The number of rows that covers every token that is not an added one.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.ids = tokenizer.get_vocab()
+        self.tokens = {number: token for token, number in self.ids.items()}
+        self.added = set(tokenizer.get_added_vocab().values())
+        self.size = max(self.tokens, default=-1) + 1
+        self.ordinary_size = max(self.tokens.keys() - self.added, default=-1) + 1
+
+    def name(self, role: str) -> str | None:
+        """Return the string that is set for a role, whether or not it is in the vocabulary."""
+        token = getattr(self.tokenizer, f"{role}_token", None)
+        return None if token is None else str(token)
+
+    def id(self, role: str) -> int | None:
+        """Return the id of a role's token, or None if it is unset or not in the vocabulary."""
+        name = self.name(role)
+        return None if name is None else self.ids.get(name)
+
+    def is_marker(self, number: int) -> bool:
+        """Whether this token can take a role without changing how ordinary text is split.
+
+        Reloading a tokenizer cuts the token of every role out of any text that contains it.
+        """
+        added = getattr(self.tokenizer, "added_tokens_decoder", {}).get(number)
+        if getattr(added, "special", False):
+            return True
+        return _BRACKETED.fullmatch(self.tokens.get(number, "")) is not None
+
+    def show(self, numbers: list[int]) -> str:
+        """Name the first few of these tokens."""
+        names = ", ".join(repr(self.tokens[number]) for number in numbers[:3])
+        return names if len(numbers) <= 3 else f"{names} and {len(numbers) - 3} more"
