@@ -8,8 +8,9 @@ from torch import nn
 from fixkit.collate.columns import top_columns
 from fixkit.collate.facts import pads_left, read_facts
 from fixkit.collate.layout import Rules, lay_out
-from fixkit.collate.names import LABELS
+from fixkit.collate.names import LABELS, MASK
 from fixkit.collate.notices import Notices
+from fixkit.collate.plain import plain_batch
 from fixkit.collate.probe import probe
 from fixkit.errors import FixkitError
 
@@ -63,5 +64,8 @@ class Collator:
         facts = self._facts
         if not facts.accepts("label") and facts.accepts(LABELS) and LABELS not in columns:
             columns = {LABELS if key == "label" else key: rows for key, rows in columns.items()}
-        rules = Rules(facts, self._tolerance, pads_left(self.tokenizer), self._fill, self._notices)
-        return lay_out(columns, rules)
+        left, tolerance = pads_left(self.tokenizer), self._tolerance
+        special = left or self._fill or (tolerance and tolerance.not_right)
+        if not special and facts.accepts(MASK) and (batch := plain_batch(columns, facts.pad_id)):
+            return batch
+        return lay_out(columns, Rules(facts, tolerance, left, self._fill, self._notices))

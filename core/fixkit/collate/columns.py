@@ -29,6 +29,8 @@ def top_columns(rows: Sequence[Any]) -> Columns:
     if not rows:
         raise FixkitError("The batch is empty. Check the data set, its filters and the sampler.")
     first = rows[0]
+    if all(type(row) is dict and row.keys() == first.keys() for row in rows):
+        return {key: [row[key] for row in rows] for key in first}
     if members(first) is not None or _is_positional_row(first):
         return _split(rows, 0, (), 0)
     for number, row in enumerate(rows):

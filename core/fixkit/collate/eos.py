@@ -85,7 +85,7 @@ class Finder:
         # The collator shifted the labels. Undo that, with the token that the ids lost.
         width = ids.shape[1]
         lost = [s.ids[width] if s.ids is not None and len(s.ids) > width else -1 for s in own]
-        last = np.where(ignored[:, -1], lost or -1, labels[:, -1])
+        last = np.where(ignored[:, -1], np.array(lost or -1), labels[:, -1])
         found = _in_text(
             np.column_stack([ids, last]),
             np.pad(~ignored, ((0, 0), (1, 0))),

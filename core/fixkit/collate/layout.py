@@ -203,7 +203,8 @@ class _Record:
 
     def _predicts_next(self, key: str, labels_key: str) -> bool:
         ids, labels = self.batch[key], self.batch[labels_key]
-        if labels.shape != ids.shape:
+        tolerance = self.rules.tolerance
+        if labels.shape != ids.shape or (tolerance and tolerance.looks_ahead):
             return False
         return self.rules.facts.causal or bool(((labels == ids) | (labels == IGNORE)).all())
 

@@ -24,12 +24,14 @@ class Tolerance:
         not_right: Why padding on the right may change its output. Empty if it does not.
         first_position: The position id of a sample's first token, if it takes ``position_ids``.
         needs_positions: Whether left padding changes its output unless they are given.
+        looks_ahead: Whether a token's output depends on later tokens.
     """
 
     not_left: str = ""
     not_right: str = ""
     first_position: int | None = None
     needs_positions: bool = False
+    looks_ahead: bool = False
 
 
 def probe(model: nn.Module, facts: Facts) -> Tolerance:
@@ -41,13 +43,14 @@ def probe(model: nn.Module, facts: Facts) -> Tolerance:
         with _undisturbed(model) as cleanup:
             trial = _Trial(model, facts)
             cleanup.callback(trial.restore_weights)
-            right = "" if facts.causal or trial.unchanged(left=False) else _CHANGES
+            right = "" if trial.unchanged(left=False) else _CHANGES
             if not facts.left:
                 return Tolerance(untested, right)
             first = trial.first_position()
             if not trial.unchanged(left=True, first=first):
                 return Tolerance("Padding on the left changes this model's output.", right)
-            return Tolerance("", right, first, first is not None and trial.needs_positions(first))
+            needed = first is not None and trial.needs_positions(first)
+            return Tolerance("", right, first, needed, not facts.causal and trial.looks_ahead())
     except Exception as error:  # Any model may be passed: on meta, or in need of other inputs.
         reason = f"The model could not be run to test its padding ({type(error).__name__})."
         return Tolerance(reason, "" if facts.causal else reason)
@@ -70,7 +73,7 @@ class _Trial:
         coarse = [torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()]
         if self._device.type == "cuda":  # Matmuls may be rounded to TF32.
             coarse.append(torch.finfo(torch.float16).eps)
-        self._rounding = min(max([2.5e-6, *coarse]), torch.finfo(torch.bfloat16).eps)
+        self._rounding = min(max([1.25e-5, *coarse]), torch.finfo(torch.bfloat16).eps)
         self._versions = [parameter._version for parameter in parameters]
         self._alone = self._run(self._ids, [1] * _TOKENS, None)
 
@@ -108,6 +111,11 @@ class _Trial:
             for start in (first, None)
         )
         return not omitted <= max(4 * given, 2 * self._rounding)
+
+    def looks_ahead(self) -> bool:
+        """Whether the output for the first token changes with the last token."""
+        other = self._run([*self._ids[:-1], self._ids[0]], [1] * _TOKENS, None)
+        return other.ndim < 3 or not torch.equal(other[:, 0], self._alone[:, 0])
 
     def _padded(self, left: bool, first: int | None, fill: int) -> torch.Tensor:
         ids, mask = [fill] * _PADDING, [0] * _PADDING

@@ -204,11 +204,11 @@ def _trained(labels: torch.Tensor) -> list[Any]:
 def _outgrown(batch: Any, plan: Plan) -> int:
     """Return the width of the ids, if the collator padded them beyond the other token fields."""
     named = members(batch) or {}
-    ids = named.get(IDS)
-    if not is_array(ids) or np.ndim(ids) != 2:
+    ids: Any = named.get(IDS)
+    if not is_array(ids) or ids.ndim != 2:
         return 0
-    width = int(np.shape(ids)[1])
-    others = [named.get(field.key) for field in plan.tokens] + [named.get(LABELS)]
+    width = int(ids.shape[1])
+    others: list[Any] = [named.get(field.key) for field in plan.tokens] + [named.get(LABELS)]
     behind = any(is_array(other) and other.shape[1:2] == (plan.width,) for other in others)
     return width if behind and width > plan.width else 0
 

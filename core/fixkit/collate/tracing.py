@@ -66,7 +66,8 @@ def _hide_tokens(
     # Torch's default collate turns lists of ids into one tensor for each position.
     transposed = not is_array(ids) and padding.ndim == 2 and is_array(ids[0])
     rows = padding.T if transposed else padding
-    real = ~rows
+    own = _own_padding(batch, key, facts.pad_id)
+    real = ~(rows | (own.T if transposed else own))
     before = np.maximum.accumulate(real, axis=-1)
     after = np.maximum.accumulate(real[..., ::-1], axis=-1)[..., ::-1]
     packed = names.sibling(key, POSITIONS) in batch and names.mask_key(key) not in batch
@@ -83,7 +84,7 @@ def _hide_tokens(
         elif mask.shape == padding.shape[1:] and not is_array(ids):
             new[mask_key] = overwritten(batch[mask_key], padding[-1], 0)
     elif can_add and not packed and is_array(ids) and facts.accepts(mask_key):
-        ones = (~padding).astype(np.int64)
+        ones = (~(padding | (own & np.maximum.accumulate(padding, axis=-1)))).astype(np.int64)
         is_tensor = isinstance(ids, torch.Tensor)
         new[mask_key] = torch.from_numpy(ones).to(ids.device) if is_tensor else ones
 
@@ -93,6 +94,16 @@ def _hide_tokens(
     if labels is not None and labels.shape == padding.shape and derived:
         new[labels_key] = overwritten(batch[labels_key], padding, IGNORE)
     return new
+
+
+def _own_padding(batch: Mapping[Any, Any], key: str, pad_id: int) -> np.ndarray[Any, Any]:
+    """Return the pad ids that the collator itself treats as padding, and not as an EOS."""
+    own: np.ndarray[Any, Any] = np.asarray(as_numpy(batch[key]) == pad_id)
+    for name, ignored in ((names.mask_key(key), 0), (names.sibling(key, LABELS), IGNORE)):
+        marks = as_numpy(batch.get(name))
+        if marks is not None and marks.shape == own.shape:
+            return np.asarray(own & (marks == ignored))
+    return own
 
 
 def _starts_again(batch: Mapping[Any, Any], key: str, padding: np.ndarray[Any, Any]) -> bool:

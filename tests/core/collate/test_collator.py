@@ -255,3 +255,22 @@ def test_lengths_tell_what_a_mask_cannot():
     batch = Collator()(rows)
     assert batch["input_ids_lengths"].tolist() == [2, 3]
     assert batch["labels_lengths"].tolist() == [1, 4]
+
+
+def test_plain_rows_give_what_the_general_path_gives():
+    for seed in range(100):
+        rng = random.Random(seed)
+        keys = ["input_ids", *rng.sample(["attention_mask", "labels", "token_type_ids"], seed % 4)]
+        wrap = rng.choice([list, np.array, torch.tensor])
+        rows = []
+        for _ in range(rng.randint(1, 3)):
+            size = rng.randint(1, 5)
+            row = {
+                "input_ids": rng.choices(range(9), k=size),
+                "attention_mask": rng.choices([0, 1], [1, 20], k=size),
+                "labels": rng.choices([-100, 3], [1, 9], k=size + seed % 3),
+                "token_type_ids": [1] * size,
+            }
+            rows.append({key: wrap(row[key]) for key in keys})
+        general = Collator(tokenizer(), fill={"unused": 0})(rows)
+        torch.testing.assert_close(Collator(tokenizer())(rows), general, rtol=0, atol=0)

@@ -255,3 +255,11 @@ def test_findings_come_back_from_workers():
     loader = DataLoader(samples, 2, collate_fn=pickle.loads(pickle.dumps(guard)), num_workers=1)
     assert [batch["input_ids"][-1].shape for batch in loader] == [(2, 3), (2, 5)]
     assert [found.status for found in report.findings].count("fixed") == 1
+
+
+def test_an_eos_appended_after_our_padding_is_refused():
+    def collate(samples):
+        return all_ones([{"input_ids": [*sample["input_ids"], 2]} for sample in samples])
+
+    with pytest.raises(FixkitError, match="gap inside"):
+        guarded(collate)[0]([{"input_ids": [5]}, {"input_ids": [6, 7]}])
