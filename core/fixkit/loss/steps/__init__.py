@@ -1,0 +1,1 @@
+"""Row steps: what happens to a chunk of logits between the matmuls."""

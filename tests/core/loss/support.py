@@ -1,0 +1,84 @@
+"""A tiny language model, and the means to run one piece of code with and without fixkit."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import fixkit
+
+BATCH, LENGTH, HIDDEN, VOCAB, CHUNK = 3, 7, 8, 37, 4
+
+
+class TinyLM(nn.Module):
+    def __init__(self, hidden=HIDDEN, vocab=VOCAB, bias=True, tied=False):
+        super().__init__()
+        self.embed = nn.Embedding(vocab, hidden)
+        self.body = nn.Linear(hidden, hidden)
+        self.head = nn.Linear(hidden, vocab, bias=bias)
+        nn.init.normal_(self.head.weight)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(torch.tanh(self.body(self.embed(ids))))
+
+
+def batch(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    ids, labels = torch.randint(VOCAB, (2, BATCH, LENGTH), generator=generator)
+    labels[torch.rand(labels.shape, generator=generator) < 0.3] = -100
+    return ids, labels
+
+
+def fix(model, chunk=CHUNK):
+    return fixkit.apply(model, {"loss": {"head": "head", "chunk_tokens": chunk}, "report": False})
+
+
+def pair(seed=0, dtype=torch.float64, **options):
+    """Return a stock model, its copy with fixkit applied, and the copy's report."""
+    torch.manual_seed(seed)
+    stock = TinyLM(**options).to(dtype)
+    fixed = copy.deepcopy(stock)
+    return stock, fixed, fix(fixed)
+
+
+def statuses(report):
+    return {finding.status for finding in report.findings if finding.fix == "loss"}
+
+
+def grads(*models):
+    return [parameter.grad for model in models for parameter in model.parameters()]
+
+
+def backward(result):
+    """Backpropagate from every differentiable tensor in ``result``, with uneven weights."""
+    terms = [
+        (part * torch.linspace(0.5, 1.5, part.numel(), dtype=part.dtype).view(part.shape)).sum()
+        for part in tree_leaves(result)
+        if isinstance(part, torch.Tensor) and part.requires_grad
+    ]
+    if terms:
+        sum(terms).backward()
+
+
+class Meter(TorchDispatchMode):
+    """Counts the multiplications in matmuls, and the elements of the largest storage made."""
+
+    largest = multiplications = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.multiplications += args[-2].numel() * args[-1].shape[1]
+        for part in tree_leaves(result):
+            if type(part) is torch.Tensor and not part.is_meta:
+                size = part.untyped_storage().nbytes() // part.element_size()
+                self.largest = max(self.largest, size)
+        return result
+
+
+def own_loss(logits, labels):
+    return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())

@@ -1,0 +1,181 @@
+"""The logits' value is fixed when the head runs, and nothing is kept or copied without need."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fixkit
+from fixkit.loss.deferred.source import Source
+from tests.core.loss.support import (
+    Meter,
+    TinyLM,
+    batch,
+    fix,
+    grads,
+    own_loss,
+    pair,
+    statuses,
+)
+
+IDS, LABELS = batch()
+
+
+def by_hand(model):
+    for parameter in model.parameters():
+        parameter.data -= 0.1 * parameter.grad
+
+
+def with_master_copies(model):
+    masters = [parameter.detach().clone() for parameter in model.parameters()]
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        master.grad = parameter.grad
+    torch.optim.SGD(masters, lr=0.1).step()
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        parameter.data.copy_(master)
+
+
+# torch 2.3 has no fused AdamW on a CPU.
+FASTEST = {"fused": True} if torch.__version__ >= "2.4" else {"foreach": True}
+UPDATES = {
+    "fused optimizer": lambda model: torch.optim.AdamW(model.parameters(), 0.1, **FASTEST).step(),
+    "by hand": by_hand,
+    "master copies": with_master_copies,
+    "load_state_dict": lambda model: model.load_state_dict(pair(seed=5, tied=True)[0].state_dict()),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_logits_read_after_an_update_have_their_old_value(update):
+    outcomes = []
+    for model in pair(tied=True)[:2]:
+        with torch.no_grad():
+            kept = [model(IDS)]
+        for _ in range(3):
+            model.zero_grad()
+            kept.append(model(IDS) / 2)
+            own_loss(kept[-1], LABELS).backward()
+            UPDATES[update](model)
+        outcomes.append([(logits.argmax(-1), logits.detach().sort().values) for logits in kept])
+    assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach()[3, 3].add_(1)])
+def test_an_update_that_gave_no_warning_is_an_error_not_a_wrong_value(write):
+    _, model, _ = pair()
+    logits = model(IDS)
+    write(model.head.weight)
+    with pytest.raises(fixkit.FixkitError, match="changed in place"):
+        logits.argmax(-1)
+
+
+def test_autocast_and_grad_mode_count_as_of_the_head():
+    outcomes = []
+    for model in pair(dtype=torch.float32)[:2]:
+        with torch.autocast("cpu", torch.bfloat16):
+            half = model(IDS)
+        with torch.no_grad():
+            frozen = model(IDS)
+        full = model(IDS)
+        with torch.autocast("cpu", torch.bfloat16):
+            top = full.amax(-1)
+        assert not frozen.logsumexp(-1).requires_grad
+        outcomes.append((half.amax(-1), top, frozen.amax(-1)))
+    assert_close(*outcomes)
+
+
+def test_the_input_of_the_head_may_change_afterwards():
+    outcomes = []
+    for model in pair()[:2]:
+        hidden = model.embed(IDS).detach()
+        logits = model.head(hidden)
+        hidden.zero_()
+        outcomes.append(logits.logsumexp(-1))
+    assert_close(*outcomes)
+
+
+def test_a_weight_is_copied_only_for_logits_that_outlive_an_update(monkeypatch):
+    copied = []
+    protect = Source.protect
+    monkeypatch.setattr(Source, "protect", lambda *args: (copied.append(1), protect(*args)))
+    _, model, _ = pair()
+    _, teacher, _ = pair(seed=1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with torch.no_grad():
+        teacher_logits = teacher(IDS)
+    losses = []
+    for _ in range(2):
+        losses.append(
+            F.kl_div(model(IDS).log_softmax(-1), teacher_logits.softmax(-1), reduction="sum")
+        )
+        losses[-1].backward()
+        optimizer.step()
+    assert not copied
+
+    first, second = model(IDS), model(IDS)
+    own_loss(first, LABELS).backward()
+    assert not copied
+    optimizer.step()
+    weights = [logits.cell.node.source.values()[1].data_ptr() for logits in (first, second)]
+    assert weights[0] == weights[1] != model.head.weight.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda z: own_loss(z, LABELS), lambda z: (z.softmax(-1) * z).sum(-1).mean()]
+)
+def test_backward_frees_the_inputs_without_the_garbage_collector(loss):
+    _, model, _ = pair()
+    loss(model(IDS))  # First uses import modules, which keeps frames alive.
+    gc.disable()
+    try:
+        logits = model(IDS)
+        source = weakref.ref(logits.cell.node.source)
+        result = loss(logits[:, :] * 2)
+        del logits
+        result.backward()
+        assert source() is None
+    finally:
+        gc.enable()
+
+
+def test_distillation_by_hand_makes_no_tensor_as_large_as_the_logits():
+    ids = torch.randint(500, (4, 64))
+    largest = []
+    for fixed in (False, True):
+        student, teacher = TinyLM(vocab=500), TinyLM(vocab=500)
+        for model in (student, teacher) if fixed else ():
+            fix(model, chunk=8)
+        with Meter() as meter:
+            with torch.no_grad():
+                target = F.softmax(teacher(ids) / 2, dim=-1)
+            logits = student(ids)
+            terms = F.kl_div(F.log_softmax(logits / 2, dim=-1), target, reduction="none")
+            entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+            ((terms * (ids > 9).unsqueeze(-1)).sum() + own_loss(logits, ids) + entropy).backward()
+        largest.append(meter.largest)
+    assert largest == [4 * 64 * 500, 8 * 500]
+
+
+def test_logits_of_one_chunk_are_simply_computed():
+    stock, model, report = pair()
+    logits = model(IDS[:1, :4])
+    assert type(logits) is torch.Tensor
+    assert torch.equal(logits, stock(IDS[:1, :4]))
+    assert statuses(report) == {"not_needed"}
+    own_loss(model(IDS), LABELS).backward()
+    assert statuses(report) == {"fixed"}
+    assert all(grad is not None for grad in grads(model))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "deferred"), [(16, torch.float32, True), (1024, torch.bfloat16, False)]
+)
+def test_by_default_it_steps_aside_where_chunks_would_raise_the_peak(hidden, dtype, deferred):
+    model = torch.nn.Sequential(torch.nn.Linear(hidden, 50_000, dtype=dtype))
+    report = fixkit.apply(model, {"loss": {"head": "0"}})
+    logits = model(torch.zeros(260, hidden, dtype=dtype))
+    assert (type(logits) is not torch.Tensor) == deferred
+    assert statuses(report) == {"fixed" if deferred else "not_needed"}

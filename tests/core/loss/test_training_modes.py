@@ -1,0 +1,143 @@
+"""Deferred logits under autocast, loss scaling, activation checkpointing and torch.compile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.core.loss.support import TinyLM, batch, fix, grads, own_loss, pair, statuses
+
+IDS, LABELS = batch()
+
+
+def mixed_loss(logits):
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    return own_loss(logits, LABELS) + 0.1 * entropy.mean()
+
+
+def compare(step, **options):
+    *models, report = pair(**options)
+    outcomes = []
+    for model in models:
+        loss = step(model)
+        loss.backward()
+        outcomes.append((loss, grads(model)))
+    assert_close(outcomes[1], outcomes[0])
+    return report
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_a_scaler_is_as_close_to_fp32_as_stock(dtype):
+    ids, labels = torch.randint(300, (2, 8, 64), generator=torch.Generator().manual_seed(0))
+
+    def gradient(model, enabled):
+        model.zero_grad()
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**14)
+        with torch.autocast("cpu", dtype, enabled=enabled):
+            loss = own_loss(model(ids).float(), labels)
+        scaler.scale(loss).backward()
+        scaler.unscale_(torch.optim.SGD(model.parameters(), lr=1))
+        return torch.cat([grad.flatten() for grad in grads(model.head)])
+
+    stock, fixed, report = pair(dtype=torch.float32, hidden=32, vocab=300)
+    exact = gradient(stock, False)
+    assert (gradient(fixed, True) - exact).norm() <= (gradient(stock, True) - exact).norm()
+    assert statuses(report) == {"fixed"}
+
+
+def test_a_scaler_still_sees_fp16_overflow():
+    for model in pair(dtype=torch.float32)[:2]:
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+        with torch.autocast("cpu", torch.float16):
+            loss = own_loss(model(IDS).float(), LABELS)
+        scaler.scale(loss).backward()
+        scaler.step(torch.optim.SGD(model.parameters(), lr=1))
+        scaler.update()
+        assert scaler.get_scale() == 2.0**29
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", ["body", "head", "loss", "only the loss"])
+def test_activation_checkpointing(inside, reentrant):
+    def step(model):
+        def wrapped(function, tensor):
+            return checkpoint(function, tensor, use_reentrant=reentrant)
+
+        embedded = model.embed(IDS)
+        if inside == "body":
+            return mixed_loss(model.head(wrapped(model.body, embedded)))
+        if inside == "head":
+            return mixed_loss(wrapped(lambda x: model.head(model.body(x)).tanh(), embedded))
+        if inside == "loss":
+            return wrapped(lambda x: mixed_loss(model.head(model.body(x))), embedded)
+        return wrapped(mixed_loss, model.head(model.body(embedded)))
+
+    report = compare(step)
+    # A reentrant checkpoint hands over real gradients at its edges.
+    needs_full_logits = reentrant and inside in ("head", "only the loss")
+    assert ("warning" in statuses(report)) == needs_full_logits
+
+
+def test_a_second_derivative():
+    def step(model):
+        loss = mixed_loss(model(IDS))
+        first = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return sum(grad.square().sum() for grad in first)
+
+    assert "warning" in statuses(compare(step))
+
+
+def test_backward_twice_through_a_retained_graph():
+    def step(model):
+        loss = mixed_loss(model(IDS))
+        loss.backward(retain_graph=True)
+        return 2 * loss
+
+    assert statuses(compare(step)) == {"fixed"}
+
+
+def test_torch_func_gets_real_logits():
+    outcomes = []
+    for model in pair()[:2]:
+
+        def loss(weights, model=model):
+            return mixed_loss(torch.func.functional_call(model, weights, IDS))
+
+        outcomes.append(torch.func.grad(loss)(dict(model.named_parameters())))
+    assert_close(*outcomes)
+
+
+class WithLoss(TinyLM):
+    def forward(self, ids, labels):
+        logits = super().forward(ids) / 2
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()), logits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "fullgraph"), [("aot_eager", False), ("inductor", False), ("aot_eager", True)]
+)
+def test_torch_compile(backend, fullgraph):
+    outcomes = []
+    for fixed in (False, True):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = WithLoss()
+        report = fix(model) if fixed else None
+
+        def step(ids, labels, model=model):
+            loss, logits = model(ids, labels)
+            return loss + logits.logsumexp(-1).mean(), logits
+
+        step = torch.compile(step, backend=backend, fullgraph=fullgraph) if fixed else step
+        results = []
+        for length in (7, 7, 5, 6):
+            loss, logits = step(IDS[:, :length], LABELS[:, :length])
+            loss.backward()
+            results.append((loss, logits.argmax(-1)))
+        outcomes.append((results, grads(model)))
+    assert_close(outcomes[1], outcomes[0])
+    assert statuses(report) == {"warning" if fullgraph else "fixed"}
+    assert ("fullgraph" if fullgraph else "in chunks of 4") in str(report)
