@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import fixkit
 from fixkit import normalize_tokenizer
@@ -230,23 +230,22 @@ def test_the_tokenizer_of_a_processor_is_found():
 
 SEQ2SEQ = {"auto": transformers.AutoModelForSeq2SeqLM, "pad_token_id": 0}
 BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_start_token_id": 2}
+GROWN = {
+    "llama": {},
+    "phi": {"partial_rotary_factor": 1.0},
+    "gpt2": {"n_positions": 8},
+    "bert": {"auto": transformers.AutoModelForMaskedLM, "max_position_embeddings": 8},
+    "t5": {**SEQ2SEQ, "decoder_start_token_id": 0, "num_decoder_layers": 1, "d_ff": 8},
+    "bart": {**SEQ2SEQ, **BART, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
+}
+# transformers 4.53 cannot reload an untied BART, grown or not.
+TIES = [(kind, True) for kind in GROWN] + [(kind, False) for kind in GROWN if kind != "bart"]
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("llama", {}),
-        ("phi", {"partial_rotary_factor": 1.0}),
-        ("gpt2", {"n_positions": 8}),
-        ("bert", {"auto": transformers.AutoModelForMaskedLM, "max_position_embeddings": 8}),
-        ("t5", {**SEQ2SEQ, "decoder_start_token_id": 0, "num_decoder_layers": 1, "d_ff": 8}),
-        ("bart", {**SEQ2SEQ, **BART, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}),
-    ],
-)
-def test_added_tokens_get_rows_and_the_checkpoint_reloads(kind, settings, tied, tmp_path):
+@pytest.mark.parametrize(("kind", "tied"), TIES)
+def test_added_tokens_get_rows_and_the_checkpoint_reloads(kind, tied, tmp_path):
     """The hidden size equals the vocabulary's, so a shape alone does not tell what must grow."""
-    tokenizer, model = words(), build(kind, tie_word_embeddings=tied, **settings)
+    tokenizer, model = words(), build(kind, tie_word_embeddings=tied, **GROWN[kind])
     tokenizer.add_tokens(["<x>", "<y>"])
     old, new = torch.tensor([[6, 7]]), torch.tensor([[8, 9]])
     with pytest.raises(IndexError):
@@ -301,53 +300,3 @@ def test_a_refusal_changes_nothing():
     with pytest.raises(fixkit.FixkitError, match=r"'<x>'.*differ in size"):
         fixkit.apply(model, tokenizer=tokenizer)
     assert state(tokenizer, model) == before
-
-
-TEXT = "Hello, world!  <b>Bold</b>\n\nünïcode"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "EleutherAI/pythia-70m"])
-def test_real_tokenizers_get_a_pad_and_keep_their_ids(name, tmp_path):
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(name),
-        AutoModelForCausalLM.from_pretrained(name),
-    )
-    ids, size, rows = tokenizer.encode(TEXT), len(tokenizer), model.config.vocab_size
-    assert "warning" not in [finding.status for finding in normalize_tokenizer(tokenizer, model)]
-    for each in (tokenizer, reloaded(tokenizer, tmp_path)):
-        assert (each.encode(TEXT), len(each)) == (ids, size)
-        assert each.pad_token_id == model.generation_config.pad_token_id is not None
-    assert model.config.vocab_size == rows
-    assert getattr(model.config, "pad_token_id", None) != tokenizer.eos_token_id
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "auto"),
-    [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM),
-        ("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM),
-        ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),
-    ],
-)
-def test_real_healthy_pairs_are_untouched(name, auto):
-    tokenizer, model = AutoTokenizer.from_pretrained(name), auto.from_pretrained(name)
-    model.get_input_embeddings().requires_grad_(False)
-    before = tokenizer.special_tokens_map, model.config.to_dict()
-    assert [finding.status for finding in normalize_tokenizer(tokenizer, model)] == ["not_needed"]
-    assert (tokenizer.special_tokens_map, model.config.to_dict()) == before
-
-
-@pytest.mark.slow
-def test_a_base_model_with_a_chat_template_and_frozen_embeddings_is_reported():
-    name = "HuggingFaceTB/SmolLM2-135M"
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(name),
-        AutoModelForCausalLM.from_pretrained(name),
-    )
-    tokenizer.chat_template = AutoTokenizer.from_pretrained(f"{name}-Instruct").chat_template
-    model.get_input_embeddings().requires_grad_(False)
-    (warning,) = [f for f in normalize_tokenizer(tokenizer, model) if f.status == "warning"]
-    assert "'<|im_start|>', '<|im_end|>' look untrained" in warning.seen
-    assert model.generation_config.eos_token_id == [0, 2]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fixkit.precision.policy import is_quantised
-from fixkit.precision.rebuild import exact_values
+from fixkit.precision.rebuild import Rebuilder
 
 
 @dataclass
@@ -39,7 +39,7 @@ def plan_buffers(model: nn.Module, upcast: Sequence[nn.Parameter], *, exact: boo
     """Plan the fp16 buffers of a model whose ``upcast`` parameters have just become fp32."""
     changed = {id(parameter) for parameter in upcast}
     whole = not is_mixed(model)
-    plan = BufferPlan()
+    plan, rebuilder = BufferPlan(), Rebuilder(model)
     for module in dict.fromkeys(_trained_modules(model, changed)):
         half = {
             name: buffer
@@ -53,7 +53,7 @@ def plan_buffers(model: nn.Module, upcast: Sequence[nn.Parameter], *, exact: boo
             for name, buffer in half.items()
             if exact and name in module._non_persistent_buffers_set and _may_be_rounded(buffer)
         }
-        found = exact_values(module, computed) if computed else {}
+        found = rebuilder.exact_values(module, computed) if computed else {}
         follows = whole or any(id(p) in changed for p in module.parameters(recurse=False))
         for name, buffer in half.items():
             if name in found or follows:

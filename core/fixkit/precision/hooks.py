@@ -12,7 +12,6 @@ from torch import nn, overrides
 from fixkit.module_hooks import TransientHook, remove_hooks
 from fixkit.precision.buffers import is_mixed
 from fixkit.precision.mixed import MixedDtypes, autocast_dtype, cast
-from fixkit.precision.policy import is_quantised
 
 _Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -55,15 +54,14 @@ class _WidenInputs(_PrecisionHook):
 class _MatchInput(_PrecisionHook):
     """Gives a layer its inputs in the dtype of one of its parameters."""
 
-    def __init__(self, name: str, *, under_autocast: bool = False) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.under_autocast = under_autocast
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
         parameter = getattr(module, self.name)
-        if parameter.dtype not in (torch.float16, torch.float32):
-            return None
-        if autocast_dtype(parameter.device) and not self.under_autocast:
+        if parameter.dtype not in (torch.float16, torch.float32) or autocast_dtype(
+            parameter.device
+        ):
             return None
         return cast(args, (torch.float16, torch.float32), parameter.dtype)
 
@@ -90,11 +88,6 @@ class _LeaveMixed(_PrecisionHook):
 
 def _input_matcher(module: nn.Module) -> _MatchInput | None:
     """Return a hook for a layer that looks at its input's dtype before any operation does."""
-    if is_quantised(module):
-        # bitsandbytes recasts a bias to the input's dtype, which would undo the upcast.
-        bias = module._parameters.get("bias")
-        trained = bias is not None and bias.requires_grad and bias.dtype == torch.float32
-        return _MatchInput("bias", under_autocast=True) if trained else None
     if isinstance(module, nn.RNNBase):
         return _MatchInput("weight_ih_l0")
     if type(module).forward is nn.Linear.forward and "weight" in module._parameters:

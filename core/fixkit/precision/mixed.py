@@ -99,7 +99,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 def _common_dtype(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
     """Return the dtype that all operands should have, or None to leave them."""
     operands = [tensor for tensor in _tensors((args, kwargs)) if tensor.dtype in _FLOATS]
-    if all(tensor.dtype == operands[0].dtype for tensor in operands):
+    if "out_dtype" in kwargs or all(tensor.dtype == operands[0].dtype for tensor in operands):
         return None
     position = _WRITERS.get(name, len(args))
     written = args[position] if position < len(args) else kwargs.get("running_mean")

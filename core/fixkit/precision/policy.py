@@ -44,14 +44,21 @@ def choose(
     else:
         chosen = half if _needs_fp32(optimizer_class, scaler) else []
 
+    warnings = []
     own = {id(parameter) for parameter in model.parameters()}
     outside = [p for key, p in _held(needy).items() if key not in own and _is_trainable_half(p)]
     if outside:
         seen = f"The optimizer holds {len(outside)} fp16 tensors that are not in the model."
         done = "They stay fp16: call float() on the module that owns them."
-        return Choice(chosen, [Finding("precision", "warning", seen, done, "precision", "outside")])
-    if chosen:
-        return Choice(chosen, [])
+        warnings.append(Finding("precision", "warning", seen, done, "precision", "outside"))
+    recast = {id(module._parameters.get("bias")) for module in model.modules() if _recasts(module)}
+    if any(id(parameter) in recast for parameter in chosen):
+        chosen = [parameter for parameter in chosen if id(parameter) not in recast]
+        seen = "Trainable biases of bitsandbytes layers stay fp16: those layers cast them back."
+        done = "Freeze them, or compute in bf16."
+        warnings.append(Finding("precision", "warning", seen, done, "precision", "biases"))
+    if chosen or warnings:
+        return Choice(chosen, warnings)
     if not half:
         return Choice([], [not_needed("No trainable parameter is fp16.")])
     if optimizers and not _held(optimizers).keys() & {id(parameter) for parameter in half}:
@@ -137,6 +144,11 @@ def _is_trainable_half(parameter: torch.Tensor) -> bool:
 def _is_packed(parameter: torch.Tensor) -> bool:
     # bitsandbytes can store packed bits in an fp16 tensor, and packs only on the move to a device.
     return hasattr(parameter, "quant_state") or hasattr(parameter, "has_fp16_weights")
+
+
+def _recasts(module: nn.Module) -> bool:
+    """Whether the layer overwrites its bias with a copy in its own dtype at every call."""
+    return any(_is_packed(parameter) for parameter in module.parameters(recurse=False))
 
 
 def _held(optimizers: Sequence[torch.optim.Optimizer]) -> dict[int, torch.Tensor]:

@@ -51,7 +51,7 @@ def carry_out(
 ) -> list[Finding]:
     """Upcast the chosen parameters, unless a wrapper forbids it."""
     if (warning := policy.obstacle(model, choice)) is not None:
-        return [warning]
+        return [warning, *choice.findings]
 
     # Distinct parameters on the same memory are tied too, so they change together.
     places = {_place(parameter) for parameter in choice.parameters}
@@ -68,7 +68,7 @@ def carry_out(
     findings = [Finding("precision", "fixed", f"{choice} were fp16.", done, "precision")]
     if buffers.rounded:
         seen = f"Rounded to fp16, and could not be recomputed: {', '.join(buffers.rounded)}."
-        advice = "Load the model with its dtype argument in place of calling half()."
+        advice = "They keep their rounded values. To avoid that, load the model in fp32."
         findings.append(Finding("precision", "warning", seen, advice, "precision.exact_buffers"))
     return findings + choice.findings
 
