@@ -24,7 +24,9 @@ CollateFn = Callable[[Any], Any]
 
 @hookspec
 def fixkit_validate(run: Run) -> None:
-    """Raise ``FixkitError`` if a fix could not be applied. Called first; changes nothing."""
+    """Raise ``FixkitError`` if a fix could not be applied. Called first, even for a fix
+    that is off, so that nothing is half-applied.
+    """
 
 
 @hookspec

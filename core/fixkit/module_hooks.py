@@ -25,7 +25,10 @@ class TransientHook:
 
 def find_hook(module: nn.Module, kind: type[HookT]) -> HookT | None:
     """Return the forward hook or pre-hook of this class that is on ``module``, if any."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    hooks: tuple[object, ...] = (
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+    )
     return next((hook for hook in hooks if isinstance(hook, kind)), None)
 
 

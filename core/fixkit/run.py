@@ -22,6 +22,8 @@ class Run:
 
     Attributes:
         model: The user's model, without a DDP or ``torch.compile`` wrapper.
+        name: Empty for the model that the run is about. For a companion, such as a teacher, what
+            the report calls it.
         config: The settings in force.
         report: Where the fixes record what they saw and did.
         tokenizer: The model's tokenizer, if the adapter or the user named one.
@@ -32,11 +34,13 @@ class Run:
         optimizers: The optimizers that already exist.
         optimizer_class: The class of the optimizer that the trainer will build, if it is known.
         sharding: How the model is, or will be, spread over ranks.
+        wrapped: Whether that has happened already, so that parameters must stay as they are.
         rank: This process's global rank.
         resuming: Whether a checkpoint will replace the weights.
     """
 
     model: nn.Module
+    name: str = ""
     config: Config
     report: Report
     tokenizer: Any = None
@@ -46,5 +50,6 @@ class Run:
     optimizers: Sequence[torch.optim.Optimizer] = ()
     optimizer_class: type | None = None
     sharding: Sharding = "none"
+    wrapped: bool = False
     rank: int = 0
     resuming: bool = False

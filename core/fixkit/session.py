@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from fixkit.config.sources import ConfigSource, load_config
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
-from fixkit.hookspecs import CollateFn
 from fixkit.launch.seen import mark_seen
 from fixkit.manager import load_plugins
 from fixkit.report import Report
@@ -58,25 +59,56 @@ class Session:
         """Return the ``Run`` of ``model``. ``facts`` are the other fields that the caller knows."""
         if self.tokenizer is not None:
             facts["tokenizer"] = self.tokenizer
+        facts = {**facts, **_sharding_in_place(model)}
         return Run(model=_unwrapped(model), config=self.config, report=self.report, **facts)
 
     def fix(self, run: Run, *fixes: str) -> None:
         """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss."""
+        self.adopt(run.model)
         with self._stopping("config"):
             self.plugins.hook.fixkit_validate(run=run)
         for fix in fixes or _MODEL_HOOKS:
             if self._enabled(run, fix):
                 with self._stopping(fix):
                     getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
-        self.adopt(run.model)
 
-    def wrap_collator(self, run: Run, collate_fn: CollateFn) -> CollateFn:
-        """Return the function that a loader should use in place of ``collate_fn``."""
+    def fix_companion(self, model: nn.Module, name: str, *, beside: Run) -> None:
+        """Fix a second model of a run, such as a teacher: its loss and, if trained, its precision.
+
+        Weights and tokenizer belong to the main model. One with a session of its own is left alone.
+        """
+        inner = _unwrapped(model)
+        if Session.of(inner) not in (None, self) or inner in set(beside.model.modules()):
+            return
+        if next(inner.parameters(), None) is None:  # A loss function or a metric.
+            return
+        run = dataclasses.replace(beside, model=inner, name=name, tokenizer=None)
+        held = {id(p) for o in run.optimizers for group in o.param_groups for p in group["params"]}
+        trained = any(id(parameter) in held for parameter in inner.parameters())
+        self.fix(run, *["precision"] if trained else [], "loss")
+
+    def wrap_loader(self, run: Run, loader: object) -> None:
+        """Call the collate hook, and give its result to ``loader`` as its ``collate_fn``."""
         if not self._enabled(run, "collate"):
-            return collate_fn
-        with self._stopping("collate"):
-            wrapped = self.plugins.hook.fixkit_wrap_collator(run=run, collate_fn=collate_fn)
-        return collate_fn if wrapped is None else wrapped
+            return
+        if not isinstance(loader, DataLoader):
+            seen = f"The batches come from a {type(loader).__name__}, which is not a DataLoader."
+            run.report.add(Finding("collate", "warning", seen, "They are not checked.", "collate"))
+        elif loader.batch_sampler is None:
+            run.report.add(Finding("collate", "not_needed", "The data set makes its own batches."))
+        else:
+            with self._stopping("collate"):
+                wrapped = self.plugins.hook.fixkit_wrap_collator(
+                    run=run, collate_fn=loader.collate_fn
+                )
+            loader.collate_fn = loader.collate_fn if wrapped is None else wrapped
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A trainer can be pickled for another process; a manager that holds modules cannot.
+        return {**self.__dict__, "plugins": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, plugins=load_plugins())
 
     def _enabled(self, run: Run, fix: str) -> bool:
         enabled: bool = getattr(run.config, fix).enabled
@@ -119,6 +151,10 @@ def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None)
         session.adopt(target)
     elif isinstance(target, nn.Module):
         session.fix(session.describe(target))
+        seen = "A module has no data loader."
+        session.report.add(
+            Finding("collate", "not_needed", seen, "See fixkit.Collator.", "collate")
+        )
         session.report.publish()
     else:
         kind = type(target)
@@ -139,6 +175,18 @@ def _stand_ins(target: object) -> Iterator[object]:
         for module in model.modules():
             if module in _sessions and len(list(module.parameters())) == count:
                 yield module
+
+
+def _sharding_in_place(model: nn.Module) -> dict[str, Any]:
+    """Return what the model itself shows of how it is spread over ranks."""
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return {"sharding": "ddp", "wrapped": True}
+        if getattr(module, "_is_fsdp_managed_module", False):
+            return {"sharding": "fsdp", "wrapped": True}
+        if type(module).__name__ == "DeepSpeedEngine":
+            return {"sharding": "deepspeed", "wrapped": True}
+    return {}
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

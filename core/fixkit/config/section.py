@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
 
 
 class Settings(BaseModel):
-    """A table of settings. Keys and choices may be in any letter case, with dashes or underscores."""
+    """Settings whose keys and choices may be in any letter case, with dashes or underscores."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
@@ -46,7 +46,7 @@ class Section(Settings):
 
 
 def beside_config(path: str | Path, info: ValidationInfo) -> Path:
-    """Expand ``~``, and read a relative path from the folder of the config file, if there is one."""
+    """Expand ``~``, and start a relative path at the folder of the config file, if any."""
     folder: Path = (info.context or {}).get("folder", Path())
     return folder / Path(path).expanduser()
 

@@ -56,8 +56,8 @@ def run_job(
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        results: tuple[Tensor, ...] = _Chunked.apply(work, anchor, *job.targets)
-    return results
+        results = _Chunked.apply(work, anchor, *job.targets)  # type: ignore[no-untyped-call]
+    return tuple(results)
 
 
 class _Chunked(torch.autograd.Function):

@@ -23,7 +23,7 @@ class Vocabulary(Protocol):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is dense and ordinary: not sharded, quantised, fake or otherwise wrapped."""
+    """Whether ``tensor`` is dense and ordinary: not sharded, quantised, fake or wrapped."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided

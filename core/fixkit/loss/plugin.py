@@ -6,10 +6,13 @@ from fixkit.run import Run
 
 @hookimpl
 def fixkit_validate(run: Run) -> None:
-    from fixkit.loss.deferred.attach import find_head
+    from fixkit.loss.deferred.attach import check_head, restore_logits
 
-    if run.config.loss.enabled:
-        find_head(run.model, run.config.loss.head)
+    settings = run.config.loss
+    if not settings.enabled:
+        restore_logits(run.model)  # An earlier config may have turned it on.
+    elif settings.head is not None and not run.name:
+        check_head(run.model, settings.head)
 
 
 @hookimpl
@@ -17,4 +20,10 @@ def fixkit_chunk_loss(run: Run) -> None:
     from fixkit.loss.deferred.attach import defer_logits
 
     settings = run.config.loss
-    defer_logits(run.model, run.report.add, head=settings.head, chunk_tokens=settings.chunk_tokens)
+    defer_logits(
+        run.model,
+        run.report.add,
+        head=settings.head,
+        chunk_tokens=settings.chunk_tokens,
+        companion=run.name,
+    )

@@ -342,7 +342,7 @@ def test_no_target_gives_the_stock_loss_and_zero_gradients(reduction):
 
 def test_a_label_out_of_range_is_named():
     _, model, _ = pair()
-    with pytest.raises(FixkitError, match="Label 37 .* ids 0 to 36"):
+    with pytest.raises(FixkitError, match=r"Label 37 .* ids 0 to 36"):
         F.cross_entropy(model(IDS).view(-1, VOCAB), torch.full((21,), VOCAB))
 
 

@@ -127,7 +127,7 @@ def test_a_model_that_never_calls_its_head_is_reported():
 def test_a_plain_module_needs_its_head_named():
     model = TinyLM()
     assert "name it in loss.head" in str(fixkit.apply(model))
-    with pytest.raises(fixkit.FixkitError, match="'haed'.* such as: head"):
+    with pytest.raises(fixkit.FixkitError, match=r"'haed'.* such as: head"):
         fixkit.apply(model, {"loss": {"head": "haed"}})
 
 

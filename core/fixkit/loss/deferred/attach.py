@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -57,68 +59,99 @@ class _BeforeLoad(TransientHook):
         protect_readers_of(model.parameters())
 
 
-def find_head(model: nn.Module, name: str | None) -> tuple[str, nn.Module] | None:
-    """Return the name and module of the output head: the named one, or the model's own choice."""
+def find_heads(model: nn.Module, name: str | None) -> dict[str, nn.Module]:
+    """Return the output heads by name: those called ``name``, or those that the model declares.
+
+    There are several where a model holds a student and a teacher.
+    """
     modules = dict(model.named_modules())
-    if name is not None:
-        # A wrapper, such as PEFT's, puts a prefix before the name that the user knows.
-        found = [name] if name in modules else [n for n in modules if n.endswith(f".{name}")]
-        if len(found) == 1:
-            return name, modules[found[0]]
-        linear = [n for n, module in modules.items() if isinstance(module, nn.Linear)]
-        nearest = found or difflib.get_close_matches(name, linear, n=3, cutoff=0)
+    if name in modules:
+        return {str(name): modules[name]}
+    if (
+        name is not None
+    ):  # A wrapper, such as PEFT's, puts a prefix before the name that users know.
+        return {path: module for path, module in modules.items() if path.endswith(f".{name}")}
+    declared = list(_declared_heads(model))
+    return {path: module for path, module in modules.items() if module in declared}
+
+
+def check_head(model: nn.Module, name: str) -> None:
+    """Refuse a name that is no module's."""
+    if not find_heads(model, name):
+        layers = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+        nearest = difflib.get_close_matches(name, layers, n=3, cutoff=0)
         raise FixkitError(
-            f"loss.head is {name!r}, and the model has {len(found) or 'no'} modules of that name. "
-            f"Name one of its linear layers, such as: {', '.join(nearest) or '(it has none)'}."
+            f"loss.head is {name!r}, and the model has no module of that name. Name one of its "
+            f"linear layers, such as: {', '.join(nearest) or '(it has none)'}."
         )
-    for module in modules.values():
-        getter = getattr(module, "get_output_embeddings", None)
-        if getter is not None:
-            try:
-                head = getter()
-            except NotImplementedError:
-                return None
-            return next(((n, m) for n, m in modules.items() if m is head), None)
-    return None
 
 
 def defer_logits(
-    model: nn.Module, notify: Notify, *, head: str | None = None, chunk_tokens: int | None = None
+    model: nn.Module,
+    notify: Notify,
+    *,
+    head: str | None = None,
+    chunk_tokens: int | None = None,
+    companion: str = "",
 ) -> None:
-    """Make the head of ``model`` return deferred logits. Doing it again replaces the settings."""
-    found = find_head(model, head)
-    if found is None:
-        seen = "The model declares no language-model head."
-        notify(
-            Finding("loss", "not_needed", seen, "If it has one, name it in loss.head.", "loss.head")
-        )
-        return
-    name, module = found
-    layers = _projections(module)
-    hooks = [find_hook(layer, _BeforeLayer) for layer in layers]
-    if hooks and all(
-        h and (h.witness.notify, h.chunk_tokens) == (notify, chunk_tokens) for h in hooks
-    ):
-        return
+    """Make the heads of ``model`` return deferred logits. Doing it again replaces the settings.
 
-    for part in (model, *module.modules()):
-        remove_hooks(part, _LossHook)
-    witness = Witness(name.rpartition("base_model.model.")[2] or "The model", notify)
-    if not layers:
-        witness.stepped_aside(f"is a {type(module).__name__}, with no nn.Linear in it")
+    ``companion`` is the report's name for a model that is not the run's main one.
+    """
+    heads = find_heads(model, head) or find_heads(model, None)
+    if not heads:
+        seen = f"The {companion or 'model'} declares no language-model head."
+        done = "If it has one, name it in loss.head."
+        notify(Finding("loss", "not_needed", seen, done, "loss.head"))
         return
-    for layer in layers:
-        if _is_quantised(layer):
-            witness.stepped_aside(f"is quantised ({type(layer).__name__})")
-            return
-    for layer in layers:
-        layer.register_forward_pre_hook(_BeforeLayer(witness, chunk_tokens))
-        layer.register_forward_hook(_AfterLayer(witness))
-    model.register_forward_hook(_AfterModel(witness))
+    for path, module in heads.items():
+        name = path.replace("base_model.model.", "") or "The model"
+        witness = Witness(f"The {companion}'s {name}" if companion else name, notify)
+        if _hook_head(module, witness, chunk_tokens) and len(heads) == 1:
+            remove_hooks(model, _AfterModel)
+            model.register_forward_hook(_AfterModel(witness))
     loading = (getattr(hook, "hook", None) for hook in model._load_state_dict_pre_hooks.values())
     if not any(isinstance(hook, _BeforeLoad) for hook in loading):
         model._register_load_state_dict_pre_hook(_BeforeLoad(), with_module=True)
+
+
+def restore_logits(model: nn.Module) -> None:
+    """Undo ``defer_logits``."""
+    for module in model.modules():
+        remove_hooks(module, _LossHook)
+
+
+def _declared_heads(module: nn.Module) -> Iterator[nn.Module]:
+    head = None
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        head = cast(Any, module).get_output_embeddings()
+    if isinstance(head, nn.Module):
+        yield head
+    else:
+        for child in module.children():
+            yield from _declared_heads(child)
+
+
+def _hook_head(head: nn.Module, witness: Witness, chunk_tokens: int | None) -> bool:
+    """Return whether new hooks were put on."""
+    layers = _projections(head)
+    if not layers:
+        witness.stepped_aside(f"is a {type(head).__name__}, with no nn.Linear in it")
+        return False
+    if quantised := next(filter(_is_quantised, layers), None):
+        witness.stepped_aside(f"is quantised ({type(quantised).__name__})")
+        return False
+    hooks = [find_hook(layer, _BeforeLayer) for layer in layers]
+    if all(
+        h and (h.witness.notify, h.chunk_tokens) == (witness.notify, chunk_tokens) for h in hooks
+    ):
+        return False
+    restore_logits(head)
+    for layer in layers:
+        layer.register_forward_pre_hook(_BeforeLayer(witness, chunk_tokens))
+        layer.register_forward_hook(_AfterLayer(witness))
     witness.attached(layers[0].out_features)
+    return True
 
 
 def _projections(head: nn.Module) -> list[nn.Linear]:
@@ -134,7 +167,7 @@ def _is_quantised(layer: nn.Linear) -> bool:
     return weight is not None and (not weight.is_floating_point() or hasattr(weight, "quant_state"))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_break_graph(hook: _LossHook) -> bool:
     """Runs while ``torch.compile`` traces. Deferring breaks the graph, which may be forbidden."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

@@ -12,6 +12,7 @@ from fixkit.loss.autograd import run_job
 from fixkit.loss.deferred.nodes import Node, Operand
 from fixkit.loss.deferred.placeholder import Placeholder
 from fixkit.loss.deferred.program import ProgramStep, RowFunction, resolve
+from fixkit.loss.deferred.source import Source
 from fixkit.loss.deferred.values import real
 from fixkit.loss.head import Head
 from fixkit.loss.job import Job
@@ -79,7 +80,7 @@ class Matrix:
         factor: Tensor | None = None,
         differentiable: bool = True,
     ) -> tuple[Tensor, ...]:
-        """Apply ``function``, or the equal ``tuned`` step, to the rows. See ``Job``, ``run_job``."""
+        """Apply ``function``, or the equal ``tuned`` step, to the rows. See ``run_job``."""
         cell, count = self.tensor.cell, self.leading.numel()
         if tuned is None:
             step = ProgramStep(self.resolved, function)
@@ -96,7 +97,9 @@ class Matrix:
         else:
             with torch.no_grad():
                 results = run_job(job, total=total, factor=factor)
-        cell.witness.chunked(job.heads[0].linear.tokens, job.heads[0].linear.width, cell.chunk)
+        for head in job.heads:
+            assert isinstance(head.linear, Source)
+            head.linear.witness.chunked(head.linear.tokens, head.linear.width, cell.chunk)
         return results
 
 

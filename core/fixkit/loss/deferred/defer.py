@@ -39,7 +39,7 @@ def deferred_linear(
     source = Source(rows, weight, bias, chunk, witness)
     if transient:
         source.protect({})
-    logits, *handles = _Head.apply(source, shape, rows, weight, bias)
+    logits, *handles = _Head.apply(source, shape, rows, weight, bias)  # type: ignore[no-untyped-call]
     source.targets = tuple(
         None if target is None else handle
         for target, handle in zip(source.targets, handles, strict=True)

@@ -143,7 +143,7 @@ def _is_valid(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _is_being_transformed() -> bool:
     return bool(
-        torch.jit.is_tracing()
+        torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )

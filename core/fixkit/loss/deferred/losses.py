@@ -44,7 +44,7 @@ def cross_entropy(
     if target.shape != input.shape or input.dim() < 2 or weight is not None or ignore_index >= 0:
         return NotImplemented
     samples = [torch.zeros(1, 1, dtype=t.dtype, device=t.device) for t in (input, target)]
-    dtype = F.cross_entropy(*samples).dtype
+    dtype = F.cross_entropy(samples[0], samples[1]).dtype
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[1]
     terms = torch.log_softmax(input, 1, dtype=wide(dtype)) * target
@@ -150,7 +150,7 @@ def mse_loss(
     if weight is not None or input.shape != target.shape or reduction not in _MODES:
         return NotImplemented
     samples = [torch.zeros(1, dtype=t.dtype, device=t.device) for t in (input, target)]
-    dtype = F.mse_loss(*samples).dtype
+    dtype = F.mse_loss(samples[0], samples[1]).dtype
     terms = (input.to(wide(dtype)) - target).square()
     return (terms if reduction == "none" else _call(getattr(torch, reduction), terms)).to(dtype)
 

@@ -65,7 +65,7 @@ class Placeholder(Tensor):
         cls: type[PlaceholderT], cell: Storage, like: Tensor, device: torch.device, *, tracked: bool
     ) -> PlaceholderT:
         """Return a placeholder with the geometry and dtype of the meta tensor ``like``."""
-        made: PlaceholderT = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        made: PlaceholderT = Tensor._make_wrapper_subclass(
             cls,
             like.shape,
             strides=like.stride(),

@@ -179,7 +179,7 @@ def _as_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _as_node(tensor: Tensor, result: Tensor, order: Sequence[int]) -> Node | None:
+def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
     """Return the node with the row of ``tensor`` that meets each row of ``result``."""
     axis = order[-1]
     one_a_row = [1 if d == axis else size for d, size in enumerate(result.shape)]

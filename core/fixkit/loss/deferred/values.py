@@ -55,7 +55,7 @@ def is_small(tensor: Placeholder) -> bool:
 
 def real(tensor: Placeholder, operation: str) -> Tensor:
     """Return an ordinary tensor in place of ``tensor``, to read, with the same way back."""
-    result: Tensor = _Real.apply(tensor, operation)
+    result: Tensor = _Real.apply(tensor, operation)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from pathlib import Path
 from types import FrameType
 
 import torch
@@ -13,7 +14,7 @@ from fixkit.findings import Finding, Notify, Status
 
 _LIBRARY_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    str(Path(__file__).parents[2]) + os.sep,
 )
 _MOST_PLACES = 5
 

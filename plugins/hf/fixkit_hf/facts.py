@@ -1,0 +1,64 @@
+"""Describes an ``Accelerator`` or a ``Trainer`` in the terms of ``fixkit.Run``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+_AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_SHARDING = {"FSDP": "fsdp", "DEEPSPEED": "deepspeed"}
+# Asking the trainer for its optimizer's class would, for some, put hooks on the model.
+_OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "adamw_torch": torch.optim.AdamW,
+    "adamw_torch_fused": torch.optim.AdamW,
+}
+
+
+def of_accelerator(accelerator: Any, optimizers: Iterable[Any]) -> dict[str, Any]:
+    """Return the fields of a ``Run`` that an accelerator and its optimizers settle."""
+    spread = "ddp" if accelerator.num_processes > 1 else "none"
+    return {
+        "scaler": accelerator.scaler is not None and accelerator.scaler.is_enabled(),
+        "autocast": _AUTOCAST.get(accelerator.mixed_precision) if accelerator.native_amp else None,
+        "optimizers": [_innermost(optimizer) for optimizer in optimizers],
+        "sharding": _SHARDING.get(accelerator.distributed_type.value, spread),
+        "rank": accelerator.process_index,
+    }
+
+
+def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
+    """Return the fields of a ``Run`` that a trainer settles for ``model``."""
+    is_current = model is trainer.model  # Not so for one that model_init has just made.
+    optimizers = [trainer.optimizer] if is_current and trainer.optimizer is not None else []
+    chosen = trainer.optimizer_cls_and_kwargs
+    name = getattr(trainer.args.optim, "value", trainer.args.optim)
+    return {
+        **of_accelerator(trainer.accelerator, optimizers),
+        "optimizer_class": chosen[0] if chosen else _OPTIMIZERS.get(name),
+        "wrapped": is_current and trainer.model_wrapped is not model,
+        "tokenizer": _first(trainer.processing_class, tokenizer_of(trainer.data_collator)),
+    }
+
+
+def tokenizer_of(collator: object) -> Any:
+    """Return the tokenizer that a collator holds, if any."""
+    return getattr(collator, "tokenizer", None)
+
+
+def working_loader(loader: object) -> object:
+    """Return the loader whose ``collate_fn`` counts: a prepared one ignores its own."""
+    return getattr(loader, "base_dataloader", loader)
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def _innermost(optimizer: Any) -> Any:
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
