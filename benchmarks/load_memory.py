@@ -12,13 +12,13 @@ import tempfile
 from pathlib import Path
 
 import torch
+from measure import MIB, peak_above_rest
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fixkit import load_weights
 
 WIDTH = 4096
-MIB = 2**20
 METHODS = {
     "load_weights": load_weights,
     "to_empty + load_state_dict": lambda model, path: model.to_empty(device="cpu").load_state_dict(
@@ -31,18 +31,14 @@ def build(layers):
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, False, device="meta") for _ in range(layers)))
 
 
-def status(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-
 def measure(method, path, layers):
     model = build(layers)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
-    before = status("VmRSS")
-    METHODS[method](model, path)
-    assert all(parameter.detach().min() == 1 for parameter in model.parameters())
-    return status("VmHWM") - before
+
+    def load_and_read():
+        METHODS[method](model, path)
+        assert all(parameter.detach().min() == 1 for parameter in model.parameters())
+
+    return peak_above_rest(load_and_read)
 
 
 def compare(methods, layers):

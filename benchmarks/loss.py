@@ -3,14 +3,13 @@
     python benchmarks/loss.py [--tokens N] [--rounds N] [--only TEXT] [--plot FILE]
 
 Each contender runs in a fresh process. Time is its ratio to the bare matmuls over the kept rows,
-timed in turn with it in that process; the median ratio is shown. Memory is the peak resident size
+timed in turn with it in that process; the best of each counts. Memory is the peak resident size
 above the inputs and the gradients.
 """
 
 import argparse
 import json
 import math
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable
@@ -176,9 +175,8 @@ def measure(name: str, case: str, options: argparse.Namespace) -> dict[str, floa
     gradients = x.hidden.nbytes + x.head.weight.nbytes
     result["mib"] = (peak_above_rest(step, options.device) - gradients) / MIB
     bare = bare_matmuls(case, x)
-    bare()
     times = [(seconds(step), seconds(bare)) for _ in range(options.rounds)]
-    result["ratio"] = statistics.median(ours / floor for ours, floor in times)
+    result["ratio"] = min(ours for ours, _ in times) / min(floor for _, floor in times)
     return result
 
 
@@ -211,7 +209,7 @@ def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", default="", help="run the contenders with this in their name")
     parser.add_argument("--plot", type=Path, help="draw the table into this image")

@@ -95,16 +95,21 @@ class Head:
 
 
 class HeadPass:
-    """One pass of a head over a job's chunks, through one reused buffer."""
+    """One pass of a head over a job's chunks, through one reused buffer.
 
-    def __init__(self, head: Head, chunk: int, *, backward: bool) -> None:
+    With ``by_column``, the logits of one vocabulary entry lie together in memory. A CPU's BLAS then
+    repacks the small factor for each chunk, not the weight, and stays fast on short chunks.
+    """
+
+    def __init__(self, head: Head, chunk: int, *, backward: bool, by_column: bool) -> None:
         hidden, weight, bias = head.linear.values()
         dtype = head.linear.dtype
         self._head = head
         self._hidden = hidden
         self._weight = weight[: head.width].to(dtype)
         self._bias = None if bias is None else bias[: head.width].to(dtype)
-        self._buffer = hidden.new_empty((chunk, head.width), dtype=dtype)
+        self._buffer = hidden.new_empty(chunk * head.width, dtype=dtype)
+        self._by_column = by_column
         self.grads = [
             hidden.new_zeros(target.shape, dtype=wide(dtype))
             if backward and target is not None
@@ -116,7 +121,10 @@ class HeadPass:
         """Return the logits of these rows, ``[rows, width]``, valid until the next call."""
         self._tokens = ids if self._head.rows is None else self._head.rows[ids]
         self._inputs = self._hidden[self._tokens].to(self._buffer.dtype)
-        logits = self._buffer[: len(self._inputs)]
+        rows, width = len(self._inputs), self._head.width
+        logits = self._buffer.as_strided(
+            (rows, width), (1, rows) if self._by_column else (width, 1)
+        )
         if self._bias is None:
             return torch.mm(self._inputs, self._weight.T, out=logits)
         return torch.addmm(self._bias, self._inputs, self._weight.T, out=logits)
@@ -125,7 +133,7 @@ class HeadPass:
         """Add what follows from ``grad``, the gradient of the logits last projected."""
         hidden, weight, bias = self.grads
         if hidden is not None:
-            rows = (grad @ self._weight).to(hidden.dtype)
+            rows = (self._weight.T @ grad.T).T.to(hidden.dtype)
             if isinstance(self._tokens, slice):
                 hidden[self._tokens] = rows
             else:

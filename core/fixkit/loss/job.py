@@ -18,11 +18,11 @@ class RowStep:
     """Turns rows of logits into results, each row on its own.
 
     Attributes:
-        fused: Whether the step makes no temporaries, and so can take a whole chunk at once.
+        takes_any_layout: Whether the rows that the step is given need not be contiguous.
         extras: Tensors besides the heads' inputs that take a gradient.
     """
 
-    fused: bool = False
+    takes_any_layout = True
     extras: Sequence[Tensor] = ()
 
     def __call__(
@@ -37,6 +37,10 @@ class RowStep:
                 the logits in their place, for each head that learns.
         """
         raise NotImplementedError
+
+    def is_in_place(self, dtypes: Sequence[torch.dtype]) -> bool:
+        """Whether the step makes no large temporary, and so can take a whole chunk at once."""
+        return False
 
     def take_extra_grads(self) -> list[Tensor | None]:
         """Return the gradients of ``extras`` gathered since the last call."""
@@ -73,10 +77,15 @@ class Job:
         size = self.count if self.kept is None else len(self.kept)
         chunk = min(self.chunk, max(size, 1))
         widest = max(head.width for head in self.heads)
-        stride = chunk if self.step.fused else slice_rows(widest, first.device)
+        in_place = self.step.is_in_place([head.linear.dtype for head in self.heads])
+        stride = chunk if in_place else slice_rows(widest, first.device)
+        by_column = in_place and first.device.type == "cpu" and self.step.takes_any_layout
         results: list[Tensor] = []
         with torch.no_grad(), _without_autocast(first.device):
-            passes = [HeadPass(head, chunk, backward=upstream is not None) for head in self.heads]
+            passes = [
+                HeadPass(head, chunk, backward=upstream is not None, by_column=by_column)
+                for head in self.heads
+            ]
             for start, stop in _spans(0, size, chunk):
                 logits = [one.project(self._ids(start, stop)) for one in passes]
                 for low, high in _spans(start, stop, stride):

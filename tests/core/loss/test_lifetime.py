@@ -176,6 +176,6 @@ def test_logits_of_one_chunk_are_simply_computed():
 def test_by_default_it_steps_aside_where_chunks_would_raise_the_peak(hidden, dtype, deferred):
     model = torch.nn.Sequential(torch.nn.Linear(hidden, 50_000, dtype=dtype))
     report = fixkit.apply(model, {"loss": {"head": "0"}})
-    logits = model(torch.zeros(260, hidden, dtype=dtype))
+    logits = model(torch.zeros(200, hidden, dtype=dtype))
     assert (type(logits) is not torch.Tensor) == deferred
     assert statuses(report) == {"fixed" if deferred else "not_needed"}

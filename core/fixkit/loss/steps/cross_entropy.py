@@ -26,6 +26,9 @@ class CrossEntropyStep(RowStep):
     z_loss: float = 0.0
     class_weights: Tensor | None = None
 
+    def is_in_place(self, dtypes: Sequence[torch.dtype]) -> bool:
+        return self.transform.is_in_place(dtypes[0])
+
     def __call__(
         self, logits: Sequence[Tensor], ids: Ids, upstream: Tensor | None
     ) -> Sequence[Tensor]:

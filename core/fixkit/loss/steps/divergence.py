@@ -12,12 +12,13 @@ from torch import Tensor
 
 from fixkit.loss.head import Ids
 from fixkit.loss.job import RowStep
+from fixkit.loss.sizes import slice_rows
 from fixkit.loss.steps.transform import Transform, store_gradient
 
 Direction = Literal["forward", "reverse", "js"]
 
 # Stands in for a logit of minus infinity, so that a zero probability times its log is zero.
-FLOOR = -1e30
+_FLOOR = -1e30
 
 
 @dataclass
@@ -33,32 +34,56 @@ class DivergenceStep(RowStep):
     direction: Direction = "forward"
     beta: float = 0.5
 
+    def is_in_place(self, dtypes: Sequence[torch.dtype]) -> bool:
+        return (
+            self.direction == "forward"
+            and dtypes[0] == dtypes[1]
+            and all(transform.is_in_place(dtypes[0]) for transform in (self.student, self.teacher))
+        )
+
     def __call__(
         self, logits: Sequence[Tensor], ids: Ids, upstream: Tensor | None
     ) -> Sequence[Tensor]:
         z, bend = self.student.apply(logits[0], slope=upstream is not None)
-        log_q = torch.log_softmax(z.clamp_(min=FLOOR), 1)
-        teacher, _ = self.teacher.apply(logits[1], slope=False)
-        log_p = torch.log_softmax(teacher.clamp_(min=FLOOR), 1, dtype=z.dtype)
-
+        teacher = self.teacher.apply(logits[1], slope=False)[0].to(z.dtype)
+        gain = None if upstream is None else upstream.unsqueeze(1).to(z.dtype) * self.student.gain
         if self.direction == "forward":
-            torch.exp(log_q, out=z)
-            gap = torch.sub(log_p, log_q, out=log_q)
-            p = log_p.exp_()
-            loss = gap.mul_(p).sum(1)
-            z.sub_(p)
-        elif self.direction == "reverse":
-            loss = _reverse(log_q, log_p, out=z)
+            loss = _forward(z, teacher, gain)
         else:
-            log_m = torch.logaddexp(log_p + math.log(self.beta), log_q + math.log1p(-self.beta))
-            loss = (1 - self.beta) * _reverse(log_q, log_m, out=z)
-            loss += self.beta * (log_p - log_m).mul_(log_p.exp_()).sum(1)
-            z.mul_(1 - self.beta)
-
+            loss = self._toward_student(z, teacher, gain)
         if upstream is not None:
-            z.mul_(upstream.unsqueeze(1).to(z.dtype) * self.student.gain)
             store_gradient(logits[0], z, bend)
         return (loss,)
+
+    def _toward_student(self, z: Tensor, teacher: Tensor, gain: Tensor | None) -> Tensor:
+        log_q, log_p = (values.clamp_(min=_FLOOR).log_softmax(1) for values in (z, teacher))
+        share = 1.0
+        if self.direction == "reverse":
+            loss = _reverse(log_q, log_p, out=z)
+        else:
+            share = 1 - self.beta
+            log_m = torch.logaddexp(log_p + math.log(self.beta), log_q + math.log(share))
+            loss = share * _reverse(log_q, log_m, out=z)
+            loss += self.beta * (log_p - log_m).mul_(log_p.exp_()).sum(1)
+        if gain is not None:
+            z.mul_(gain * share)
+        return loss
+
+
+def _forward(z: Tensor, teacher: Tensor, gain: Tensor | None) -> Tensor:
+    """Return KL(p || q). Given ``gain``, leave that times ``q - p`` in ``z``."""
+    z_top, teacher_top = z.amax(1, keepdim=True), teacher.amax(1, keepdim=True)
+    cross, q_total, p_total = z.new_zeros(3, len(z))
+    columns = slice_rows(len(z), z.device)
+    for q, p in zip(z.split(columns, 1), teacher.split(columns, 1), strict=True):
+        gap = p.sub_(teacher_top) - q.sub_(z_top)
+        q_total += q.exp_().sum(1)
+        p_total += p.exp_().sum(1)
+        # A token that the teacher bans gives 0 * inf. A NaN in the logits is in the totals.
+        cross += gap.mul_(p).nansum(1)
+    if gain is not None:
+        z.mul_(gain / q_total.unsqueeze(1)).addcmul_(teacher, -gain / p_total.unsqueeze(1))
+    return cross / p_total + (q_total / p_total).log()
 
 
 def _reverse(log_q: Tensor, log_other: Tensor, *, out: Tensor) -> Tensor:

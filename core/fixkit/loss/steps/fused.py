@@ -31,7 +31,7 @@ _faults: dict[Hashable, str | None] = {}
 class FusedStep(RowStep):
     """Runs a torch step's formula as one kernel launch a chunk."""
 
-    fused = True
+    takes_any_layout = False
 
     def __init__(self, step: TorchStep) -> None:
         self._step = step
@@ -55,6 +55,9 @@ class FusedStep(RowStep):
                 "beta": float(step.beta),
                 "DIRECTION": get_args(Direction).index(step.direction),
             }
+
+    def is_in_place(self, dtypes: Sequence[torch.dtype]) -> bool:
+        return True
 
     def __call__(
         self, logits: Sequence[Tensor], ids: Ids, upstream: Tensor | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fixkit.loss.head import wide
@@ -41,6 +42,10 @@ class Transform:
         values.tanh_()
         bend = values.square().neg_().add_(1) if slope else None
         return values.mul_(self.cap), bend
+
+    def is_in_place(self, dtype: torch.dtype) -> bool:
+        """Whether ``apply`` needs no memory for logits of this dtype."""
+        return self.cap is None and dtype == wide(dtype)
 
     @property
     def gain(self) -> float:
