@@ -1,6 +1,6 @@
 """Time and memory of a head and its loss, forward and backward, for every contender.
 
-    python benchmarks/loss.py [--tokens N] [--rounds N] [--only TEXT] [--plot FILE]
+    python benchmarks/loss.py [--tokens N] [--seconds N] [--only TEXT] [--plot FILE]
 
 Each contender runs in a fresh process. Time is its ratio to the bare matmuls over the kept rows,
 timed in turn with it in that process; the best of each counts. Memory is the peak resident size
@@ -173,10 +173,15 @@ def measure(name: str, case: str, options: argparse.Namespace) -> dict[str, floa
     result["gradient"] = x.head.weight.grad.double().norm().item()
     clear()
     gradients = x.hidden.nbytes + x.head.weight.nbytes
-    result["mib"] = (peak_above_rest(step, options.device) - gradients) / MIB
+    ours: list[float] = []
+    peak = peak_above_rest(lambda: ours.append(seconds(step)), options.device)
+    result["mib"] = (peak - gradients) / MIB
     bare = bare_matmuls(case, x)
-    times = [(seconds(step), seconds(bare)) for _ in range(options.rounds)]
-    result["ratio"] = min(ours for ours, _ in times) / min(floor for _, floor in times)
+    floor = [seconds(bare), seconds(bare)]
+    while sum(ours + floor) + ours[-1] < options.seconds:
+        ours.append(seconds(step))
+        floor.append(seconds(bare))
+    result["ratio"] = min(ours) / min(floor)
     return result
 
 
@@ -209,7 +214,7 @@ def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=28, help="how long to time each cell")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", default="", help="run the contenders with this in their name")
     parser.add_argument("--plot", type=Path, help="draw the table into this image")

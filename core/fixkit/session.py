@@ -64,13 +64,14 @@ class Session:
 
     def fix(self, run: Run, *fixes: str) -> None:
         """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss."""
-        self.adopt(run.model)
+        mark_seen()
         with self._stopping("config"):
             self.plugins.hook.fixkit_validate(run=run)
         for fix in fixes or _MODEL_HOOKS:
             if self._enabled(run, fix):
                 with self._stopping(fix):
                     getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
+        self.adopt(run.model)
 
     def fix_companion(self, model: nn.Module, name: str, *, beside: Run) -> None:
         """Fix a second model of a run, such as a teacher: its loss and, if trained, its precision.
@@ -138,15 +139,22 @@ def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None)
     Returns:
         The report, which goes on collecting findings while the run lasts.
     """
-    session = Session.of(target)
-    if session is None:
-        session = Session(config)
-    elif config is not None:
+    session = Session.of(target) or Session(config)
+    before = session.config, session.tokenizer
+    if config is not None:
         session.config = load_config(config)
-        session.report.settings = session.config.report
     if tokenizer is not None:
         session.tokenizer = tokenizer
+    session.report.settings = session.config.report
+    try:
+        _adapt(target, session)
+    except FixkitError:
+        session.config, session.tokenizer = before
+        raise
+    return session.report
 
+
+def _adapt(target: object, session: Session) -> None:
     if session.plugins.hook.fixkit_adapt(target=target, session=session):
         session.adopt(target)
     elif isinstance(target, nn.Module):
@@ -162,7 +170,6 @@ def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None)
             f"fixkit.apply has no adapter for {kind.__module__}.{kind.__qualname__}. "
             "Pass a torch.nn.Module or a transformers Trainer."
         )
-    return session.report
 
 
 def _stand_ins(target: object) -> Iterator[object]:

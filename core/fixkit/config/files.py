@@ -77,7 +77,7 @@ def _parse_yaml(text: str) -> Any:
         body = line.lstrip(" \t\xa0")
         indent = line[: len(line) - len(body)].replace("\xa0", " ").expandtabs(8)
         lines.append(indent + body.rstrip(" \t\xa0"))
-    return yaml.load("\n".join(lines), Loader=_Loader)
+    return yaml.load("\n".join(lines).replace(":\xa0", ": "), Loader=_Loader)
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The whole config. Each fix owns its section, next to its code."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import ValidationError, ValidationInfo, field_validator
 
 from fixkit.collate.config import CollateConfig
+from fixkit.config.problems import config_error
 from fixkit.config.section import Section, Settings, beside_config
 from fixkit.init.config import InitConfig
 from fixkit.loss.config import LossConfig
@@ -42,3 +44,12 @@ class Config(Settings):
     collate: CollateConfig = CollateConfig()
     health: Section = Section()
     report: ReportConfig = ReportConfig()
+
+    def __init__(self, /, **sections: Any) -> None:
+        try:
+            super().__init__(**sections)
+        except ValidationError as error:
+            raise config_error(error, Config, "The config") from None
+
+    # Without this mark pydantic would validate through __init__, and drop the file's folder.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]

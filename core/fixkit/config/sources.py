@@ -1,13 +1,16 @@
 """Finds the config in force."""
 
 import os
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from fixkit.config.files import read_data, read_text
+from fixkit.config.problems import config_error
 from fixkit.config.schema import Config
-from fixkit.config.validation import validate
 from fixkit.errors import ConfigError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -26,7 +29,7 @@ def load_config(source: ConfigSource = None) -> Config:
     if isinstance(source, Config):
         return source
     if isinstance(source, Mapping):
-        return validate(source, "The config")
+        return _validate(source, "The config")
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(
             f"A config is a fixkit.Config, a mapping or a path, not a {type(source).__name__}."
@@ -34,10 +37,10 @@ def load_config(source: ConfigSource = None) -> Config:
     path = Path(source).expanduser().absolute()
     data = read_data(path)
     if (table := _tool_table(data)) is not None:
-        return validate(table, f"[tool.fixkit] in {path}", path.parent)
+        return _validate(table, f"[tool.fixkit] in {path}", path.parent)
     if path.name == "pyproject.toml":
         raise ConfigError(f"{path} has no [tool.fixkit] table. Add one, or name another file.")
-    return validate(data, str(path), path.parent)
+    return _validate(data, str(path), path.parent)
 
 
 def find_config_file() -> Path | None:
@@ -63,6 +66,18 @@ def find_config_file() -> Path | None:
         if os.path.exists(folder / ".git"):
             break
     return None
+
+
+def _validate(data: Any, origin: str, folder: Path | None = None) -> Config:
+    if data is not None and not isinstance(data, Mapping):
+        raise ConfigError(
+            f"{origin} must hold sections such as 'loss: {{chunk_tokens: 512}}', but it holds "
+            f"{reprlib.repr(data)}. If it is TOML, give the file the suffix .toml."
+        )
+    try:
+        return Config.model_validate(data or {}, context={"folder": folder or Path()})
+    except ValidationError as error:
+        raise config_error(error, Config, origin) from None
 
 
 def _tool_table(data: Any) -> Any:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from fixkit.init.config import InitConfig
     from fixkit.run import Run
 
+_LEFT = "weights left"
+_loaded_for_training: set[str] = set()
+
 
 @hookimpl
 def fixkit_load_weights(run: Run) -> None:
@@ -62,8 +65,14 @@ def _load_once(run: Run) -> None:
         return
     origin = name_of(settings.weights)
     earlier = {record.source for record in ledger.records_in(run.model) if record.source}
-    if not earlier:
+    has_values = not any(parameter.is_meta for parameter in run.model.parameters())
+    if not earlier and has_values and run.training is False and origin in _loaded_for_training:
+        seen = f"{origin} went into a model for training, and this one may be the result."
+        done = "Left its weights. They are loaded if it is trained."
+        run.report.add(Finding("init", "warning", seen, done, "init.weights", topic=_LEFT))
+    elif not earlier:
         findings = load_weights(run.model, settings.weights, initialize=settings.initialize)
+        run.report.add(Finding("init", "not_needed", "The model has its weights.", topic=_LEFT))
         ledger.note(run.model, findings)
         for module in run.model.modules():
             record = ledger.record_of(module)
@@ -72,6 +81,8 @@ def _load_once(run: Run) -> None:
         seen = f"The model was already loaded from {min(earlier)}, and may have been trained since."
         done = f"Did not load {origin}. Call fixkit.load_weights to overwrite the weights."
         run.report.add(Finding("init", "warning", seen, done, "init.weights"))
+    if run.training:
+        _loaded_for_training.add(origin)
 
 
 def _repair_once(run: Run) -> None:

@@ -13,7 +13,7 @@ def chunk_rows(width: int, device: torch.device) -> int:
     Every chunk passes over the whole weight and its gradient, so a chunk must be tall enough for
     the matmuls to be bound by arithmetic: far taller on an accelerator than on a CPU.
     """
-    budget, least = (24 * _MIB, _TILE) if device.type == "cpu" else (512 * _MIB, 8 * _TILE)
+    budget, least = (48 * _MIB, 2 * _TILE) if device.type == "cpu" else (512 * _MIB, 8 * _TILE)
     return max(least, budget // (4 * max(width, 1)) // _TILE * _TILE)
 
 

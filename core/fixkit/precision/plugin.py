@@ -33,7 +33,7 @@ def _set_precision(run: Run) -> list[Finding]:
         return choice.findings
     if run.sharding in ("fsdp", "deepspeed"):
         return [policy.left_to_sharding(choice, run.sharding)]
-    if run.training is None and run.sharding == "ddp":
+    if run.wrapped:
         return [policy.left_to_ddp(choice)]
     if run.training is None and not run.optimizers and not run.model.training:
         return [policy.left_in_eval_mode(choice)]

@@ -49,6 +49,6 @@ def _job(run: Run) -> Job | None:
         run.model,
         Switches(**run.config.tokenizer.model_dump(exclude={"enabled"})),
         optimizers=run.optimizers,
-        wrapped=run.sharding == "ddp" and run.training is None,
+        wrapped=run.sharding == "ddp" and run.wrapped,
         training=run.training is not False,
     )

@@ -19,10 +19,9 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
     module = sys.modules.get("transformers.trainer")
     if module is None or not isinstance(target, module.Trainer):
         return None
-    from fixkit_hf.trainer import attach, prepare
+    from fixkit_hf.trainer import attach
 
-    attach(target, session)
-    prepare(target, training=target.train_dataset is not None)
+    attach(target, session, fix_now=True)
     return True
 
 

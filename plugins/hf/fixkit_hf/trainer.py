@@ -33,6 +33,11 @@ class _State:
     training: bool = False
     checkpoint: str | bool | None = None
 
+    @staticmethod
+    def of(trainer: Any, session: Session) -> _State:
+        builders = (trainer.create_optimizer, trainer.create_optimizer_and_scheduler)
+        return _State(session, any(not b.__module__.startswith("transformers.") for b in builders))
+
 
 class _Timetable(_Trainer):  # type: ignore[misc]
     """Goes before the trainer's class."""
@@ -45,7 +50,7 @@ class _Timetable(_Trainer):  # type: ignore[misc]
         state.checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
         try:
             if self.model_init is None:
-                prepare(self, training=True)
+                _prepare(self, state, training=True)
             return super().train(*args, **kwargs)
         finally:
             state.training, state.checkpoint = False, None
@@ -53,7 +58,7 @@ class _Timetable(_Trainer):  # type: ignore[misc]
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         model = super().call_model_init(*args, **kwargs)
-        prepare(self, model, training=True)
+        _prepare(self, self._fixkit, model, training=True)
         return model
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +68,9 @@ class _Timetable(_Trainer):  # type: ignore[misc]
         return _with_precision(self, super().create_optimizer_and_scheduler(*args, **kwargs))
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        state = self._fixkit
+        if state.training:  # train() has just copied the tokenizer's ids into the config.
+            state.session.fix(_describe(self, state, self.model, training=True), "tokenizer")
         return _guarded(self, super().get_train_dataloader(*args, **kwargs))
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,13 +99,14 @@ class _Reporter(TrainerCallback):
         self._report.publish()
 
 
-def attach(trainer: Any, session: Session) -> None:
-    """Put the timetable in place, if it is not."""
+def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
+    """Put the timetable in place, if it is not. If ``fix_now`` fails, the trainer is unchanged."""
+    state = trainer._fixkit if isinstance(trainer, _Timetable) else _State.of(trainer, session)
+    if fix_now:
+        _prepare(trainer, state, training=trainer.train_dataset is not None)
     if isinstance(trainer, _Timetable):
         return
-    builders = (trainer.create_optimizer, trainer.create_optimizer_and_scheduler)
-    own_optimizer = any(not method.__module__.startswith("transformers.") for method in builders)
-    trainer._fixkit = _State(session, own_optimizer)
+    trainer._fixkit = state
     trainer.__class__ = _with_timetable(trainer.__class__)
     trainer.add_callback(_Reporter(session.report))
     leave_to_trainer(trainer.accelerator)
@@ -105,10 +114,11 @@ def attach(trainer: Any, session: Session) -> None:
     session.adopt(trainer.model)
 
 
-def prepare(trainer: Any, model: nn.Module | None = None, *, training: bool) -> None:
+def _prepare(
+    trainer: Any, state: _State, model: nn.Module | None = None, *, training: bool
+) -> None:
     """Apply the fixes of the model, and the loss fix to any teacher that the trainer holds."""
-    state: _State = trainer._fixkit
-    run = _describe(trainer, trainer.model if model is None else model, training=training)
+    run = _describe(trainer, state, trainer.model if model is None else model, training=training)
     # Only a subclass's own optimizer can tell which parameters it leaves out.
     waits = training and state.own_optimizer and not run.optimizers
     state.session.fix(run, "init", "tokenizer", *[] if waits else ["precision"], "loss")
@@ -125,13 +135,13 @@ def patch_class(trainer_class: Any) -> None:
     @functools.wraps(construct)
     def construct_and_attach(trainer: Any, *args: Any, **kwargs: Any) -> None:
         construct(trainer, *args, **kwargs)
-        attach(trainer, Session.of(trainer) or Session())
+        attach(trainer, Session.of(trainer) or Session(), fix_now=False)
 
     def load(trainer: Any, model: nn.Module) -> None:
         if not isinstance(trainer, _Timetable):
             session = Session.of(model) or Session()
             known = facts.of_accelerator(trainer.accelerator, [])
-            session.fix(session.describe(model, **known), "init")
+            session.fix(session.describe(model, training=False, **known), "init")
 
     trainer_class.__init__ = construct_and_attach
     seams.before_moving_model(trainer_class, load)
@@ -141,7 +151,7 @@ def _with_precision(trainer: Any, optimizer: Any) -> Any:
     state: _State = trainer._fixkit
     if state.own_optimizer:
         before = [parameter.dtype for parameter in trainer.model.parameters()]
-        state.session.fix(_describe(trainer, trainer.model, training=True), "precision")
+        state.session.fix(_describe(trainer, state, trainer.model, training=True), "precision")
         if state.checkpoint and before != [p.dtype for p in trainer.model.parameters()]:
             seams.reload_checkpoint(trainer, state.checkpoint)  # It was rounded to fp16.
     return optimizer
@@ -150,8 +160,8 @@ def _with_precision(trainer: Any, optimizer: Any) -> Any:
 def _guarded(trainer: Any, loader: Any) -> Any:
     state: _State = trainer._fixkit
     if not state.prepared:
-        prepare(trainer, training=False)
-    run = _describe(trainer, trainer.model, training=state.training)
+        _prepare(trainer, state, training=False)
+    run = _describe(trainer, state, trainer.model, training=state.training)
     state.session.wrap_loader(run, facts.working_loader(loader))
     return loader
 
@@ -161,14 +171,13 @@ def _evaluating(trainer: Any, evaluate: functools.partial[Any]) -> Any:
     if state.training:
         return evaluate()
     try:
-        prepare(trainer, training=False)
+        _prepare(trainer, state, training=False)
         return evaluate()
     finally:
         state.session.report.publish()
 
 
-def _describe(trainer: Any, model: nn.Module, *, training: bool) -> Run:
-    state: _State = trainer._fixkit
+def _describe(trainer: Any, state: _State, model: nn.Module, *, training: bool) -> Run:
     known = facts.of_trainer(trainer, model)
     return state.session.describe(
         model, training=training, resuming=bool(state.checkpoint), **known

@@ -65,7 +65,15 @@ LAYOUTS = {
     ),
     "tensor-parallel head": tensor_parallel,
 }
+
+
+def after_a_silent_write(out, labels):
+    out["logits"].detach().mul_(2)
+    return own_loss(out["logits"], labels)
+
+
 LOSSES = {
+    "after a silent write": after_a_silent_write,
     "inside forward": lambda out, labels: out["loss"],
     "outside forward": lambda out, labels: own_loss(out["logits"] * 2, labels),
     "by hand": lambda out, labels: (

@@ -26,5 +26,7 @@ def test_two_ranks_get_the_stock_losses_and_gradients(outcomes, layout, loss):
         assert all(grad.isfinite().all() for _, grads, _ in fixed for grad in grads)
         if layout == "tensor-parallel head":
             assert statuses == {"warning"}
+        elif loss in ("full logits", "after a silent write"):
+            assert statuses == {"fixed", "warning"}
         else:
-            assert statuses == ({"fixed", "warning"} if loss == "full logits" else {"fixed"})
+            assert statuses == {"fixed"}

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import fixkit
 
 BATCH, LENGTH, HIDDEN, VOCAB, CHUNK = 3, 7, 8, 37, 4
+WAITING = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
 
 
 class TinyLM(nn.Module):
@@ -65,14 +66,16 @@ def backward(result):
 
 
 class Meter(TorchDispatchMode):
-    """Counts the multiplications in matmuls, and the elements of the largest storage made."""
+    """Counts matmuls' multiplications, waits for the device, and the largest storage's size."""
 
-    largest = multiplications = 0
+    largest = multiplications = waits = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
             self.multiplications += args[-2].numel() * args[-1].shape[1]
+        masks = op is torch.ops.aten.index.Tensor and args[1][0].dtype == torch.bool
+        self.waits += masks or op.overloadpacket.__name__ in WAITING
         for part in tree_leaves(result):
             if type(part) is torch.Tensor and not part.is_meta:
                 size = part.untyped_storage().nbytes() // part.element_size()

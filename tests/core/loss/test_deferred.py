@@ -154,6 +154,17 @@ class Reverse(torch.autograd.Function):
         return -grad, None
 
 
+class ReverseWithInnerGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        with torch.enable_grad():
+            return z * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 def written_through_a_view(z, _):
     doubled, first = z * 2, z[0]
     loss = own_loss(z)
@@ -232,6 +243,7 @@ COMPUTED_IN_FULL = {
     "text": lambda z, _: torch.tensor(list(repr(z.detach()).encode())),
     "custom function": lambda z, _: own_loss(Reverse.apply(z, False) * 2),
     "custom function that copies": lambda z, _: own_loss(Reverse.apply(z, True)),
+    "custom function with grad on": lambda z, _: own_loss(ReverseWithInnerGraph.apply(z)),
     "copied into a tensor": lambda z, _: torch.zeros(z.shape, dtype=z.dtype).copy_(z),
     "written through a view": written_through_a_view,
     "written without autograd": written_without_autograd,

@@ -175,3 +175,12 @@ model.load_state_dict(model.state_dict())
 torch.testing.assert_close(model(ids).logsumexp(-1), expected)
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
+
+
+def test_a_weight_that_zero3_partitions_is_left_alone():
+    """DeepSpeed itself is not run: this is the mark that it puts on such a parameter."""
+    _, model, report = pair()
+    model.head.weight.ds_id = 0
+    assert type(model(IDS)) is torch.Tensor
+    assert statuses(report) == {"warning"}
+    assert "ZeRO-3" in str(report)

@@ -176,6 +176,20 @@ def test_logits_of_one_chunk_are_simply_computed():
 def test_by_default_it_steps_aside_where_chunks_would_raise_the_peak(hidden, dtype, deferred):
     model = torch.nn.Sequential(torch.nn.Linear(hidden, 50_000, dtype=dtype))
     report = fixkit.apply(model, {"loss": {"head": "0"}})
-    logits = model(torch.zeros(200, hidden, dtype=dtype))
+    logits = model(torch.zeros(260, hidden, dtype=dtype))
     assert (type(logits) is not torch.Tensor) == deferred
     assert statuses(report) == {"fixed" if deferred else "not_needed"}
+
+
+def test_the_waits_for_the_device_do_not_grow_with_the_number_of_chunks():
+    def waits(chunk):
+        student, teacher = TinyLM(), TinyLM()
+        for model in (student, teacher):
+            fix(model, chunk)
+        with Meter() as meter:
+            logits, target = student(IDS), teacher(IDS).detach().softmax(-1)
+            divergence = F.kl_div(logits.log_softmax(-1), target, reduction="sum")
+            (own_loss(logits, LABELS) + divergence + logits.logsumexp(-1).sum()).backward()
+        return meter.waits
+
+    assert waits(1) == waits(20) > 0

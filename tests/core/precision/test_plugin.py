@@ -29,7 +29,7 @@ def call(model, report=None, **facts):
         ({"training": True, "scaler": True, "optimizer_class": SGD}, "fixed"),
         ({"training": True, "optimizer_class": SGD}, "fixed"),
         ({"training": True, "sharding": "ddp"}, "fixed"),
-        ({"sharding": "ddp"}, "warning"),
+        ({"sharding": "ddp", "wrapped": True}, "warning"),
         ({"training": True, "sharding": "fsdp"}, "warning"),
         ({"training": True, "sharding": "deepspeed"}, "warning"),
     ],

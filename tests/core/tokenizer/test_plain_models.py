@@ -123,12 +123,12 @@ def test_a_meta_model_waits_for_its_weights():
 
 def test_under_ddp_a_token_that_may_be_used_warns_and_one_that_will_be_stops():
     model, tokenizer = Bigram(), Words("<x>")
-    run = run_of(model, tokenizer, sharding="ddp")
+    run = run_of(model, tokenizer, sharding="ddp", wrapped=True)
     assert statuses(run) == ["warning"]
     tokenizer.pad_token = "<x>"
     with pytest.raises(fixkit.FixkitError, match=r"'<x>'.*DDP"):
         fixkit_validate(run)
-    fixkit_validate(run_of(model, tokenizer, {"tokenizer": False}, sharding="ddp"))
+    fixkit_validate(run_of(model, tokenizer, {"tokenizer": False}, sharding="ddp", wrapped=True))
     assert len(model.embed.weight) == 5
     assert statuses(run_of(model, tokenizer, sharding="ddp", training=True)) == ["fixed"]
 

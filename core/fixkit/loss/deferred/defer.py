@@ -39,7 +39,7 @@ def deferred_linear(
     source = Source(rows, weight, bias, chunk, witness)
     if transient:
         source.protect({})
-    logits, *handles = _Head.apply(source, shape, rows, weight, bias)  # type: ignore[no-untyped-call]
+    logits, *handles = _DeferredHead.apply(source, shape, rows, weight, bias)  # type: ignore[no-untyped-call]
     source.targets = tuple(
         None if target is None else handle
         for target, handle in zip(source.targets, handles, strict=True)
@@ -49,7 +49,7 @@ def deferred_linear(
     return result
 
 
-class _Head(torch.autograd.Function):
+class _DeferredHead(torch.autograd.Function):
     """Returns the logits, and a handle with no data for each of hidden, weight and bias.
 
     Chunked reductions send their gradients to the handles. All outputs meet again in this one

@@ -96,6 +96,7 @@ class MarkedInput(Tensor):
 
 def mark(layer: nn.Linear, hidden: Tensor, chunk_tokens: int | None, witness: Witness) -> Tensor:
     """Return the input to give ``layer``: marked, unless its logits are simply to be computed."""
+    _waiting.request = None
     if _is_being_transformed():
         witness.stepped_aside("is being traced, or run under torch.func or forward-mode autograd")
         return hidden

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from fixkit.loss.deferred.nodes import Call, Node, Rows, detached
 from fixkit.loss.deferred.source import Source
@@ -117,8 +118,13 @@ class Placeholder(Tensor):
             return detached(node)
         if version_of(self) != self.cell.writes:
             return None
-        if not self.tracked and self.twin is not None and _is_ddp_sink(self.grad_fn):
-            self.cell.node, self.tracked = self.twin, True
+        if isinstance(self.grad_fn, BackwardCFunction):
+            function = type(self.grad_fn).__name__
+            # DDP copies a model's outputs in a function that leaves their gradients as they are.
+            if function == "_DDPSinkBackward" and self.twin is not None and not self.cell.writes:
+                self.cell.node, self.tracked, self.twin = self.twin, True, None
+            elif function not in ("_DDPSinkBackward", "_DeferredHeadBackward"):
+                return None
         return self.cell.node if self.tracked else None
 
     def matrix(self, axis: int, rows: Tensor | None = None) -> Node | None:
@@ -132,8 +138,3 @@ class Placeholder(Tensor):
         if width != self.cell.width:
             node = Call(torch.ops.aten.slice.Tensor, [node, 1, start, start + width], live=True)
         return node
-
-
-def _is_ddp_sink(grad_fn: object) -> bool:
-    """DDP passes a model's outputs through a function that leaves their gradients as they are."""
-    return type(grad_fn).__name__ == "_DDPSinkBackward"

@@ -1,0 +1,141 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fixkit import Config, ConfigError, load_config
+from fixkit.config.problems import valid_keys
+from tests.processes import ROOT
+
+YAML = "loss:\n  chunk_tokens: 512\nprecision: false\n"
+EXPECTED = Config.model_validate({"loss": {"chunk_tokens": 512}, "precision": False})
+
+
+def write(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def chunk(source=None):
+    return load_config(source).loss.chunk_tokens
+
+
+def test_the_sources_in_order(monkeypatch):
+    assert load_config() == Config()
+    write("pyproject.toml", "[tool.fixkit.loss]\nchunk_tokens = 1\n")
+    assert chunk() == 1
+    write("fixkit.yaml", "loss: {chunk_tokens: 2}")
+    assert chunk() == 2
+    monkeypatch.setenv("FIXKIT_CONFIG", str(write("other.yaml", "loss: {chunk_tokens: 3}")))
+    assert chunk() == 3
+    assert chunk({"loss": {"chunk_tokens": 4}}) == 4
+    assert chunk({}) is None
+
+
+def test_the_search_goes_up_to_the_root_of_the_project():
+    write("fixkit.yaml", YAML)
+    write("inner/pyproject.toml", "not even TOML")
+    for folder, expected in [("scripts/deep", 512), ("../../inner/scripts", None)]:
+        os.makedirs(folder)
+        os.chdir(folder)
+        assert chunk() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.yaml", YAML),
+        ("a.yaml", YAML.encode("utf-8-sig")),
+        ("a.yaml", YAML.encode("utf-16")),
+        ("a.yaml", f"# réglages\n{YAML}".encode("cp1252")),
+        ("a.yaml", YAML.replace("\n", "\r\n")),
+        ("a.yaml", YAML.replace("  ", "\t")),
+        ("a.yaml", YAML.replace(" ", "\xa0")),
+        ("a.yaml", f"---\n{YAML}...\n"),
+        ("a.yaml", "Loss:\n  Chunk-Tokens: '512'\nprecision: off\ninit:\n"),
+        ("a.yaml", "loss: {chunk_tokens: 512.0}\nprecision: 'No'\ncollate: true"),
+        ("a.yaml", '{"loss": {"chunk_tokens": 512}, "precision": false}'),
+        ("mes réglages/a.JSON", '\ufeff{"loss":{"chunk_tokens":512},"precision":false}'),
+        ("a.toml", "precision = false\r\n[loss]\r\nchunk-tokens = 512\r\n"),
+        ("a.toml", "[tool.fixkit]\nprecision = false\nloss.chunk_tokens = 512\n"),
+    ],
+)
+def test_files_as_people_save_them(name, content):
+    assert load_config(write(name, content)) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["a.yaml", "a.json", "a.toml"])
+def test_an_empty_file_means_the_defaults(name):
+    assert load_config(write(name, "\n")) == Config()
+
+
+def test_relative_paths_start_at_the_file(tmp_path):
+    write("conf/weights/model.safetensors", "")
+    config = load_config(write("conf/a.yaml", "init: {weights: weights}\nreport: {path: r.json}"))
+    assert Path(config.init.weights) == tmp_path / "conf/weights"
+    assert config.report.path == tmp_path / "conf/r.json"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.yaml", "loss:\n  chunk_token: 5", "'loss.chunk_token'.* is 'loss.chunk_tokens'"),
+        ("a.yaml", "tokeniser: false", "'tokeniser'.* is 'tokenizer'"),
+        ("a.yaml", "loss:\nchunk_tokens: 5", "'chunk_tokens'.* is 'loss.chunk_tokens'"),
+        ("pyproject.toml", "[tool.fixkit]\nlos = false", "'los'.* is 'loss'"),
+        ("pyproject.toml", "[tool.other]", r"no \[tool.fixkit\]"),
+        ("a.yaml", "loss: {chunk_tokens: 0}", "'loss.chunk_tokens' is 0.*greater than 0"),
+        ("a.yaml", "loss: {chunk_tokens: no}", "give a number"),
+        ("a.yaml", "loss: false\nloss: true", "'loss' is given twice"),
+        ("a.yaml", "loss: false\nLoss: true", "'loss' is given twice"),
+        ("a.json", '{"loss": false, "loss": true}', "'loss' is given twice"),
+        ("a.yaml", "loss: [\n", "not valid YAML.*line 2"),
+        ("a.yaml", "loss = false", "suffix .toml"),
+        ("a.yaml", "loss: !!python/object/apply:print [1]", "not valid YAML"),
+        ("a.yaml", "[" * 5000, "nested too deeply"),
+        ("a.yaml", "report: {path: .}", "is a folder"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_an_error_names_the_file_and_the_cause(name, content, cause):
+    with pytest.raises(ConfigError, match=cause) as error:
+        load_config(write(name, content))
+    assert name in str(error.value)
+
+
+def test_a_missing_file_is_an_error_not_the_defaults(monkeypatch):
+    with pytest.raises(ConfigError, match=r"nowhere\.yaml: No such file"):
+        load_config("nowhere.yaml")
+    monkeypatch.setenv("FIXKIT_CONFIG", "nowhere.yaml")
+    with pytest.raises(ConfigError, match="FIXKIT_CONFIG names"):
+        load_config()
+
+
+def test_the_constructor_gives_the_same_errors():
+    with pytest.raises(ConfigError, match=r"'loss\.chunk_tokens'"):
+        Config(loss={"chunk_token": 5})
+
+
+WORDS = [key.rpartition(".")[2] for key in valid_keys(Config)]
+PIECES = [*WORDS, ": ", "\n", "  ", "- ", "{", "}", "[", "]", "&a ", "*a", "~", "1", "no", "\0"]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=12))
+def test_any_text_gives_a_config_or_our_error(tmp_path_factory, pieces):
+    path = write(tmp_path_factory.getbasetemp() / "any.yaml", "".join(pieces))
+    try:
+        outcome = load_config(path)
+    except ConfigError as error:
+        outcome = error
+    assert isinstance(outcome, Config) or "any.yaml" in str(outcome)
+
+
+def test_every_key_is_documented():
+    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    keys = [key for key in valid_keys(Config) if not key.endswith(".enabled")]
+    assert [key for key in keys if f"`{key}`" not in docs] == []

@@ -1,0 +1,43 @@
+"""Under fixkit run, a broken script gives what its mended twin gives without fixkit."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.hf import tiny
+from tests.processes import FIXKIT, free_port, run, two_ranks
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = ["-m", "tests.hf.unchanged_script"]
+
+
+def accelerate_launch():
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
+    return [*launch, f"--main_process_port={free_port()}"]
+
+
+@pytest.mark.parametrize(("launcher", "ranks"), [(accelerate_launch, 1), (two_ranks, 2)])
+def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
+    if ranks == 1:
+        failed = run(sys.executable, *SCRIPT, "failed", "--broken", check=False)
+        assert "meta tensor" in failed.stderr
+    run(*launcher(), *SCRIPT, "stock")
+    (tmp_path / "fixkit.yaml").write_text("loss:\n  chunk_tokens: 8\n")
+    printed = run(*FIXKIT, "run", *launcher(), *SCRIPT, "fixed", "--broken").stderr
+
+    for rank in range(ranks):
+        stock, fixed = (torch.load(f"{name}{rank}.pt") for name in ("stock", "fixed"))
+        for case in stock:
+            tiny.assert_same_run(fixed[case][0], stock[case][0])
+            assert fixed[case][1] == pytest.approx(stock[case][1], rel=1e-5)
+            assert fixed[case][2] == stock[case][2]
+    reports = printed.split("fixkit report")[1:]
+    assert len(reports) == len(stock)
+    for report in reports:
+        for fix in ("init", "precision", "loss", "collate"):
+            assert f"{fix:11}fixed" in report
+    assert "teacher's lm_head would make" in reports[-1]
+    assert " warning " not in printed
+    assert "no trainer was seen" not in printed
