@@ -19,7 +19,7 @@ def item(index: int, ids: list[int]) -> dict[str, object]:
     target = torch.tensor(ids)
     drafts = [target.roll(shift) for shift in range(1, 2 + index % 3)]
     return {
-        "input_ids": [*drafts, target],
+        "entries": [*drafts, target],
         "attention_mask": torch.ones_like(target),
         "labels": target if index % 2 else target.unsqueeze(0),
     }
@@ -32,7 +32,7 @@ class LastEntryTrainer(Trainer):
     def compute_loss(
         self, model: torch.nn.Module, inputs: dict, *args: object, **kwargs: object
     ) -> torch.Tensor:
-        target = inputs["input_ids"][-1]
+        target = inputs["entries"][-1]
         labels = inputs["labels"].view_as(target)
         return model(input_ids=target, attention_mask=inputs["attention_mask"], labels=labels).loss
 

@@ -11,6 +11,7 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
 import fixkit
+from tests.core.collate.helpers import through_loader
 
 X = -100
 
@@ -36,7 +37,7 @@ def make_model():
 def guarded(collate_fn, tokenizer=None, model=None):
     session = fixkit.Session({})
     run = session.describe(model or make_model(), tokenizer=tokenizer)
-    return session.wrap_collator(run, collate_fn), session.report
+    return through_loader(session, run, collate_fn), session.report
 
 
 def statuses(report):

@@ -96,9 +96,9 @@ def test_added_tokens(small):
 
 
 def test_distill_under_a_memory_cap(tmp_path):
-    """Each [tokens, vocabulary] tensor is 250 MiB, so the fifth or sixth passes the cap."""
+    """Each [tokens, vocabulary] tensor is 250 MiB, so those inside kl_div pass the cap."""
     options = save_model(tmp_path / "model", 32_000, steps=0)
-    stock, fixed = both("distill.py", *options, "--memory-cap", "1500", "--steps", "4")
+    stock, fixed = both("distill.py", *options, "--memory-cap", "1850", "--steps", "4")
     assert "can't allocate memory" in stock.stderr
     assert "kl_div" in stock.stderr
     assert fixed_by(fixed) == {"loss"}

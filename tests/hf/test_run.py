@@ -31,8 +31,7 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
         stock, fixed = (torch.load(f"{name}{rank}.pt") for name in ("stock", "fixed"))
         for case in stock:
             tiny.assert_same_run(fixed[case][0], stock[case][0])
-            assert fixed[case][1] == pytest.approx(stock[case][1], rel=1e-5)
-            assert fixed[case][2] == stock[case][2]
+            torch.testing.assert_close(fixed[case][1:], stock[case][1:], rtol=1e-5, atol=0)
     reports = printed.split("fixkit report")[1:]
     assert len(reports) == len(stock)
     for report in reports:

@@ -212,10 +212,12 @@ def test_bad_input_is_named_and_nothing_is_half_applied(spoil, cause, tmp_path):
     assert path.read_bytes() == content
 
 
-def test_rows_with_different_keys_are_named():
-    rows = tiny.rows(4, ragged=True)
-    del rows[2]["labels"]
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("row", range(4))
+def test_rows_with_different_keys_are_named(row, ragged):
+    rows = tiny.rows(4, ragged)
+    del rows[row]["labels"]
     trainer = tiny.trainer(tiny.llama(), train_dataset=rows)
     fixkit.apply(trainer)
-    with pytest.raises(fixkit.FixkitError, match="labels"):
+    with pytest.raises(fixkit.FixkitError, match="has no 'labels'"):
         trainer.train()

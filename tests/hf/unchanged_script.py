@@ -1,4 +1,4 @@
-"""Training code that knows nothing of fixkit. It saves its outcomes to the file that it is given."""
+"""Training code that knows nothing of fixkit. It saves its outcomes under the name it is given."""
 
 import os
 import sys
@@ -40,7 +40,11 @@ def with_trainer(resume=None, **more):
     trainer.train(resume)
     trainer.accelerator.wait_for_everyone()
     prediction = trainer.predict(tiny.rows(8))
-    return tiny.outcome(trainer), prediction.metrics["test_loss"], prediction.predictions.tolist()
+    return (
+        tiny.outcome(trainer),
+        prediction.metrics["test_loss"],
+        torch.from_numpy(prediction.predictions),
+    )
 
 
 def with_accelerate():
@@ -63,7 +67,7 @@ def with_accelerate():
         norms.append(accelerator.clip_grad_norm_(wrapped.parameters(), 10))
         optimizer.step()
         optimizer.zero_grad()
-    return (torch.stack(losses), torch.stack(norms), student.state_dict()), None, None
+    return ((torch.stack(losses), torch.stack(norms), student.state_dict()),)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """The guard around a user's collator. It steps in only where that collator fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 from fixkit.collate.eos import Finder
 from fixkit.collate.facts import Facts
-from fixkit.collate.names import MASK
+from fixkit.collate.names import LABELS, MASK
 from fixkit.collate.notices import listening
 from fixkit.collate.plan import Plan
 from fixkit.collate.retry import Retry, is_about_shapes, labels_fall_short
@@ -57,10 +57,23 @@ class Guard:
             uneven = any(outline(sample) != first for sample in samples[1:])
             before = [copied(sample, arrays=uneven) for sample in samples]
             try:
-                return self._with_eos(self._stacked(samples, before), before)
+                batch = self._naming_missing_keys(samples, before)
+                return self._with_eos(batch, before)
             except FixkitError as error:
                 self._say("stopped", str(error), "", "collate")
                 raise
+
+    def _naming_missing_keys(self, samples: Any, before: list[Any]) -> Any:
+        try:
+            batch = self._stacked(samples, before)
+        except KeyError as error:
+            _require_in_every_row(error.args[0] if error.args else None, before)
+            raise
+        # The usual collators take their keys from the first row, and drop the others' labels.
+        keyed = isinstance(batch, Mapping) and isinstance(before[0], Mapping)
+        if keyed and LABELS not in batch and set(batch) <= {*before[0], MASK}:
+            _require_in_every_row(LABELS, before)
+        return batch
 
     def _stacked(self, samples: Any, before: list[Any]) -> Any:
         try:
@@ -114,6 +127,15 @@ class Guard:
 
     def _say(self, status: Status, seen: str, done: str, setting: str = _EOS) -> None:
         self._notify(Finding("collate", status, seen, done, setting))
+
+
+def _require_in_every_row(key: Any, samples: list[Any]) -> None:
+    has = [isinstance(sample, Mapping) and key in sample for sample in samples]
+    if any(has) and not all(has):
+        raise FixkitError(
+            f"Row {has.index(False)} of the batch has no {key!r}, which row {has.index(True)} has. "
+            "Give every row the same keys."
+        )
 
 
 class _Once:

@@ -84,12 +84,13 @@ class _Chunked(torch.autograd.Function):
         nothing = (None,) * len(job.targets)
         if upstream is None:
             return None, None, *nothing
-        if work.detour is not None and (torch.is_grad_enabled() or work.detour.is_needed()):
+        unusual = torch.is_grad_enabled() or _is_batched(upstream)
+        if work.detour is not None and (unusual or work.detour.is_needed()):
             return None, work.detour.gradient(_per_row(work, upstream)), *nothing
-        if torch.is_grad_enabled():
+        if unusual:
             raise FixkitError(
-                "A chunked loss function has no second derivative. Leave out create_graph=True, "
-                "or compute this loss from the full logits."
+                "A chunked loss function has no second derivative and no batched one. Leave out "
+                "create_graph and is_grads_batched, or compute this loss from the full logits."
             )
         if ready is None:
             rows = _per_row(work, upstream)
@@ -100,6 +101,10 @@ class _Chunked(torch.autograd.Function):
                 if grad is not None:
                     grad.mul_(upstream.to(grad.device))
         return None, None, *ready
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C._dispatch_key_parse("Batched"))
 
 
 def _worth_differentiating_now(job: Job) -> bool:

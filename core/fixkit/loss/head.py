@@ -36,6 +36,8 @@ class Linear:
 
     Attributes:
         dtype: The dtype of the logits, and of the matmul that makes them.
+        repeatable: Whether every projection must give the same bits. A matmul's rounding depends
+            on its shape, so short chunks are then padded.
         targets: The three tensors that take the gradients; None where one needs none.
     """
 
@@ -43,6 +45,7 @@ class Linear:
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> None:
         self.dtype = dtype
+        self.repeatable = False
         self.tokens = hidden.shape[0]
         self.width = weight.shape[0]
         self.device = hidden.device
@@ -101,14 +104,19 @@ class HeadPass:
     repacks the small factor for each chunk, not the weight, and stays fast on short chunks.
     """
 
-    def __init__(self, head: Head, chunk: int, *, backward: bool, by_column: bool) -> None:
+    def __init__(
+        self, head: Head, chunk: int, rows: int, *, backward: bool, by_column: bool
+    ) -> None:
+        self._least = chunk if head.linear.repeatable and not by_column else 0
         hidden, weight, bias = head.linear.values()
         dtype = head.linear.dtype
         self._head = head
         self._hidden = hidden
         self._weight = weight[: head.width].to(dtype)
         self._bias = None if bias is None else bias[: head.width].to(dtype)
-        self._buffer = hidden.new_empty(chunk * head.width, dtype=dtype)
+        self._buffer = hidden.new_empty(
+            max(min(chunk, rows), self._least) * head.width, dtype=dtype
+        )
         self._by_column = by_column
         self.grads = [
             hidden.new_zeros(target.shape, dtype=wide(dtype))
@@ -121,13 +129,16 @@ class HeadPass:
         """Return the logits of these rows, ``[rows, width]``, valid until the next call."""
         self._tokens = ids if self._head.rows is None else self._head.rows[ids]
         self._inputs = self._hidden[self._tokens].to(self._buffer.dtype)
-        rows, width = len(self._inputs), self._head.width
-        logits = self._buffer.as_strided(
-            (rows, width), (1, rows) if self._by_column else (width, 1)
-        )
+        inputs, width = self._inputs, self._head.width
+        if len(inputs) < self._least:
+            inputs = torch.nn.functional.pad(inputs, (0, 0, 0, self._least - len(inputs)))
+        strides = (1, len(inputs)) if self._by_column else (width, 1)
+        logits = self._buffer.as_strided((len(inputs), width), strides)
         if self._bias is None:
-            return torch.mm(self._inputs, self._weight.T, out=logits)
-        return torch.addmm(self._bias, self._inputs, self._weight.T, out=logits)
+            torch.mm(inputs, self._weight.T, out=logits)
+        else:
+            torch.addmm(self._bias, inputs, self._weight.T, out=logits)
+        return logits[: len(self._inputs)]
 
     def accumulate(self, grad: Tensor) -> None:
         """Add what follows from ``grad``, the gradient of the logits last projected."""

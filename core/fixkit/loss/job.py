@@ -75,18 +75,17 @@ class Job:
         """
         first = self.heads[0].linear
         size = self.count if self.kept is None else len(self.kept)
-        chunk = min(self.chunk, max(size, 1))
         widest = max(head.width for head in self.heads)
         in_place = self.step.is_in_place([head.linear.dtype for head in self.heads])
-        stride = chunk if in_place else slice_rows(widest, first.device)
+        stride = self.chunk if in_place else slice_rows(widest, first.device)
         by_column = in_place and first.device.type == "cpu" and self.step.takes_any_layout
         results: list[Tensor] = []
-        with torch.no_grad(), _without_autocast(first.device):
+        with torch.no_grad(), without_autocast(first.device):
             passes = [
-                HeadPass(head, chunk, backward=upstream is not None, by_column=by_column)
+                HeadPass(head, self.chunk, size, backward=upstream is not None, by_column=by_column)
                 for head in self.heads
             ]
-            for start, stop in _spans(0, size, chunk):
+            for start, stop in _spans(0, size, self.chunk):
                 logits = [one.project(self._ids(start, stop)) for one in passes]
                 for low, high in _spans(start, stop, stride):
                     ids = self._ids(low, high)
@@ -115,7 +114,8 @@ def _spans(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
     return ((low, min(low + step, stop)) for low in range(start, stop, step))
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which operations on ``device`` keep the dtypes that they are given."""
     try:
         return torch.autocast(device.type, enabled=False)
     except RuntimeError:  # This kind of device has no autocast to turn off.

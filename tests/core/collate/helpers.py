@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import fixkit
 
@@ -33,8 +34,15 @@ class Maskless(Bag):
 def guarded(collate_fn, *, model=None, pad=EOS, **settings):
     session = fixkit.Session({"collate": settings})
     run = session.describe(model or Bag(), tokenizer=tokenizer(pad))
-    return session.wrap_collator(run, collate_fn), session.report
+    return through_loader(session, run, collate_fn), session.report
 
 
 def said(report, status):
     return " ".join(found.message for found in report.findings if found.status == status)
+
+
+def through_loader(session, run, collate_fn):
+    """Return the collate_fn that a loader has after the session has seen it."""
+    loader = DataLoader([], collate_fn=collate_fn)
+    session.wrap_loader(run, loader)
+    return loader.collate_fn

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import fixkit
 from fixkit import Collator, FixkitError
-from tests.core.collate.helpers import Bag, Maskless, guarded, said
+from tests.core.collate.helpers import Bag, Maskless, guarded, said, through_loader
 
 ROWS = [{"input_ids": [5, 6, 7, 2]}, {"input_ids": [8, 2]}]
 LABELS = [[5, 6, 7, 2], [8, 2, -100, -100]]
@@ -237,7 +237,7 @@ def test_a_switch_gives_the_stock_error_and_a_warning(switch):
 def test_wrapping_again_does_not_nest():
     session = fixkit.Session({})
     run = session.describe(Bag())
-    twice = session.wrap_collator(run, session.wrap_collator(run, default_collate))
+    twice = through_loader(session, run, through_loader(session, run, default_collate))
     assert twice.collate_fn is default_collate
 
 

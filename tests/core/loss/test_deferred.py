@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -212,6 +213,12 @@ def operand_rewritten(z, _):
     return moved.exp().amax(-1), scale
 
 
+def read_in_inference_mode(z, _):
+    with torch.inference_mode():
+        z.std()
+    return own_loss(z), z[0] * 2
+
+
 def new_data(z, _):
     z.data = torch.ones(z.shape, dtype=z.dtype) * WEIGHTS
     return own_loss(z)
@@ -252,6 +259,9 @@ COMPUTED_IN_FULL = {
     "gradient penalty": gradient_penalty,
     "started from the logits": started_from_the_logits,
     "operand rewritten": operand_rewritten,
+    "read in inference mode": read_in_inference_mode,
+    "numpy axis": lambda z, _: z.sum(numpy.int64(2)),
+    "most columns": lambda z, _: (z[..., torch.arange(30)], z.topk(VOCAB).values),
     "dropped out": dropped_out,
     "saved and loaded": saved_and_loaded,
 }

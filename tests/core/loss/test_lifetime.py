@@ -193,3 +193,24 @@ def test_the_waits_for_the_device_do_not_grow_with_the_number_of_chunks():
         return meter.waits
 
     assert waits(1) == waits(20) > 0
+
+
+def test_a_few_values_kept_for_logging_do_not_keep_the_weight():
+    _, model, _ = pair()
+    logits = model(IDS).detach()
+    kept = [logits[torch.arange(3), torch.tensor([6, 2, 4])], logits[..., :2].clone()]
+    assert [type(tensor) for tensor in kept] == [torch.Tensor, torch.Tensor]
+
+
+def test_logits_equal_the_entries_that_were_picked_from_them():
+    """Rows round differently in a short last chunk, or alone, unless the matmul has one shape."""
+    torch.manual_seed(0)
+    model = TinyLM(hidden=256, vocab=4000)
+    fix(model, chunk=128)
+    logits = model(torch.randint(4000, (128 * 3 + 5,))).detach()
+    values, indices = logits.topk(5)
+    labels = indices[:, -1].masked_fill(torch.arange(len(logits)) < 190, -100)
+    filtered = logits.masked_fill(logits < values[:, -1:], -torch.inf)
+    assert F.cross_entropy(filtered, labels).isfinite()
+    assert (logits[1:] == values[1:, :1]).any(-1).all()
+    assert all((logits[row] >= values[row, -1]).sum() == 5 for row in range(20))

@@ -75,9 +75,30 @@ def test_activation_checkpointing(inside, reentrant):
         return wrapped(mixed_loss, model.head(model.body(embedded)))
 
     report = compare(step)
-    # A reentrant checkpoint hands over real gradients at its edges.
-    needs_full_logits = reentrant and inside in ("head", "only the loss")
+    # Logits that enter a checkpoint are made real; a reentrant one also hands out real gradients.
+    needs_full_logits = inside == "only the loss" or (reentrant and inside == "head")
     assert ("warning" in statuses(report)) == needs_full_logits
+
+
+@pytest.mark.parametrize("made_in_a_checkpoint", [False, True])
+def test_logits_that_become_real_between_the_two_runs_of_a_checkpoint(made_in_a_checkpoint):
+    def loss(logits):
+        return own_loss(logits, LABELS) + logits.flatten(0, 1).cumsum(-1).square().mean()
+
+    def step(model):
+        logits = checkpoint(model, IDS, use_reentrant=False) if made_in_a_checkpoint else model(IDS)
+        return checkpoint(loss, logits, use_reentrant=False)
+
+    compare(step)
+
+
+def test_batched_gradients():
+    outcomes = []
+    for model in pair()[:2]:
+        rows = model(IDS).logsumexp(-1).sum(1)
+        basis = torch.eye(len(rows), dtype=rows.dtype)
+        outcomes.append(torch.autograd.grad(rows, model.head.weight, basis, is_grads_batched=True))
+    assert_close(*outcomes)
 
 
 def test_a_second_derivative():

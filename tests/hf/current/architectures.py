@@ -1,4 +1,4 @@
-"""Builds every causal-LM architecture of transformers tiny, and compares it with and without fixkit.
+"""Builds every causal-LM architecture of transformers tiny, and runs it with and without fixkit.
 
 python -m tests.hf.current.architectures
 """

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fixkit.loss.autograd import run_job
-from fixkit.loss.deferred.nodes import Node, Operand
+from fixkit.loss.deferred.nodes import Logits, Node, Operand
 from fixkit.loss.deferred.placeholder import Placeholder
 from fixkit.loss.deferred.program import ProgramStep, RowFunction, resolve
 from fixkit.loss.deferred.source import Source
@@ -43,9 +43,8 @@ class Matrix:
         node = tensor.matrix(axis)
         if node is None:
             return None
-        for part in node.walk(live_only=True):
-            if part.watched or (isinstance(part, Operand) and part.stale):
-                return None
+        if any(isinstance(part, Operand) and part.stale for part in node.walk(live_only=True)):
+            return None
         return Matrix(tensor, axis, node, resolve(node))
 
     @property
@@ -61,6 +60,16 @@ class Matrix:
     def is_axis(self, dim: object) -> bool:
         """Whether ``dim`` names the vocabulary axis."""
         return isinstance(dim, int) and dim in (self.axis, self.axis - self.tensor.dim())
+
+    def is_most_of_a_row(self, count: int) -> bool:
+        """Whether a result of ``count`` entries a row is too large to gain from chunks."""
+        return count > 1 and 4 * count > self.width
+
+    def make_repeatable(self) -> None:
+        """Call before handing out entries, which code may compare with these logits."""
+        for node in self.recorded.walk():
+            if isinstance(node, Logits):
+                node.source.repeatable = True
 
     def sample(self) -> Tensor:
         """Return a real ``[1, 1]`` tensor, on which torch shows the dtype that it would give."""

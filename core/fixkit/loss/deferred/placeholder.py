@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from fixkit.loss.deferred.nodes import Call, Node, Rows, detached
+from fixkit.loss.deferred.regions import checkpoint_region
 from fixkit.loss.deferred.source import Source
 from fixkit.loss.deferred.witness import Witness
 from fixkit.loss.head import version_of
@@ -26,6 +27,7 @@ class Storage:
         node: Its expression; None once ``value`` has taken over.
         value: Its real values, flat, once something has needed them.
         former: Gives the expression after that, while a pending backward pass still holds it.
+        region: The run of a checkpointed function that made it, if any.
         writes: How many in-place operations were recorded.
     """
 
@@ -36,6 +38,7 @@ class Storage:
     witness: Witness
     value: Tensor | None = None
     former: Callable[[], Node | None] = lambda: None
+    region: object = field(default_factory=checkpoint_region)
     writes: int = 0
 
     @staticmethod

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from fixkit.loss.checks import is_plain
 from fixkit.loss.deferred.nodes import Call, Node, Operand, Rows, detached
 from fixkit.loss.deferred.placeholder import Placeholder
-from fixkit.loss.deferred.values import is_small
+from fixkit.loss.deferred.values import is_small, shared_values
 
 aten = torch.ops.aten
 
@@ -76,7 +76,9 @@ def record_row_choice(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return torch.empty(shape, dtype=base.dtype, device=base.device)
     like = torch.empty(shape, dtype=base.dtype, device="meta")
     cell = base.cell.derived(node, rows.numel(), width)
-    return base.make(cell, like, base.device, tracked=node.live)
+    made = base.make(cell, like, base.device, tracked=node.live)
+    # A few rows kept for logging must not keep a copy of the weight alive.
+    return shared_values(made, op.__name__) if cell.count <= cell.chunk and not node.live else made
 
 
 def record_row_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -74,6 +74,8 @@ def associative(op: Any, input: Any, dim: Dims = None, keepdim: bool = False) ->
     differentiable = op not in (torch.any, torch.all)
     if len(axes) > 1 and op in (torch.amax, torch.amin) and matrix.recorded.live:
         return NotImplemented  # Ties would share the gradient by rows instead of by entries.
+    if op in (torch.amax, torch.amin):
+        matrix.make_repeatable()
     dtype = op(matrix.sample(), 1).dtype
     (rows,) = matrix.run(
         lambda values, ids: (op(_widened(values), 1, keepdim=True),), differentiable=differentiable
@@ -98,7 +100,7 @@ def extreme(op: Any, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
 def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """``topk`` along the vocabulary."""
     matrix = Matrix.of(input)
-    if matrix is None or not matrix.is_axis(dim):
+    if matrix is None or not matrix.is_axis(dim) or matrix.is_most_of_a_row(k):
         return NotImplemented
     return _per_row(matrix, lambda v: torch.topk(v, k, 1, largest, sorted), keepdim=True)
 
@@ -107,6 +109,8 @@ def _per_row(matrix: Matrix, pick: Callable[[Tensor], Any], *, keepdim: bool) ->
     """Run a function that returns indices, or a named pair of values and indices."""
     probe = pick(matrix.sample().expand(1, matrix.width))
     pair = isinstance(probe, tuple)
+    if pair:
+        matrix.make_repeatable()
     results = matrix.run(
         lambda values, ids: tuple(pick(values)) if pair else (pick(values),), differentiable=pair
     )
@@ -120,7 +124,11 @@ def gather(input: Any, dim: int, index: Any) -> Any:
     matrix = Matrix.of(input)
     if matrix is None or not matrix.is_axis(dim) or not _is_index(index, input):
         return NotImplemented
-    if index.dim() != input.dim() or index.numel() == 0:
+    if (
+        index.dim() != input.dim()
+        or index.numel() == 0
+        or matrix.is_most_of_a_row(index.shape[dim])
+    ):
         return NotImplemented
     columns = index.movedim(matrix.axis, -1)
     if columns.shape[:-1] != matrix.leading:  # A smaller index reads the first rows only.
@@ -134,6 +142,7 @@ def gather(input: Any, dim: int, index: Any) -> Any:
 
     scores = forms.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
     if scores is None:
+        matrix.make_repeatable()
         (rows,) = matrix.run(lambda values, ids: (values.gather(1, columns[ids]),))
     else:
         tuned: Tuned = ([scores.head], CrossEntropyStep(columns[:, 0], scores.transform))
@@ -199,7 +208,7 @@ def _is_index(index: Any, input: Tensor) -> bool:
 def _axes(matrix: Matrix, dim: Dims) -> list[int] | None:
     """Return the reduced axes, if they are valid and the vocabulary is one of them."""
     rank = matrix.tensor.dim()
-    dims = [dim] if isinstance(dim, int) else list(dim or range(rank))
+    dims = list(dim or range(rank)) if dim is None or isinstance(dim, Sequence) else [dim]
     if not all(isinstance(d, int) and -rank <= d < rank for d in dims):
         return None
     axes = [d % rank for d in dims]

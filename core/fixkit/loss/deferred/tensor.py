@@ -16,6 +16,7 @@ from fixkit.loss.deferred import record
 from fixkit.loss.deferred.losses import LOSSES
 from fixkit.loss.deferred.placeholder import Placeholder, Storage
 from fixkit.loss.deferred.reductions import REDUCTIONS
+from fixkit.loss.deferred.regions import checkpoint_region
 from fixkit.loss.deferred.values import real, shared_values, values_to_read
 from fixkit.loss.deferred.witness import current_call
 from fixkit.loss.functions import uncompiled
@@ -65,6 +66,10 @@ class DeferredLogits(Placeholder):
 
 
 def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (region := checkpoint_region()) is not None:
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, Placeholder) and tensor.cell.region is not region:
+                shared_values(tensor, name)
     if (handler := _CHUNKED.get(func)) is not None:
         named = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
         if _accepts(handler, args, named):

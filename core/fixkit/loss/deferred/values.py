@@ -21,7 +21,8 @@ def shared_values(tensor: Placeholder, operation: str) -> Tensor:
         assert cell.node is not None
         if cell.count > cell.chunk:
             cell.witness.materialized(operation)
-        cell.value = _compute(cell.node, cell.count, cell.chunk).view(-1)
+        with torch.inference_mode(False):  # The values outlive the mode that asks for them.
+            cell.value = _compute(cell.node, cell.count, cell.chunk).view(-1)
         cell.node, cell.former = None, weakref.ref(cell.node)
     return cell.value.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -50,7 +51,7 @@ def is_small(tensor: Placeholder) -> bool:
     if tensor.cell.node is None or (tensor.requires_grad and torch.is_grad_enabled()):
         return False
     axis = tensor.vocabulary_axis()
-    return axis is not None and tensor.numel() // tensor.shape[axis] <= tensor.cell.chunk
+    return axis is not None and tensor.numel() <= tensor.cell.chunk * tensor.cell.width
 
 
 def real(tensor: Placeholder, operation: str) -> Tensor:

@@ -21,6 +21,11 @@ Direction = Literal["forward", "reverse", "js"]
 _FLOOR = -1e30
 
 
+def unfloored(losses: Tensor) -> Tensor:
+    """Turn the losses that only the floor kept finite back into infinity."""
+    return losses.masked_fill_(losses > 1e15, torch.inf)
+
+
 @dataclass
 class DivergenceStep(RowStep):
     """With ``q`` the student's distribution and ``p`` the teacher's, which takes no gradient:
@@ -67,7 +72,7 @@ class DivergenceStep(RowStep):
             loss += self.beta * (log_p - log_m).mul_(log_p.exp_()).sum(1)
         if gain is not None:
             z.mul_(gain * share)
-        return loss
+        return unfloored(loss)
 
 
 def _forward(z: Tensor, teacher: Tensor, gain: Tensor | None) -> Tensor:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fixkit.findings import Finding, Notify
 from fixkit.loss.head import Head, Ids
-from fixkit.loss.job import RowStep
+from fixkit.loss.job import RowStep, without_autocast
 from fixkit.loss.steps.cross_entropy import CrossEntropyStep
-from fixkit.loss.steps.divergence import Direction, DivergenceStep
+from fixkit.loss.steps.divergence import Direction, DivergenceStep, unfloored
 from fixkit.loss.steps.transform import Transform
 
 TorchStep = CrossEntropyStep | DivergenceStep
@@ -85,7 +85,7 @@ class FusedStep(RowStep):
                 BLOCK=BLOCK,
                 num_warps=WARPS,
             )
-        return (losses,)
+        return (unfloored(losses),)
 
 
 def fastest(step: TorchStep, heads: Sequence[Head], notify: Notify | None = None) -> RowStep:
@@ -100,7 +100,8 @@ def fastest(step: TorchStep, heads: Sequence[Head], notify: Notify | None = None
     switches = tuple(item for item in fused.arguments.items() if item[0].isupper())
     variant = (device, dtypes, heads[0].width, switches)
     if variant not in _faults:
-        fault = _faults[variant] = _find_fault(step, device, dtypes, heads[0].width)
+        with without_autocast(device):
+            fault = _faults[variant] = _find_fault(step, device, dtypes, heads[0].width)
         if fault is not None:
             seen = f"The Triton kernel for the loss {fault} on {device}."
             finding = Finding("loss", "warning", seen, "The slower torch path runs.", "loss")
