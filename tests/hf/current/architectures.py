@@ -14,10 +14,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fixkit
 
-VOCAB, MOST_PARAMETERS = 131, 5_000_000
+VOCAB, MOST_PARAMETERS = 131, 15_000_000
 SIZES = {
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
-    "num_decoder_layers num_encoder_layers num_experts_per_tok moe_topk top_k_experts",
+    "num_decoder_layers num_encoder_layers num_experts_per_tok moe_k moe_topk top_k_experts",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "rotary_dim num_kv_heads linear_num_key_heads linear_num_value_heads",
@@ -31,24 +31,28 @@ SIZES = {
     64: "intermediate_size n_inner ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff d_inner dff dim_ff "
     "moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size mamba_d_ssm "
     "shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size",
-    VOCAB: "vocab_size vocab_size_per_layer_input",
+    VOCAB: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
+UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
+PER_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type")
 
 
 def shrunk(settings):
-    small = {}
+    small, layers = {}, settings.get("num_hidden_layers")
     for key, value in settings.items():
+        if key == "per_layer_config":
+            continue
         if isinstance(value, dict):
             value = shrunk(value)
-        elif key in TINY and type(value) is int:
+        elif key in TINY and (type(value) is int or (value is None and key in UNSET)):
             value = TINY[key]
-        elif key.endswith("token_id") and type(value) is int and value >= VOCAB:
+        elif str(key).endswith("token_id") and type(value) is int and value >= VOCAB:
             value = 1
-        elif key.endswith(("layer_types", "layers_block_type")) and isinstance(value, list):
-            value = [value[0], value[-1]]
-        small[key] = value
-    return {**small, "is_decoder": True} if "is_decoder" in small else small
+        elif isinstance(value, list) and (len(value) == layers or key in PER_LAYER):
+            value = [TINY[key]] * 2 if key in TINY else [value[0], value[-1]]
+        small[key] = {"is_decoder": True, "use_cache": False}.get(key, value)
+    return small
 
 
 def step(model):
@@ -61,27 +65,25 @@ def step(model):
 
 
 def build(model_type):
-    """Return a tiny model and its stock step, or None if shrinking its config gives none."""
-    try:
-        default = transformers.AutoConfig.for_model(model_type)
-        config = type(default).from_dict(shrunk(default.to_dict()))
-        with torch.device("meta"):
-            size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-        if size > MOST_PARAMETERS:
-            return None
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config).float().train()
-        stock = step(copy.deepcopy(model))
-    except Exception:
-        return None
-    return (model, *stock) if stock[0].loss.isfinite() else None
+    """Return a tiny model and its stock step. Raises if its config cannot be shrunk to one."""
+    default = transformers.AutoConfig.for_model(model_type)
+    config = type(default).from_dict(shrunk(default.to_dict()))
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert size <= MOST_PARAMETERS, f"{size:,} parameters"
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).float().train()
+    output, grads = step(copy.deepcopy(model))
+    assert output.loss.isfinite(), "the stock loss is not finite"
+    return model, output, grads
 
 
 def verdict(model_type):
-    """Return "not built", "wrong", "chunked" or "stepped aside", and the loss fix's words."""
-    if (built := build(model_type)) is None:
-        return "not built", ""
-    model, stock, stock_grads = built
+    """Return "not built", "wrong", "chunked" or "stepped aside", and why."""
+    try:
+        model, stock, stock_grads = build(model_type)
+    except Exception as error:
+        return "not built", repr(error)[:200]
     report = fixkit.apply(model, {"loss": {"chunk_tokens": 5}, "report": False})
     output, grads = step(model)
     findings = [finding for finding in report.findings if finding.fix == "loss"]

@@ -88,7 +88,7 @@ def _forward(z: Tensor, teacher: Tensor, gain: Tensor | None) -> Tensor:
         cross += gap.mul_(p).nansum(1)
     if gain is not None:
         z.mul_(gain / q_total.unsqueeze(1)).addcmul_(teacher, -gain / p_total.unsqueeze(1))
-    return cross / p_total + (q_total / p_total).log()
+    return torch.log(q_total / p_total).addcdiv_(cross, p_total)
 
 
 def _reverse(log_q: Tensor, log_other: Tensor, *, out: Tensor) -> Tensor:
