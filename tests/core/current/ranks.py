@@ -68,7 +68,7 @@ LAYOUTS = {
 
 
 def after_a_silent_write(out, labels):
-    out["logits"].detach().mul_(2)
+    out["logits"].data.mul_(2)
     return own_loss(out["logits"], labels)
 
 

@@ -141,10 +141,9 @@ def _hook_head(head: nn.Module, witness: Witness, chunk_tokens: int | None) -> b
     if quantised := next(filter(_is_quantised, layers), None):
         witness.stepped_aside(f"is quantised ({type(quantised).__name__})")
         return False
+    wanted = (witness.name, witness.notify, chunk_tokens)
     hooks = [find_hook(layer, _BeforeLayer) for layer in layers]
-    if all(
-        h and (h.witness.notify, h.chunk_tokens) == (witness.notify, chunk_tokens) for h in hooks
-    ):
+    if all(h and (h.witness.name, h.witness.notify, h.chunk_tokens) == wanted for h in hooks):
         return False
     restore_logits(head)
     for layer in layers:

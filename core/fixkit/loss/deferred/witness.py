@@ -33,7 +33,7 @@ class Witness:
     def __init__(self, head: str, notify: Notify) -> None:
         self.notify = notify
         self.head_has_run = False
-        self._head = head
+        self.name = head
         self._has_deferred = False
         self._said: set[str] = set()
         self._places: set[tuple[str, str]] = set()
@@ -43,16 +43,16 @@ class Witness:
         self._say(
             "attached",
             "fixed",
-            f"{self._head} makes {width:,} logits for every token.",
+            f"{self.name} makes {width:,} logits for every token.",
             "They are now deferred, so that losses on them run in chunks.",
-            topic=self._head,
+            topic=self.name,
         )
 
     def too_small(self, tokens: int, width: int) -> None:
         """The head ran as usual, because chunks would have saved nothing."""
         if not self._has_deferred and "warned" not in self._said:
             seen = f"The logits, {tokens:,} x {width:,}, are too small to gain from chunks."
-            self._say("small", "not_needed", seen, topic=self._head)
+            self._say("small", "not_needed", seen, topic=self.name)
 
     def deferred(self) -> None:
         """The head returned deferred logits."""
@@ -63,15 +63,15 @@ class Witness:
         self._say(
             "chunked",
             "fixed",
-            f"{self._head} would make {tokens:,} x {width:,} logits, "
+            f"{self.name} would make {tokens:,} x {width:,} logits, "
             f"{tokens * width * 4 / 2**20:,.1f} MiB for each fp32 copy.",
             f"{current_call.name} ran on them in chunks of {chunk:,} tokens.",
-            topic="" if "warned" in self._said else self._head,
+            topic="" if "warned" in self._said else self.name,
         )
 
     def stepped_aside(self, reason: str) -> None:
         """The head cannot be deferred."""
-        self._warn(reason, f"{self._head} {reason}.", "The loss runs as it does without fixkit.")
+        self._warn(reason, f"{self.name} {reason}.", "The loss runs as it does without fixkit.")
 
     def materialized(self, operation: str) -> None:
         """Something needed the full logits."""
@@ -88,7 +88,7 @@ class Witness:
 
     def _warn(self, key: str, seen: str, done: str) -> None:
         # The first warning takes the place of the promise made on attaching.
-        topic = "" if self._said & {"warned", "chunked"} else self._head
+        topic = "" if self._said & {"warned", "chunked"} else self.name
         self._said.add("warned")
         self._say(key, "warning", seen, done, topic=topic)
 
