@@ -1,9 +1,11 @@
 """Draws findings on a terminal or in a log file."""
 
+import textwrap
 from collections.abc import Iterable
 
 from fixkit.findings import Finding
 
+_INDENT = 23
 _STYLES = {"fixed": "green", "not_needed": "dim", "warning": "yellow", "stopped": "bold red"}
 
 
@@ -15,20 +17,20 @@ def printable(text: str) -> str:
 def print_findings(findings: Iterable[Finding], *, title: str) -> None:
     """Print findings to standard error. Their text is never read as markup."""
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True, min_width=9)
-    table.add_column(no_wrap=True, min_width=10)
-    table.add_column(overflow="fold")
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    console.print(Text(f"\n{title}", style="bold"))
     for finding in findings:
-        message = Text(printable(finding.message))
+        message = finding.message
         if finding.setting and finding.status != "not_needed":
-            message.append(f" [{printable(finding.setting)}]", style="dim")
-        status = Text(finding.status, style=_STYLES[finding.status])
-        table.add_row(Text(printable(finding.fix), style="bold"), status, message)
-    console = Console(stderr=True, highlight=False)
-    console.print()
-    console.print(Text(title, style="bold"))
-    console.print(table)
+            message += f" [{finding.setting}]"
+        lines = textwrap.wrap(
+            printable(message),
+            max(console.width - _INDENT, 30),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        fix = (f"{printable(finding.fix):10} ", "bold")
+        status = (f"{finding.status:12}", _STYLES[finding.status])
+        console.print(Text.assemble(fix, status, ("\n" + " " * _INDENT).join(lines)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import weakref
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -18,16 +19,21 @@ from fixkit.loss.deferred.witness import Witness
 from fixkit.loss.functions import uncompiled
 from fixkit.module_hooks import TransientHook, find_hook, remove_hooks
 
+_witnesses: weakref.WeakValueDictionary[str, Witness] = weakref.WeakValueDictionary()
+"""A function that runs while ``torch.compile`` traces can be given constants only."""
+
 
 class _LossHook(TransientHook):
     def __init__(self, witness: Witness, chunk_tokens: int | None = None) -> None:
         self.witness = witness
         self.chunk_tokens = chunk_tokens
+        self.key = str(id(witness))
+        _witnesses[self.key] = witness
 
 
 class _BeforeLayer(_LossHook):
     def __call__(self, layer: nn.Linear, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if torch.compiler.is_compiling() and not _may_break_graph(self):
+        if torch.compiler.is_compiling() and not _may_break_graph(self.key):
             return None
         return self._mark(layer, args)
 
@@ -42,7 +48,7 @@ class _BeforeLayer(_LossHook):
 
 class _AfterLayer(_LossHook):
     def __call__(self, layer: nn.Linear, args: tuple[Any, ...], output: Any) -> None:
-        if not torch.compiler.is_compiling() or _may_break_graph(self):
+        if not torch.compiler.is_compiling() or _may_break_graph(self.key):
             report_lost_mark()
 
 
@@ -167,7 +173,7 @@ def _is_quantised(layer: nn.Linear) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_break_graph(hook: _LossHook) -> bool:
+def _may_break_graph(key: str) -> bool:
     """Runs while ``torch.compile`` traces. Deferring breaks the graph, which may be forbidden."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -177,6 +183,6 @@ def _may_break_graph(hook: _LossHook) -> bool:
     except AttributeError:  # torch.export runs the model with no such tracer.
         whole = True
     if whole:
-        hook.witness.head_has_run = True
-        hook.witness.stepped_aside("is compiled with fullgraph=True or exported")
+        _witnesses[key].head_has_run = True
+        _witnesses[key].stepped_aside("is compiled with fullgraph=True or exported")
     return not whole

@@ -74,7 +74,8 @@ class MarkedInput(Tensor):
     @staticmethod
     def of(original: Tensor, request: Request) -> MarkedInput:
         """Return ``original``, marked."""
-        marked = original.as_subclass(MarkedInput)
+        with torch._C._DisableTorchDispatch():  # Under a dispatch mode, older torch refuses this.
+            marked = original.as_subclass(MarkedInput)
         marked.original, marked.request = original, request
         return marked
 
