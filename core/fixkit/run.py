@@ -24,6 +24,7 @@ class Run:
         model: The user's model, without a DDP or ``torch.compile`` wrapper.
         name: Empty for the model that the run is about. For a companion, such as a teacher, what
             the report calls it.
+        companions: The run's other models, each with its name.
         config: The settings in force.
         report: Where the fixes record what they saw and did.
         tokenizer: The model's tokenizer, if the adapter or the user named one.
@@ -41,6 +42,7 @@ class Run:
 
     model: nn.Module
     name: str = ""
+    companions: Sequence[tuple[str, nn.Module]] = ()
     config: Config
     report: Report
     tokenizer: Any = None

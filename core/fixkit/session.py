@@ -60,10 +60,21 @@ class Session:
         if self.tokenizer is not None:
             facts["tokenizer"] = self.tokenizer
         facts = {**facts, **_sharding_in_place(model)}
-        return Run(model=_unwrapped(model), config=self.config, report=self.report, **facts)
+        model = _unwrapped(model)
+        facts["companions"] = [
+            (name, other)
+            for name, wrapped in facts.get("companions", ())
+            if (other := _unwrapped(wrapped)) not in model.modules()
+            and next(other.parameters(), None) is not None  # Not a loss function or a metric.
+        ]
+        return Run(model=model, config=self.config, report=self.report, **facts)
 
     def fix(self, run: Run, *fixes: str) -> None:
-        """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss."""
+        """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss.
+
+        With the loss fix, each companion that has no session of its own gets that too, and the
+        precision fix if an optimizer holds it.
+        """
         mark_seen()
         with self._stopping("config"):
             self.plugins.hook.fixkit_validate(run=run)
@@ -72,21 +83,15 @@ class Session:
                 with self._stopping(fix):
                     getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
         self.adopt(run.model)
-
-    def fix_companion(self, model: nn.Module, name: str, *, beside: Run) -> None:
-        """Fix a second model of a run, such as a teacher: its loss and, if trained, its precision.
-
-        Weights and tokenizer belong to the main model. One with a session of its own is left alone.
-        """
-        inner = _unwrapped(model)
-        if Session.of(inner) not in (None, self) or inner in set(beside.model.modules()):
-            return
-        if next(inner.parameters(), None) is None:  # A loss function or a metric.
-            return
-        run = dataclasses.replace(beside, model=inner, name=name, tokenizer=None)
-        held = {id(p) for o in run.optimizers for group in o.param_groups for p in group["params"]}
-        trained = any(id(parameter) in held for parameter in inner.parameters())
-        self.fix(run, *["precision"] if trained else [], "loss")
+        for name, model in run.companions if "loss" in (fixes or _MODEL_HOOKS) else ():
+            if Session.of(model) in (None, self):
+                groups = (group for optimizer in run.optimizers for group in optimizer.param_groups)
+                held = {id(parameter) for group in groups for parameter in group["params"]}
+                trained = any(id(parameter) in held for parameter in model.parameters())
+                other = dataclasses.replace(
+                    run, model=model, name=name, companions=(), tokenizer=None
+                )
+                self.fix(other, *["precision"] if trained else [], "loss")
 
     def wrap_loader(self, run: Run, loader: object) -> None:
         """Call the collate hook, and give its result to ``loader`` as its ``collate_fn``."""

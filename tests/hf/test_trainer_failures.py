@@ -1,5 +1,6 @@
 """Each failure in the real Trainer, and then its end with fixkit.apply."""
 
+import copy
 import json
 import shutil
 
@@ -221,3 +222,49 @@ def test_rows_with_different_keys_are_named(row, ragged):
     fixkit.apply(trainer)
     with pytest.raises(fixkit.FixkitError, match="has no 'labels'"):
         trainer.train()
+
+
+def test_methods_assigned_on_the_instance_are_covered():
+    def build(fixed):
+        trainer = tiny.trainer(tiny.llama().half(), args={"optim": "sgd"})
+        if fixed:
+            fixkit.apply(trainer)
+        rows, model = tiny.rows(ragged=fixed), trainer.model
+        trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(
+            rows, 4, collate_fn=transformers.default_data_collator
+        )
+
+        def create_optimizer(*_):
+            trainer.optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+            return trainer.optimizer
+
+        trainer.create_optimizer = create_optimizer
+        return trainer
+
+    for fixed in (False, True):
+        trainer = build(fixed)
+        trainer.train()
+        assert learns(trainer) == fixed
+
+
+class WithReference(transformers.Trainer):
+    def __init__(self, model, **options):
+        super(self.__class__, self).__init__(model, **options)
+        self.reference = copy.deepcopy(model)
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        gap = model(**inputs).logits - self.reference(**inputs).logits.detach()
+        return super(self.__class__, self).compute_loss(model, inputs) + gap.square().mean()
+
+
+def test_a_copied_reference_model_gets_the_same_weights_and_rows():
+    tiny.llama(seed=5).save_pretrained("base")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    trainer = tiny.trainer(tiny.llama(), WithReference, processing_class=tokenizer)
+    fixkit.apply(trainer, {"init": {"weights": "base"}})
+    assert_close(trainer.reference.state_dict(), trainer.model.state_dict())
+    assert trainer.model.lm_head.out_features == tiny.VOCAB + 1
+    trainer.train()
+    assert learns(trainer)
+    assert type(tiny.trainer(tiny.llama(), type(trainer))) is WithReference

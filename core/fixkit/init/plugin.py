@@ -10,10 +10,13 @@ from fixkit.findings import Finding
 from fixkit.hookspecs import hookimpl
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from fixkit.init.config import InitConfig
     from fixkit.run import Run
 
 _LEFT = "weights left"
+_HAS_WEIGHTS = Finding("init", "not_needed", "The model has its weights.", topic=_LEFT)
 _loaded_for_training: set[str] = set()
 
 
@@ -65,24 +68,47 @@ def _load_once(run: Run) -> None:
         return
     origin = name_of(settings.weights)
     earlier = {record.source for record in ledger.records_in(run.model) if record.source}
+    # A script may train a model, and then reload or copy the result.
     has_values = not any(parameter.is_meta for parameter in run.model.parameters())
-    if not earlier and has_values and run.training is False and origin in _loaded_for_training:
-        seen = f"{origin} went into a model for training, and this one may be the result."
+    may_be_trained = has_values and origin in _loaded_for_training
+    seen = f"{origin} went into a model for training, and this one may be the result."
+    if not earlier and may_be_trained and run.training is False:
         done = "Left its weights. They are loaded if it is trained."
         run.report.add(Finding("init", "warning", seen, done, "init.weights", topic=_LEFT))
     elif not earlier:
-        findings = load_weights(run.model, settings.weights, initialize=settings.initialize)
-        run.report.add(Finding("init", "not_needed", "The model has its weights.", topic=_LEFT))
-        ledger.note(run.model, findings)
-        for module in run.model.modules():
-            record = ledger.record_of(module)
-            record.source, record.inspected = origin, True
+        # A reference model that was copied before the load is meant to have the weights too.
+        copies = [other for _, other in run.companions if _is_copy(other, run.model)]
+        for model in (run.model, *copies):
+            ledger.note(
+                model, load_weights(model, settings.weights, initialize=settings.initialize)
+            )
+            for module in model.modules():
+                record = ledger.record_of(module)
+                record.source, record.inspected = origin, True
+        done = "It was overwritten. To go on from trained weights, unset init.weights."
+        overwritten = Finding("init", "warning", seen, done, "init.weights", topic=_LEFT)
+        run.report.add(overwritten if may_be_trained and run.training else _HAS_WEIGHTS)
+        if copies:
+            seen = "Another model of the run was a copy of this one."
+            run.report.add(
+                Finding("init", "fixed", seen, "It got the weights too.", "init.weights")
+            )
     elif origin not in earlier:
         seen = f"The model was already loaded from {min(earlier)}, and may have been trained since."
         done = f"Did not load {origin}. Call fixkit.load_weights to overwrite the weights."
         run.report.add(Finding("init", "warning", seen, done, "init.weights"))
-    if run.training:
+    if run.training and not isinstance(settings.weights, Mapping):
         _loaded_for_training.add(origin)
+
+
+def _is_copy(other: nn.Module, model: nn.Module) -> bool:
+    ours, theirs = dict(model.named_parameters()), dict(other.named_parameters())
+    return ours.keys() == theirs.keys() and all(
+        (a.shape, a.is_meta) == (b.shape, b.is_meta)
+        # Emptied memory can hold NaN.
+        and (a.is_meta or a.detach().allclose(b.detach().to(a), rtol=0, atol=0, equal_nan=True))
+        for a, b in ((ours[name], theirs[name]) for name in ours)
+    )
 
 
 def _repair_once(run: Run) -> None:

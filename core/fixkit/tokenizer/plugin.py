@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from fixkit.findings import Finding
 from fixkit.hookspecs import hookimpl
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from fixkit.run import Run
     from fixkit.tokenizer.normalize import Job
 
@@ -25,7 +28,12 @@ def fixkit_normalize_tokenizer(run: Run) -> None:
     from fixkit.tokenizer.normalize import WARNING_TOPICS
 
     if (job := _job(run)) is not None:
+        rows = _rows(run.model)
         findings = job.run()
+        # A teacher or a reference model must stay as wide as the model that it is compared with.
+        for _, other in run.companions if _rows(run.model) != rows else ():
+            if _rows(other) == rows and (twin := _job(dataclasses.replace(run, model=other))):
+                findings += twin.run()
     elif run.tokenizer is None:
         findings = [Finding("tokenizer", "not_needed", "No tokenizer was given.", "", "tokenizer")]
     else:
@@ -36,6 +44,13 @@ def fixkit_normalize_tokenizer(run: Run) -> None:
         for topic in sorted(WARNING_TOPICS - {finding.topic for finding in findings}):
             run.report.add(Finding("tokenizer", "not_needed", "Resolved.", topic=topic))
     run.report.add(*findings)
+
+
+def _rows(module: nn.Module) -> list[int]:
+    from fixkit.tokenizer.model import describe, find_models
+
+    described = (describe(model, 0) for model in find_models(module))
+    return [model.rows for model in described if model is not None]
 
 
 def _job(run: Run) -> Job | None:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import atexit
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -18,24 +19,33 @@ from torch.utils.data import DataLoader
 from fixkit import Finding, Run, Session
 from fixkit_hf import facts
 
-_loops: weakref.WeakKeyDictionary[Any, _Loop | None] = weakref.WeakKeyDictionary()
+_METHODS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
+
+_loops: weakref.WeakKeyDictionary[Any, _Loop] = weakref.WeakKeyDictionary()
 
 
 class _Loop:
-    """What one accelerator has been given so far. It keeps none of it alive."""
+    """What one accelerator has been given so far. It keeps none of it alive.
+
+    Attributes:
+        busy: Whether calls are Accelerate's own, or a trainer's, and so to be left alone.
+    """
 
     def __init__(self) -> None:
+        self.busy = False
         self._session: Session | None = None
         self._given: list[weakref.ref[Any]] = []
 
-    def prepare(
-        self, accelerator: Any, prepare: Any, objects: Sequence[Any], **options: Any
-    ) -> Any:
+    def prepare(self, accelerator: Any, objects: Sequence[Any], call: Callable[[], Any]) -> Any:
         earlier = self._all(nn.Module)
         self._remember(objects, (nn.Module, Optimizer))
         run = self._fix_models(accelerator, objects, earlier)
-        result = prepare(accelerator, *objects, **options)
-        self._remember(result if len(objects) > 1 else [result], (DataLoader,))
+        self.busy = True
+        try:
+            result = call()
+        finally:
+            self.busy = False
+        self._remember(result if isinstance(result, tuple) else [result], (DataLoader,))
         if self._session is not None and run is not None:
             for loader in self._all(DataLoader):
                 self._session.wrap_loader(run, facts.working_loader(loader))
@@ -44,42 +54,38 @@ class _Loop:
     def _fix_models(
         self, accelerator: Any, objects: Sequence[Any], earlier: Sequence[nn.Module]
     ) -> Run | None:
-        models = self._all(nn.Module)
+        models, optimizers = self._all(nn.Module), self._all(Optimizer)
         if not models:
             return None
-        known = facts.of_accelerator(accelerator, self._all(Optimizer))
-        held = {id(p) for o in known["optimizers"] for g in o.param_groups for p in g["params"]}
-        trained = [m for m in models if any(id(p) in held for p in m.parameters())]
+        # The run is about the model of the newest optimizer, as in a loop over trials.
+        new = [item for item in objects if isinstance(item, Optimizer)]
+        trained = [m for o in (*new, *reversed(optimizers)) for m in models if _holds(o, m)]
         main = (trained or models)[0]
-        session = self._session_for(main)
+        if self._session is None:
+            self._session = Session.of(main) or Session()
+            atexit.register(self._session.report.publish)  # For a loop that takes no step.
+        session = self._session
+
+        known = facts.of_accelerator(accelerator, optimizers)
         loaders = [*self._all(DataLoader), *(o for o in objects if isinstance(o, DataLoader))]
-        tokenizers = (facts.tokenizer_of(loader.collate_fn) for loader in loaders)
+        tokenizers = (facts.tokenizer_of(loader.collate_fn) for loader in reversed(loaders))
+        others = [model for model in models if model is not main]
+        names = [f"model {i}" if m in trained else "teacher" for i, m in enumerate(others, 2)]
         run = session.describe(
             main,
             training=True if trained else None,
             wrapped=main in earlier and known["sharding"] != "none",
             tokenizer=next((t for t in tokenizers if t is not None), None),
+            companions=list(zip(names, others, strict=True)),
             **known,
         )
-        # Until an optimizer holds the model it may be a teacher, which init.weights is not for.
-        is_empty = any(parameter.is_meta for parameter in main.parameters())
-        waits = not trained and not is_empty and session.config.init.weights is not None
-        session.report.add(_WAITING if waits else _NOT_WAITING)
-        session.fix(run, *() if waits else ["init"], "tokenizer", "precision", "loss")
-        for place, other in enumerate(models, 1):
-            if other is not main:
-                name = f"model {place}" if other in trained else "teacher"
-                session.fix_companion(other, name, beside=run)
-        for optimizer in objects:
-            if isinstance(optimizer, Optimizer):
-                optimizer.register_step_post_hook(lambda *_: session.report.publish())
+        waiting = _waiting_for_an_optimizer(run)
+        session.fix(
+            run, *(f for f in ("init", "tokenizer", "precision", "loss") if f not in waiting)
+        )
+        for optimizer in new:
+            optimizer.register_step_post_hook(lambda *_: session.report.publish())
         return run
-
-    def _session_for(self, model: nn.Module) -> Session:
-        if self._session is None:
-            self._session = Session.of(model) or Session()
-            atexit.register(self._session.report.publish)  # For a loop that takes no step.
-        return self._session
 
     def _remember(self, objects: Sequence[Any], kinds: tuple[type, ...]) -> None:
         for item in objects:
@@ -90,31 +96,48 @@ class _Loop:
         return [item for ref in self._given if isinstance(item := ref(), kind)]
 
 
-_WAITING = Finding(
-    "init",
-    "warning",
-    "No optimizer has been prepared for the model, so it may be a teacher.",
-    "init.weights is loaded once one is; without one, call fixkit.load_weights.",
-    "init.weights",
-    topic="waiting for an optimizer",
-)
-_NOT_WAITING = Finding("init", "not_needed", "The model has its weights.", topic=_WAITING.topic)
+def _holds(optimizer: Optimizer, model: nn.Module) -> bool:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return any(id(parameter) in held for parameter in model.parameters())
+
+
+def _waiting_for_an_optimizer(run: Run) -> list[str]:
+    """Report and return the fixes that must wait: until then the model may be a teacher."""
+    parameters = list(run.model.parameters())
+    pending = {
+        "init": run.config.init.weights is not None and not any(p.is_meta for p in parameters),
+        # Across ranks it cannot wait, since the model is about to be wrapped.
+        "precision": run.sharding == "none"
+        and any(p.requires_grad and p.dtype == torch.float16 for p in parameters),
+    }
+    waiting = []
+    for fix, is_pending in pending.items():
+        if is_pending and not run.training and getattr(run.config, fix).enabled:
+            waiting.append(fix)
+            seen = "No optimizer has been prepared for the model, so it may be a teacher."
+            done = "This fix runs once one is."
+            run.report.add(Finding(fix, "warning", seen, done, fix, topic="waiting"))
+        else:
+            run.report.add(Finding(fix, "not_needed", "Nothing waits.", topic="waiting"))
+    return waiting
 
 
 def leave_to_trainer(accelerator: Any) -> None:
     """A trainer's own accelerator needs no timetable besides the trainer's."""
-    _loops[accelerator] = None
+    _loops.setdefault(accelerator, _Loop()).busy = True
 
 
 def patch_class(accelerator_class: Any) -> None:
     """Under ``fixkit run``, apply the fixes to what any accelerator prepares."""
-    prepare = accelerator_class.prepare
+    for name in _METHODS:
+        setattr(accelerator_class, name, _with_fixes(getattr(accelerator_class, name)))
 
-    @functools.wraps(prepare)
-    def fix_and_prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
+
+def _with_fixes(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def fix_and_prepare(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(method, accelerator, *args, **kwargs)
         loop = _loops.setdefault(accelerator, _Loop())
-        if loop is None:
-            return prepare(accelerator, *objects, **options)
-        return loop.prepare(accelerator, prepare, objects, **options)
+        return call() if loop.busy else loop.prepare(accelerator, [*args, *kwargs.values()], call)
 
-    accelerator_class.prepare = fix_and_prepare
+    return fix_and_prepare

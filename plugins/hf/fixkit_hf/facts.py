@@ -40,6 +40,11 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
         **of_accelerator(trainer.accelerator, optimizers),
         "optimizer_class": chosen[0] if chosen else _OPTIMIZERS.get(name),
         "wrapped": is_current and trainer.model_wrapped is not model,
+        "companions": [
+            (name, value)
+            for name, value in vars(trainer).items()
+            if isinstance(value, nn.Module) and name not in ("model", "model_wrapped", "deepspeed")
+        ],
         "tokenizer": _first(trainer.processing_class, tokenizer_of(trainer.data_collator)),
     }
 

@@ -1,131 +1,134 @@
 """The timetable for a transformers ``Trainer``: at this moment, call that hook.
 
 Callbacks never get the trainer, and fire after the model is wrapped and a checkpoint is read. So
-the moments are the trainer's own methods, overridden for one instance by giving it a subclass of
-its class. Wrappers stored on the instance would form a cycle, and keep a dropped trainer's model
-and optimizer in memory until the garbage collector ran.
+the moments are the trainer's own methods.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from transformers.trainer_callback import TrainerCallback
 
-from fixkit import Report, Run, Session
+from fixkit import Finding, Run, Session
 from fixkit_hf import facts, seams
 from fixkit_hf.accelerator import leave_to_trainer
+from fixkit_hf.overrides import Around, Overrides, own_method
 
-if TYPE_CHECKING:
-    _Trainer = Any
-else:
-    _Trainer = object
+Method = Callable[..., Any]
 
 
 @dataclass
 class _State:
     session: Session
-    own_optimizer: bool
     prepared: bool = False
     training: bool = False
     checkpoint: str | bool | None = None
 
-    @staticmethod
-    def of(trainer: Any, session: Session) -> _State:
-        builders = (trainer.create_optimizer, trainer.create_optimizer_and_scheduler)
-        return _State(session, any(not b.__module__.startswith("transformers.") for b in builders))
+
+def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
+    state: _State = trainer._fixkit
+    state.training = True
+    state.checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
+    try:
+        if trainer.model_init is None:
+            _prepare(trainer, state, trainer.model, training=True)
+        return train(*args, **kwargs)
+    finally:
+        state.training, state.checkpoint = False, None
+        state.session.report.publish()
 
 
-class _Timetable(_Trainer):  # type: ignore[misc]
-    """Goes before the trainer's class."""
+def _new_model(trainer: Any, model_init: Method, /, *args: Any, **kwargs: Any) -> Any:
+    model = model_init(*args, **kwargs)
+    _prepare(trainer, trainer._fixkit, model, training=True)
+    return model
 
-    _fixkit: _State
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        state = self._fixkit
-        state.training = True
-        state.checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
-        try:
-            if self.model_init is None:
-                _prepare(self, state, training=True)
-            return super().train(*args, **kwargs)
-        finally:
-            state.training, state.checkpoint = False, None
-            state.session.report.publish()
+def _new_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any) -> Any:
+    optimizer = create(*args, **kwargs)
+    state: _State = trainer._fixkit
+    if _builds_own_optimizer(trainer):
+        before = [parameter.dtype for parameter in trainer.model.parameters()]
+        state.session.fix(_describe(trainer, state, trainer.model, training=True), "precision")
+        if state.checkpoint and before != [p.dtype for p in trainer.model.parameters()]:
+            seams.reload_checkpoint(trainer, state.checkpoint)  # It was rounded to fp16.
+    return optimizer
 
-    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
-        model = super().call_model_init(*args, **kwargs)
-        _prepare(self, self._fixkit, model, training=True)
-        return model
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        return _with_precision(self, super().create_optimizer(*args, **kwargs))
+def _new_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+    state: _State = trainer._fixkit
+    if not state.prepared:
+        _prepare(trainer, state, trainer.model, training=False)
+    run = _describe(trainer, state, trainer.model, training=state.training)
+    loader = get_loader(*args, **kwargs)
+    state.session.wrap_loader(run, facts.working_loader(loader))
+    return loader
 
-    def create_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        return _with_precision(self, super().create_optimizer_and_scheduler(*args, **kwargs))
 
-    def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        state = self._fixkit
-        if state.training:  # train() has just copied the tokenizer's ids into the config.
-            state.session.fix(_describe(self, state, self.model, training=True), "tokenizer")
-        return _guarded(self, super().get_train_dataloader(*args, **kwargs))
+def _new_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+    state: _State = trainer._fixkit
+    if state.training:  # train() has just copied the tokenizer's ids into the config.
+        state.session.fix(_describe(trainer, state, trainer.model, training=True), "tokenizer")
+    return _new_loader(trainer, get_loader, *args, **kwargs)
 
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return _guarded(self, super().get_eval_dataloader(*args, **kwargs))
 
-    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return _guarded(self, super().get_test_dataloader(*args, **kwargs))
+def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> Any:
+    state: _State = trainer._fixkit
+    if state.training:
+        return evaluate(*args, **kwargs)
+    try:
+        _prepare(trainer, state, trainer.model, training=False)
+        return evaluate(*args, **kwargs)
+    finally:
+        state.session.report.publish()
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return _evaluating(self, functools.partial(super().evaluate, *args, **kwargs))
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return _evaluating(self, functools.partial(super().predict, *args, **kwargs))
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), vars(self)
+class _Timetable(Overrides):
+    train = Around(_train)
+    call_model_init = Around(_new_model)
+    create_optimizer = Around(_new_optimizer)
+    create_optimizer_and_scheduler = Around(_new_optimizer)
+    get_train_dataloader = Around(_new_train_loader)
+    get_eval_dataloader = Around(_new_loader)
+    get_test_dataloader = Around(_new_loader)
+    evaluate = Around(_evaluate)
+    predict = Around(_evaluate)
 
 
 class _Reporter(TrainerCallback):
     """Prints the report after the first step, when every fix has met a batch."""
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, state: _State) -> None:
+        self._state = state
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._report.publish()
+        report = self._state.session.report
+        if not self._state.training:
+            seen = (
+                "Training did not start at trainer.train(), so the model was not prepared for it."
+            )
+            report.add(Finding("precision", "warning", seen, "Call that method.", "precision"))
+        report.publish()
 
 
 def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
     """Put the timetable in place, if it is not. If ``fix_now`` fails, the trainer is unchanged."""
-    state = trainer._fixkit if isinstance(trainer, _Timetable) else _State.of(trainer, session)
+    attached = isinstance(trainer, _Timetable)
+    state = trainer._fixkit if attached else _State(session)
     if fix_now:
-        _prepare(trainer, state, training=trainer.train_dataset is not None)
-    if isinstance(trainer, _Timetable):
-        return
-    trainer._fixkit = state
-    trainer.__class__ = _with_timetable(trainer.__class__)
-    trainer.add_callback(_Reporter(session.report))
-    leave_to_trainer(trainer.accelerator)
-    session.adopt(trainer)
-    session.adopt(trainer.model)
-
-
-def _prepare(
-    trainer: Any, state: _State, model: nn.Module | None = None, *, training: bool
-) -> None:
-    """Apply the fixes of the model, and the loss fix to any teacher that the trainer holds."""
-    run = _describe(trainer, state, trainer.model if model is None else model, training=training)
-    # Only a subclass's own optimizer can tell which parameters it leaves out.
-    waits = training and state.own_optimizer and not run.optimizers
-    state.session.fix(run, "init", "tokenizer", *[] if waits else ["precision"], "loss")
-    for name, other in vars(trainer).items():
-        if isinstance(other, nn.Module) and name not in ("model", "model_wrapped", "deepspeed"):
-            state.session.fix_companion(other, name, beside=run)
-    state.prepared = True
+        _prepare(trainer, state, trainer.model, training=trainer.train_dataset is not None)
+    if not attached:
+        trainer._fixkit = state
+        _Timetable.put_on(trainer)
+        trainer.add_callback(_Reporter(state))
+        leave_to_trainer(trainer.accelerator)
+        session.adopt(trainer)
+        session.adopt(trainer.model)
 
 
 def patch_class(trainer_class: Any) -> None:
@@ -137,58 +140,31 @@ def patch_class(trainer_class: Any) -> None:
         construct(trainer, *args, **kwargs)
         attach(trainer, Session.of(trainer) or Session(), fix_now=False)
 
-    def load(trainer: Any, model: nn.Module) -> None:
-        if not isinstance(trainer, _Timetable):
+    def load_if_meta(trainer: Any, model: nn.Module) -> None:
+        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             session = Session.of(model) or Session()
             known = facts.of_accelerator(trainer.accelerator, [])
-            session.fix(session.describe(model, training=False, **known), "init")
+            session.fix(session.describe(model, **known), "init")
 
     trainer_class.__init__ = construct_and_attach
-    seams.before_moving_model(trainer_class, load)
+    seams.before_moving_model(trainer_class, load_if_meta)
 
 
-def _with_precision(trainer: Any, optimizer: Any) -> Any:
-    state: _State = trainer._fixkit
-    if state.own_optimizer:
-        before = [parameter.dtype for parameter in trainer.model.parameters()]
-        state.session.fix(_describe(trainer, state, trainer.model, training=True), "precision")
-        if state.checkpoint and before != [p.dtype for p in trainer.model.parameters()]:
-            seams.reload_checkpoint(trainer, state.checkpoint)  # It was rounded to fp16.
-    return optimizer
-
-
-def _guarded(trainer: Any, loader: Any) -> Any:
-    state: _State = trainer._fixkit
-    if not state.prepared:
-        _prepare(trainer, state, training=False)
-    run = _describe(trainer, state, trainer.model, training=state.training)
-    state.session.wrap_loader(run, facts.working_loader(loader))
-    return loader
-
-
-def _evaluating(trainer: Any, evaluate: functools.partial[Any]) -> Any:
-    state: _State = trainer._fixkit
-    if state.training:
-        return evaluate()
-    try:
-        _prepare(trainer, state, training=False)
-        return evaluate()
-    finally:
-        state.session.report.publish()
+def _prepare(trainer: Any, state: _State, model: nn.Module, *, training: bool) -> None:
+    run = _describe(trainer, state, model, training=training)
+    # Only the user's own optimizer can tell which parameters it leaves out.
+    waits = training and not run.optimizers and _builds_own_optimizer(trainer)
+    state.session.fix(run, "init", "tokenizer", *[] if waits else ["precision"], "loss")
+    state.prepared = True
 
 
 def _describe(trainer: Any, state: _State, model: nn.Module, *, training: bool) -> Run:
     known = facts.of_trainer(trainer, model)
-    return state.session.describe(
-        model, training=training, resuming=bool(state.checkpoint), **known
-    )
+    resuming = bool(state.checkpoint)
+    return state.session.describe(model, training=training, resuming=resuming, **known)
 
 
-@functools.cache
-def _with_timetable(cls: type) -> type:
-    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls.__name__, (_Timetable, cls), names)
-
-
-def _blank(cls: type) -> Any:
-    return object.__new__(_with_timetable(cls))
+def _builds_own_optimizer(trainer: Any) -> bool:
+    names = ("create_optimizer", "create_optimizer_and_scheduler")
+    homes = (getattr(own_method(trainer, name), "__module__", None) for name in names)
+    return any(home != "transformers.trainer" for home in homes)

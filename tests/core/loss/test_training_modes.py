@@ -47,6 +47,14 @@ def test_autocast_with_a_scaler_is_as_close_to_fp32_as_stock(dtype):
     assert statuses(report) == {"fixed"}
 
 
+def test_an_fp16_head_under_bf16_autocast():
+    outcomes = []
+    for model in pair(dtype=torch.float16)[:2]:
+        with torch.autocast("cpu", torch.bfloat16):
+            outcomes.append(own_loss(model(IDS), LABELS))
+    assert_close(*outcomes)
+
+
 def test_a_scaler_still_sees_fp16_overflow():
     for model in pair(dtype=torch.float32)[:2]:
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)

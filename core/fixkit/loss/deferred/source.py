@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fixkit.loss.deferred.witness import Witness
 from fixkit.loss.functions import uncompiled
 from fixkit.loss.head import Linear
+from fixkit.loss.job import without_autocast
 
 _exposed: weakref.WeakSet[Source] = weakref.WeakSet()
 """The sources that are still in use and still read the model's own weights."""
@@ -70,7 +71,8 @@ class Source(Linear):
         """Return one entry of every row of the weight, and the bias."""
         _, weight, bias = self._values
         parts = [weight[:, 0]] if bias is None else [weight[:, 0], bias]
-        return torch.cat(parts).nan_to_num()
+        with without_autocast(self.device):
+            return torch.cat(parts).nan_to_num()
 
 
 def protect_readers_of(parameters: Iterable[Tensor]) -> None:
