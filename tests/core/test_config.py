@@ -94,6 +94,7 @@ def test_relative_paths_start_at_the_file(tmp_path):
         ("a.yaml", "loss: false\nLoss: true", "'loss' is given twice"),
         ("a.json", '{"loss": false, "loss": true}', "'loss' is given twice"),
         ("a.yaml", "loss: [\n", "not valid YAML.*line 2"),
+        ("a.yaml", "loss:\n\thead: a\n  chunk_tokens: 5", "both tabs and spaces"),
         ("a.yaml", "loss = false", "suffix .toml"),
         ("a.yaml", "loss: !!python/object/apply:print [1]", "not valid YAML"),
         ("a.yaml", "[" * 5000, "nested too deeply"),

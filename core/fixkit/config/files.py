@@ -38,7 +38,9 @@ def read_data(path: Path) -> Any:
         return _parse_yaml(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         language = {".toml": "TOML", ".json": "JSON"}.get(suffix, "YAML")
-        raise ConfigError(f"{path} is not valid {language}: {_explain(error)}") from error
+        mixed = language == "YAML" and "\n\t" in text and "\n " in text
+        hint = " It indents with both tabs and spaces; use one kind." if mixed else ""
+        raise ConfigError(f"{path} is not valid {language}: {_explain(error)}{hint}") from error
 
 
 def read_text(path: Path) -> str:
