@@ -112,7 +112,7 @@ def quick(session: nox.Session) -> None:
     pytest(session, "-m", "not slow")
 
 
-@nox.session(python=sys.executable, default=False)
+@nox.session(python=NEW, default=False)
 def example(session: nox.Session) -> None:
     """An example under fixkit run: the one named, or finetune.py."""
     install(session, "hf", "-e", ".[hf]")
