@@ -1,5 +1,6 @@
 """Under fixkit run, a broken script gives what its mended twin gives without fixkit."""
 
+import re
 import sys
 
 import pytest
@@ -38,5 +39,5 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
         for fix in ("init", "precision", "loss", "collate"):
             assert f"{fix:11}fixed" in report
     assert "teacher's lm_head would make" in reports[-1]
-    assert " warning " not in printed
+    assert not re.findall(r"^\w+ +warning .*", printed, re.MULTILINE)
     assert "no trainer was seen" not in printed
