@@ -12,6 +12,11 @@ from tests.hf import tiny
 
 BROKEN = "--broken" in sys.argv
 
+# A shim: resuming on CPU ranks, transformers 4 asks torch.load for "cpu:0", which it does not know.
+torch.serialization.register_package(
+    5, lambda storage: None, lambda storage, place: storage if place.startswith("cpu") else None
+)
+
 
 def model():
     """An fp32 model; or, when broken, the same weights in fp16 and lost on the meta device."""
