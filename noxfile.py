@@ -85,7 +85,7 @@ def hf4(session: nox.Session) -> None:
 @nox.session(python=OLD)
 def oldest(session: nox.Session) -> None:
     """The core, with no framework, at the lower bound of each dependency."""
-    install(session, "oldest", "-e", ".", *TESTING)
+    install(session, "oldest", "-e", ".", *TESTING, "setuptools")  # For torch.compile.
     pytest(session, "tests/core", *NEWEST_ONLY)
 
 
