@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fixkit.collate.collator import Collator as Collator
     from fixkit.config.schema import Config as Config
+    from fixkit.config.sources import find_config_file as find_config_file
     from fixkit.config.sources import load_config as load_config
     from fixkit.errors import ConfigError as ConfigError
     from fixkit.errors import FixkitError as FixkitError
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from fixkit.run import Run as Run
     from fixkit.session import Session as Session
     from fixkit.session import apply as apply
+    from fixkit.steps import Microbatch as Microbatch
+    from fixkit.steps import Steps as Steps
+    from fixkit.steps import StepWatcher as StepWatcher
     from fixkit.tokenizer.normalize import normalize_tokenizer as normalize_tokenizer
 
 __version__ = "0.1.0"
@@ -33,10 +37,14 @@ _HOMES = {
     "ConfigError": "errors",
     "Finding": "findings",
     "FixkitError": "errors",
+    "Microbatch": "steps",
     "Report": "report",
     "Run": "run",
     "Session": "session",
+    "StepWatcher": "steps",
+    "Steps": "steps",
     "apply": "session",
+    "find_config_file": "config.sources",
     "hookimpl": "hookspecs",
     "linear_cross_entropy": "loss.functions",
     "linear_kl_div": "loss.functions",

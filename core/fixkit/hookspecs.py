@@ -15,6 +15,7 @@ import pluggy
 if TYPE_CHECKING:
     from fixkit.run import Run
     from fixkit.session import Session
+    from fixkit.steps import StepWatcher
 
 hookspec = pluggy.HookspecMarker("fixkit")
 hookimpl = pluggy.HookimplMarker("fixkit")
@@ -52,6 +53,19 @@ def fixkit_chunk_loss(run: Run) -> None:
 @hookspec(firstresult=True)
 def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn | None:
     """Return a picklable replacement for a loader's ``collate_fn``. Called for each loader."""
+
+
+@hookspec
+def fixkit_watch_steps(run: Run) -> StepWatcher | None:
+    """Return a watcher of the training steps. Called even for a fix that is off.
+
+    Called as training starts: the model is wrapped, the optimizers exist, a checkpoint is read.
+    """
+
+
+@hookspec
+def fixkit_check_health(run: Run) -> StepWatcher | None:
+    """Return a watcher that checks the first steps. It is called after those of the fixes."""
 
 
 @hookspec(firstresult=True)

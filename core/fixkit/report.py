@@ -15,7 +15,7 @@ from fixkit.relay import Relay
 from fixkit.render import print_findings
 
 FORMAT_VERSION = 1
-_ORDER = ("init", "tokenizer", "precision", "loss", "collate")
+_ORDER = ("init", "tokenizer", "precision", "loss", "collate", "health")
 
 
 class Report:

@@ -36,6 +36,8 @@ class Run:
         optimizer_class: The class of the optimizer that the trainer will build, if it is known.
         sharding: How the model is, or will be, spread over ranks.
         wrapped: Whether that has happened already, so that parameters must stay as they are.
+        materializes: Whether the framework has yet to give meta tensors memory, as FSDP does. If
+            so, the adapter calls the init fix again once it has, before any checkpoint is read.
         rank: This process's global rank.
         resuming: Whether a checkpoint will replace the weights.
     """
@@ -53,5 +55,6 @@ class Run:
     optimizer_class: type | None = None
     sharding: Sharding = "none"
     wrapped: bool = False
+    materializes: bool = False
     rank: int = 0
     resuming: bool = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import weakref
 from collections.abc import Hashable, Iterator
@@ -18,6 +17,7 @@ from fixkit.launch.seen import mark_seen
 from fixkit.manager import load_plugins
 from fixkit.report import Report
 from fixkit.run import Run
+from fixkit.steps import Steps, stopping
 
 _MODEL_HOOKS = {
     "init": "fixkit_load_weights",
@@ -76,11 +76,11 @@ class Session:
         precision fix if an optimizer holds it.
         """
         mark_seen()
-        with self._stopping("config"):
+        with stopping(self.report, "config"):
             self.plugins.hook.fixkit_validate(run=run)
         for fix in fixes or _MODEL_HOOKS:
             if self._enabled(run, fix):
-                with self._stopping(fix):
+                with stopping(self.report, fix):
                     getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
         self.adopt(run.model)
         for name, model in run.companions if "loss" in (fixes or _MODEL_HOOKS) else ():
@@ -103,11 +103,20 @@ class Session:
         elif loader.batch_sampler is None:
             run.report.add(Finding("collate", "not_needed", "The data set makes its own batches."))
         else:
-            with self._stopping("collate"):
+            with stopping(self.report, "collate"):
                 wrapped = self.plugins.hook.fixkit_wrap_collator(
                     run=run, collate_fn=loader.collate_fn
                 )
             loader.collate_fn = loader.collate_fn if wrapped is None else wrapped
+
+    def watch_steps(self, run: Run) -> Steps:
+        """Call the hooks that follow training, as it starts. The result does not pickle."""
+        with stopping(self.report, "config"):
+            watchers = self.plugins.hook.fixkit_watch_steps(run=run)
+        if self._enabled(run, "health"):
+            with stopping(self.report, "health"):
+                watchers += self.plugins.hook.fixkit_check_health(run=run)
+        return Steps(watchers, self.report)
 
     def __getstate__(self) -> dict[str, Any]:
         # A trainer can be pickled for another process; a manager that holds modules cannot.
@@ -121,15 +130,6 @@ class Session:
         if not enabled:
             run.report.add(Finding(fix, "not_needed", "Turned off in the config.", setting=fix))
         return enabled
-
-    @contextlib.contextmanager
-    def _stopping(self, fix: str) -> Iterator[None]:
-        try:
-            yield
-        except FixkitError as error:
-            self.report.add(Finding(fix, "stopped", str(error), setting=fix))
-            self.report.publish()
-            raise
 
 
 def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None) -> Report:
@@ -173,7 +173,8 @@ def _adapt(target: object, session: Session) -> None:
         kind = type(target)
         raise FixkitError(
             f"fixkit.apply has no adapter for {kind.__module__}.{kind.__qualname__}. "
-            "Pass a torch.nn.Module or a transformers Trainer."
+            "Pass a torch.nn.Module, a transformers or Lightning Trainer, or a LudwigModel. "
+            "For Composer, add fixkit_composer.FixKit() to the algorithms."
         )
 
 

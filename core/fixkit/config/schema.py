@@ -8,6 +8,7 @@ from pydantic import ValidationError, ValidationInfo, field_validator
 from fixkit.collate.config import CollateConfig
 from fixkit.config.problems import config_error
 from fixkit.config.section import Section, Settings, beside_config
+from fixkit.health.config import HealthConfig
 from fixkit.init.config import InitConfig
 from fixkit.loss.config import LossConfig
 from fixkit.precision.config import PrecisionConfig
@@ -42,7 +43,7 @@ class Config(Settings):
     precision: PrecisionConfig = PrecisionConfig()
     loss: LossConfig = LossConfig()
     collate: CollateConfig = CollateConfig()
-    health: Section = Section()
+    health: HealthConfig = HealthConfig()
     report: ReportConfig = ReportConfig()
 
     def __init__(self, /, **sections: Any) -> None:

@@ -1,0 +1,1 @@
+"""The health check: in the first steps, establishes that training trains."""

@@ -1,0 +1,141 @@
+"""How an adapter tells the fixes about each backward pass and each update."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fixkit.errors import FixkitError
+from fixkit.findings import Finding
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fixkit.loss.origin import Origin
+    from fixkit.report import Report
+
+
+@dataclass(kw_only=True)
+class Microbatch:
+    """One forward pass, whose backward pass comes next. A window of them makes one update.
+
+    Attributes:
+        loss: What the user's step returned, before the trainer divides or scales it.
+        share: What the trainer will multiply it by, a gradient scaler aside.
+        last: Whether the update follows this backward pass.
+        divisor: A count of the window's targets that the trainer gave the model to divide by.
+    """
+
+    loss: Tensor
+    share: float = 1.0
+    last: bool = True
+    divisor: Tensor | float | None = None
+
+    @functools.cached_property
+    def origin(self) -> Origin | None:
+        """The cross-entropy that the loss is a multiple of, if any. Read it before backward."""
+        from fixkit.loss.origin import origin_of
+
+        return origin_of(self.loss)
+
+
+class StepWatcher:
+    """Base of what a fix returns to follow the training steps. Every rank gets the same calls.
+
+    Attributes:
+        fix: The name under which the report shows a ``FixkitError`` that it raises.
+    """
+
+    fix = ""
+
+    def begin_window(self, tokens: int | None) -> None:
+        """A window starts, or starts again with its gradients cleared. See ``Steps``."""
+
+    def before_backward(self, microbatch: Microbatch) -> None:
+        """The loss exists. A watcher may replace ``microbatch.loss``."""
+
+    def after_backward(self, microbatch: Microbatch) -> None:
+        """The gradients exist. They are not yet unscaled or clipped."""
+
+    def after_update(self) -> None:
+        """The optimizer has stepped, unless a scaler skipped it. Gradients may be cleared."""
+
+    def on_error(self, error: BaseException) -> None:
+        """Training ends with ``error``, on this rank at least. It must not raise."""
+
+    def close(self) -> None:
+        """Training has ended, or another watcher takes over. It may be called twice."""
+
+
+class Steps:
+    """What ``Session.watch_steps`` returns. An adapter calls its methods in the order given."""
+
+    def __init__(self, watchers: Sequence[StepWatcher], report: Report) -> None:
+        self._watchers = watchers
+        self._report = report
+        self._microbatch: Microbatch | None = None
+
+    def begin_window(self, tokens: int | None = None) -> None:
+        """Start a window. Needed only where one can be abandoned and run again.
+
+        Args:
+            tokens: Its rough size for one rank, the same number on every rank. With it, the ranks
+                need not talk until the window's last backward pass is over.
+        """
+        self._microbatch = None
+        self._tell(lambda watcher: watcher.begin_window(tokens))
+
+    def before_backward(
+        self,
+        loss: Tensor,
+        *,
+        share: float = 1.0,
+        last: bool = True,
+        divisor: Tensor | float | None = None,
+    ) -> Tensor:
+        """Return the loss to go on with. The arguments are the fields of a ``Microbatch``."""
+        microbatch = Microbatch(loss=loss, share=share, last=last, divisor=divisor)
+        self._microbatch = microbatch
+        self._tell(lambda watcher: watcher.before_backward(microbatch))
+        return microbatch.loss
+
+    def after_backward(self) -> None:
+        """Call after each backward pass, before the gradients are unscaled or clipped."""
+        microbatch, self._microbatch = self._microbatch, None
+        if microbatch is not None:
+            self._tell(lambda watcher: watcher.after_backward(microbatch))
+
+    def after_update(self) -> None:
+        """Call after each optimizer step, skipped or not. The first one prints the report."""
+        self._tell(lambda watcher: watcher.after_update())
+        self._report.publish()
+
+    def on_error(self, error: BaseException) -> None:
+        """Call when training fails, and then let the error go on."""
+        for watcher in self._watchers:
+            watcher.on_error(error)
+
+    def close(self) -> None:
+        """Call when training ends, in whatever way."""
+        for watcher in self._watchers:
+            watcher.close()
+        self._report.publish()
+
+    def _tell(self, call: Callable[[StepWatcher], None]) -> None:
+        for watcher in self._watchers:
+            with stopping(self._report, watcher.fix):
+                call(watcher)
+
+
+@contextlib.contextmanager
+def stopping(report: Report, fix: str) -> Iterator[None]:
+    """Record a ``FixkitError`` as the outcome of ``fix``, and print the report."""
+    try:
+        yield
+    except FixkitError as error:
+        report.add(Finding(fix, "stopped", str(error), setting=fix))
+        report.publish()
+        raise

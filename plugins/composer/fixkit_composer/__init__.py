@@ -1,0 +1,1 @@
+"""fixkit for Composer."""
