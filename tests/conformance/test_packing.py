@@ -1,0 +1,9 @@
+"""Packing, turned on by one config key."""
+
+
+class PackingChecks:
+    pass
+
+
+class OwnStepPackingChecks:
+    pass

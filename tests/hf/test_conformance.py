@@ -1,0 +1,6 @@
+from tests.conformance.suite import OpenSuite
+from tests.hf import driver
+
+
+class TestTrainer(OpenSuite):
+    train = staticmethod(driver.train)
