@@ -1,4 +1,4 @@
-"""Finds the fp16 buffers that follow upcast parameters into fp32, and their exact values."""
+"""Finds the 16-bit buffers that follow upcast parameters into fp32, and their exact values."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fixkit.precision.policy import is_quantised
+from fixkit.precision.policy import NARROW, is_quantised
 from fixkit.precision.rebuild import Rebuilder
 
 
@@ -16,7 +16,7 @@ class BufferPlan:
 
     Attributes:
         values: The module, the buffer's name and its fp32 value.
-        rebuilt: The names of buffers that get back digits that fp16 had lost.
+        rebuilt: The names of buffers that get back digits that rounding had lost.
         rounded: The names of computed buffers whose lost digits could not be found.
     """
 
@@ -29,14 +29,16 @@ class BufferPlan:
         cost = 0
         for module, name, value in self.values:
             buffer = module.get_buffer(name)
-            if buffer.dtype == torch.float16:
+            if buffer.dtype in NARROW:
                 cost += 2 * buffer.numel()
                 buffer.data = value
         return cost
 
 
-def plan_buffers(model: nn.Module, upcast: Sequence[nn.Parameter], *, exact: bool) -> BufferPlan:
-    """Plan the fp16 buffers of a model whose ``upcast`` parameters have just become fp32."""
+def plan_buffers(
+    model: nn.Module, upcast: Sequence[nn.Parameter], dtypes: Sequence[torch.dtype], *, exact: bool
+) -> BufferPlan:
+    """Plan the buffers of a model whose ``upcast`` parameters just went from ``dtypes`` to fp32."""
     changed = {id(parameter) for parameter in upcast}
     whole = not is_mixed(model)
     plan, rebuilder = BufferPlan(), Rebuilder(model)
@@ -44,7 +46,7 @@ def plan_buffers(model: nn.Module, upcast: Sequence[nn.Parameter], *, exact: boo
         half = {
             name: buffer
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if buffer.dtype == torch.float16
+            if buffer.dtype in dtypes
         }
         if not half or is_quantised(module):
             continue
@@ -67,7 +69,7 @@ def plan_buffers(model: nn.Module, upcast: Sequence[nn.Parameter], *, exact: boo
 
 def is_mixed(model: nn.Module) -> bool:
     """Whether any weight of the model is still 16-bit or quantised."""
-    return any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()) or any(
+    return any(p.dtype in NARROW for p in model.parameters()) or any(
         is_quantised(module) for module in model.modules()
     )
 

@@ -1,5 +1,7 @@
 """The ``precision`` config section."""
 
+from typing import Literal
+
 from fixkit.config.section import Section
 
 
@@ -8,3 +10,9 @@ class PrecisionConfig(Section):
 
     exact_buffers: bool = True
     """Whether an upcast also recomputes the buffers that ``half()`` rounded, as rotary ones are."""
+
+    bf16_updates: Literal["keep", "fp32", "stochastic"] = "keep"
+    """How trainable bf16 weights take updates that are smaller than their rounding step."""
+
+    optimizer_state: Literal["keep", "8bit"] = "keep"
+    """Whether Adam's two moments are stored in 8 bits."""

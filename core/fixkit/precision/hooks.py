@@ -12,6 +12,7 @@ from torch import nn, overrides
 from fixkit.module_hooks import TransientHook, remove_hooks
 from fixkit.precision.buffers import is_mixed
 from fixkit.precision.mixed import MixedDtypes, autocast_dtype, cast
+from fixkit.precision.policy import NARROW
 
 _Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +39,7 @@ class _PrecisionHook(TransientHook):
 
 
 class _WidenInputs(_PrecisionHook):
-    """Lets an fp32 module take the fp16 inputs that it took before."""
+    """Lets an fp32 module take the 16-bit inputs that it took before."""
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -47,7 +48,7 @@ class _WidenInputs(_PrecisionHook):
         weight = _first_parameter(module)
         if weight is None or weight.dtype != torch.float32 or autocast_dtype(weight.device):
             return None  # The user has called half() again, or autocast does the work.
-        widened: _Inputs = cast(inputs, (torch.float16,), torch.float32)
+        widened: _Inputs = cast(inputs, NARROW, torch.float32)
         return widened
 
 
@@ -59,11 +60,9 @@ class _MatchInput(_PrecisionHook):
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
         parameter = getattr(module, self.name)
-        if parameter.dtype not in (torch.float16, torch.float32) or autocast_dtype(
-            parameter.device
-        ):
+        if parameter.dtype not in (*NARROW, torch.float32) or autocast_dtype(parameter.device):
             return None
-        return cast(args, (torch.float16, torch.float32), parameter.dtype)
+        return cast(args, (*NARROW, torch.float32), parameter.dtype)
 
 
 class _EnterMixed(_PrecisionHook):

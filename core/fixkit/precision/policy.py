@@ -1,8 +1,8 @@
-"""Decides which fp16 parameters need fp32, and words the reasons for leaving them."""
+"""Decides which 16-bit parameters need fp32, and words the reasons for leaving them."""
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,16 +13,39 @@ from fixkit.findings import Finding
 LEFT = "left in fp16"
 """The topic of every warning that the upcast stepped aside."""
 
+NARROW = (torch.float16, torch.bfloat16)
+
+_SHORT = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _FSDP_CLASSES = ("FullyShardedDataParallel", "FSDPModule")
 _PACKED = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The parameters to upcast, and whatever else there is to say."""
+    """The parameters to upcast, and whatever else there is to say.
+
+    Attributes:
+        frozen: Parameters that are not trained, but must keep the dtype of those that are.
+    """
 
     parameters: list[nn.Parameter]
     findings: list[Finding]
+    frozen: list[nn.Parameter] = field(default_factory=list)
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        """The dtypes that the parameters have now."""
+        return tuple(dtype for dtype in NARROW if any(p.dtype == dtype for p in self.parameters))
+
+    @property
+    def kind(self) -> str:
+        """The same in words."""
+        return " or ".join(short(dtype) for dtype in self.dtypes)
+
+    @property
+    def setting(self) -> str:
+        """The config key that asks for this upcast."""
+        return "precision" if torch.float16 in self.dtypes else "precision.bf16_updates"
 
     def __str__(self) -> str:
         count = sum(parameter.numel() for parameter in self.parameters)
@@ -34,8 +57,13 @@ def choose(
     optimizers: Sequence[torch.optim.Optimizer],
     optimizer_class: type | None,
     scaler: bool | None,
+    *,
+    bf16: bool = False,
 ) -> Choice:
-    """Pick the parameters of ``model`` that a scaler or an optimizer's state needs in fp32."""
+    """Pick the parameters of ``model`` that a scaler or an optimizer's state needs in fp32.
+
+    With ``bf16``, pick also the bf16 parameters that are trained.
+    """
     half = [parameter for parameter in model.parameters() if _is_trainable_half(parameter)]
     needy = [each for each in optimizers if _needs_fp32(type(innermost(each)), scaler)]
     if optimizers:
@@ -43,6 +71,10 @@ def choose(
         chosen = [parameter for parameter in half if id(parameter) in held]
     else:
         chosen = half if _needs_fp32(optimizer_class, scaler) else []
+    if bf16:
+        held = _held(optimizers)
+        trained = (p for p in model.parameters() if not optimizers or id(p) in held)
+        chosen = chosen + [p for p in trained if _is_trainable_half(p, torch.bfloat16)]
 
     warnings = []
     own = {id(parameter) for parameter in model.parameters()}
@@ -56,6 +88,8 @@ def choose(
         chosen = [parameter for parameter in chosen if id(parameter) not in recast]
         seen = "Trainable biases of bitsandbytes layers stay fp16: those layers cast them back."
         done = "Freeze them, or compute in bf16."
+        if not any(id(parameter) in recast for parameter in half):
+            seen, done = seen.replace("fp16", "bf16"), "Small updates to them are lost."
         warnings.append(Finding("precision", "warning", seen, done, "precision", "biases"))
     if chosen or warnings:
         return Choice(chosen, warnings)
@@ -76,7 +110,7 @@ def obstacle(model: nn.Module, choice: Choice) -> Finding | None:
     for parameter in choice.parameters:
         if type(parameter.data) is not torch.Tensor:
             kind = type(parameter.data).__name__
-            return _left(choice, f"Some are of the class {kind}.", "Load the model in fp32.")
+            return left(choice, f"Some are of the class {kind}.", "Load the model in fp32.")
     return left_to_ddp(choice) if _inside_ddp(choice.parameters) else None
 
 
@@ -104,17 +138,17 @@ def not_needed(seen: str) -> Finding:
 def left_to_sharding(choice: Choice, sharding: str) -> Finding:
     owner = "FSDP" if sharding == "fsdp" else "DeepSpeed"
     advice = "If training fails, load the model in fp32 and use its mixed precision."
-    return _left(choice, f"{owner} manages the master weights.", advice)
+    return left(choice, f"{owner} manages the master weights.", advice)
 
 
 def left_to_ddp(choice: Choice) -> Finding:
     reason = "DDP already wraps them, and a new dtype would stop their synchronisation."
-    return _left(choice, reason, "Apply fixkit before wrapping the model.")
+    return left(choice, reason, "Apply fixkit before wrapping the model.")
 
 
 def left_in_eval_mode(choice: Choice) -> Finding:
     reason = "The model is in eval mode, so it may be a teacher."
-    return _left(choice, reason, "To train it, call model.train() before fixkit.apply.")
+    return left(choice, reason, "To train it, call model.train() before fixkit.apply.")
 
 
 def half_only_kernels(model: nn.Module, autocast: torch.dtype | None) -> list[Finding]:
@@ -126,19 +160,21 @@ def half_only_kernels(model: nn.Module, autocast: torch.dtype | None) -> list[Fi
     return [Finding("precision", "warning", seen, "Run it under autocast.", "precision", "kernel")]
 
 
-def _left(choice: Choice, reason: str, advice: str) -> Finding:
-    seen = f"{choice} stay fp16. {reason}"
-    return Finding("precision", "warning", seen, advice, "precision", LEFT)
+def left(choice: Choice, reason: str, advice: str) -> Finding:
+    seen = f"{choice} stay {choice.kind}. {reason}"
+    return Finding("precision", "warning", seen, advice, choice.setting, LEFT)
+
+
+def short(dtype: torch.dtype) -> str:
+    return _SHORT.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def _needs_fp32(optimizer_class: type | None, scaler: bool | None) -> bool:
     return scaler is not False or optimizer_class is not torch.optim.SGD
 
 
-def _is_trainable_half(parameter: torch.Tensor) -> bool:
-    return (
-        parameter.requires_grad and parameter.dtype == torch.float16 and not _is_packed(parameter)
-    )
+def _is_trainable_half(parameter: torch.Tensor, dtype: torch.dtype = torch.float16) -> bool:
+    return parameter.requires_grad and parameter.dtype == dtype and not _is_packed(parameter)
 
 
 def _is_packed(parameter: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Turns trainable fp16 parameters into fp32, in place."""
+"""Turns trainable 16-bit parameters into fp32, in place."""
 
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -48,26 +48,32 @@ def carry_out(
     optimizers: Sequence[torch.optim.Optimizer],
     *,
     exact_buffers: bool,
+    hooks: bool = True,
 ) -> list[Finding]:
     """Upcast the chosen parameters, unless a wrapper forbids it."""
     if (warning := policy.obstacle(model, choice)) is not None:
         return [warning, *choice.findings]
 
     # Distinct parameters on the same memory are tied too, so they change together.
-    places = {_place(parameter) for parameter in choice.parameters}
+    places = {_place(parameter) for parameter in (*choice.parameters, *choice.frozen)}
+    dtypes, kind, setting = choice.dtypes, choice.kind, choice.setting
     parameters = [parameter for parameter in model.parameters() if _place(parameter) in places]
     cost = _widen([*parameters, *_companions(parameters, optimizers)])
 
-    buffers = plan_buffers(model, parameters, exact=exact_buffers)
+    buffers = plan_buffers(model, parameters, dtypes, exact=exact_buffers)
     cost += buffers.apply()
-    keep_running(model)
+    if hooks:
+        keep_running(model)
 
     done = f"They are fp32 now, for {_size(cost)} more."
+    if choice.frozen:
+        count = sum(parameter.numel() for parameter in choice.frozen)
+        done += f" That includes {count:,} frozen ones, as FSDP needs one dtype in each unit."
     if buffers.rebuilt:
         done += f" Recomputed in fp32: {', '.join(buffers.rebuilt)}."
-    findings = [Finding("precision", "fixed", f"{choice} were fp16.", done, "precision")]
+    findings = [Finding("precision", "fixed", f"{choice} were {kind}.", done, setting)]
     if buffers.rounded:
-        seen = f"Rounded to fp16, and could not be recomputed: {', '.join(buffers.rounded)}."
+        seen = f"Rounded to {kind}, and could not be recomputed: {', '.join(buffers.rounded)}."
         advice = "They keep their rounded values. To avoid that, load the model in fp32."
         findings.append(Finding("precision", "warning", seen, advice, "precision.exact_buffers"))
     return findings + choice.findings
@@ -82,25 +88,29 @@ def _companions(
         for optimizer in optimizers:
             values += policy.innermost(optimizer).state.get(parameter, {}).values()
         for value in values:
-            if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
+            if isinstance(value, torch.Tensor) and value.dtype == parameter.dtype:
                 yield value
 
 
 def _widen(tensors: Sequence[torch.Tensor]) -> int:
-    """Make all of these fp16 tensors fp32, or none. Return the bytes added."""
+    """Make all of these 16-bit tensors fp32, or none. Return the bytes added."""
     groups: dict[Hashable, list[torch.Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(_place(tensor), []).append(tensor)
     cost = sum(2 * group[0].numel() for group in groups.values())
+    dtypes = [group[0].dtype for group in groups.values()]
     try:
         for group in groups.values():
             _recast(group, torch.float32)
     except RuntimeError as error:
-        for group in groups.values():
-            _recast(group, torch.float16)  # Exact: the values came from fp16.
+        for group, dtype in zip(groups.values(), dtypes, strict=True):
+            _recast(group, dtype)  # Exact: the values came from that dtype.
+        way_out = "load the model in bf16"
+        if torch.float16 not in dtypes:
+            way_out = "set precision.bf16_updates to stochastic"
         raise FixkitError(
             f"Making the trainable parameters fp32 takes {_size(cost)} more, and failed: "
-            f"{str(error).splitlines()[0]} Train fewer parameters, or load the model in bf16."
+            f"{str(error).splitlines()[0]} Train fewer parameters, or {way_out}."
         ) from error
     return cost
 

@@ -30,7 +30,8 @@ def call(model, report=None, **facts):
         ({"training": True, "optimizer_class": SGD}, "fixed"),
         ({"training": True, "sharding": "ddp"}, "fixed"),
         ({"sharding": "ddp", "wrapped": True}, "warning"),
-        ({"training": True, "sharding": "fsdp"}, "warning"),
+        ({"training": True, "sharding": "fsdp"}, "fixed"),
+        ({"training": True, "sharding": "fsdp", "wrapped": True}, "warning"),
         ({"training": True, "sharding": "deepspeed"}, "warning"),
     ],
 )
