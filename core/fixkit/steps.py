@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
@@ -23,14 +23,17 @@ class Microbatch:
     """One forward pass, whose backward pass comes next. A window of them makes one update.
 
     Attributes:
-        loss: What the user's step returned, before the trainer divides or scales it.
-        share: What the trainer will multiply it by, a gradient scaler aside.
+        loss: What the user's step returned, before the trainer divides or scales it. None if
+            there will be no backward pass.
+        share: What the trainer will multiply it by, a gradient scaler aside. None, on every rank,
+            where the script runs its backward passes in ways that the adapter cannot follow.
         last: Whether the update follows this backward pass.
-        divisor: A count of the window's targets that the trainer gave the model to divide by.
+        divisor: The trainer's count of the window's targets, if a model that is given it returns
+            its summed loss divided by this.
     """
 
-    loss: Tensor
-    share: float = 1.0
+    loss: Any
+    share: float | None = 1.0
     last: bool = True
     divisor: Tensor | float | None = None
 
@@ -90,12 +93,12 @@ class Steps:
 
     def before_backward(
         self,
-        loss: Tensor,
+        loss: Any,
         *,
-        share: float = 1.0,
+        share: float | None = 1.0,
         last: bool = True,
         divisor: Tensor | float | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """Return the loss to go on with. The arguments are the fields of a ``Microbatch``."""
         microbatch = Microbatch(loss=loss, share=share, last=last, divisor=divisor)
         self._microbatch = microbatch

@@ -54,7 +54,9 @@ class HealthyChecks:
         saved = [file.read_bytes() for file in files_of(first.checkpoint)]
         assert saved
         if not self.leaves_its_name:
-            assert not any(b"fixkit" in file.replace(bytes(tmp_path), b"").lower() for file in saved)
+            assert not any(
+                b"fixkit" in file.replace(bytes(tmp_path), b"").lower() for file in saved
+            )
         other = samples.llama(seed=9)
         resumed = self.train(Job(resumer, other, steps=8, resume_from=first.checkpoint, **ADAM))
         assert_same_weights(resumed, plain_loop(Job(steps=8, **ADAM)))

@@ -1,5 +1,7 @@
 """Hand-written loops, with Accelerator patched as fixkit run patches it."""
 
+import contextlib
+
 import accelerate
 import pytest
 import torch
@@ -51,3 +53,32 @@ def test_a_loader_that_is_prepared_on_its_own_is_guarded(accelerator):
         next(iter(loader))
     accelerator.prepare(tiny.llama())
     assert next(iter(accelerator.prepare_data_loader(loader)))["input_ids"].shape == (4, 9)
+
+
+def accumulating_loop(accelerator, size, count, context=True):
+    accelerator.gradient_accumulation_steps = count if context else 1
+    model = tiny.llama()
+    loader = DataLoader(tiny.rows(20), size, collate_fn=transformers.default_data_collator)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for index, batch in enumerate(loader, 1):
+        with accelerator.accumulate(model) if context else contextlib.nullcontext():
+            accelerator.backward(model(**batch).loss)
+            if context or index % count == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    return model
+
+
+def test_accumulate_gives_the_update_of_one_batch(accelerator):
+    right = accumulating_loop(accelerate.Accelerator(cpu=True), 8, 1).state_dict()
+    stock = accumulating_loop(accelerate.Accelerator(cpu=True), 2, 4).state_dict()
+    assert not torch.allclose(stock["lm_head.weight"], right["lm_head.weight"], atol=1e-3)
+    assert_close(accumulating_loop(accelerator, 2, 4).state_dict(), right)
+
+
+def test_accumulation_by_hand_is_left_alone_with_a_warning(accelerator):
+    stock = accumulating_loop(accelerate.Accelerator(cpu=True), 2, 2, context=False)
+    fixed = accumulating_loop(accelerator, 2, 2, context=False)
+    assert_close(fixed.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert "the script runs them itself" in str(fixkit.Session.of(fixed).report)

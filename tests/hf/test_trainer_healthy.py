@@ -17,7 +17,7 @@ import fixkit
 from tests.hf import tiny
 from tests.processes import run
 
-FIXES = ("init", "tokenizer", "precision", "loss", "collate")
+FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
 
 
 def both(build, config=tiny.CHUNKED):

@@ -16,6 +16,9 @@ class LossConfig(Section):
     head: str | None = None
     """Dotted name of the output head. By default it is ``model.get_output_embeddings()``."""
 
+    weigh_by_tokens: bool = True
+    """Whether accumulated microbatches, and ranks, are weighted by their numbers of targets."""
+
     @field_validator("chunk_tokens", mode="before")
     @classmethod
     def _read_count(cls, value: Any) -> Any:

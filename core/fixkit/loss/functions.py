@@ -16,6 +16,7 @@ from fixkit.loss import checks
 from fixkit.loss.autograd import run_job
 from fixkit.loss.head import Head, Linear, wide
 from fixkit.loss.job import Job, rows_where
+from fixkit.loss.origin import mark_cross_entropy
 from fixkit.loss.sizes import chunk_rows
 from fixkit.loss.steps.cross_entropy import CrossEntropyStep, mean_factor
 from fixkit.loss.steps.divergence import Direction, DivergenceStep
@@ -92,10 +93,10 @@ def linear_cross_entropy(
     step = CrossEntropyStep(labels, transform, label_smoothing, z_loss, class_weights)
     chunk = _chunk(chunk_tokens, linear)
     job = Job(heads, fastest(step, heads), linear.tokens, chunk, rows_where(keep))
-    if reduction == "none":
-        return run_job(job, total=False)[0].reshape(hidden.shape[:-1])
     factor = mean_factor(labels, keep, class_weights, linear.dtype) if reduction == "mean" else None
-    return run_job(job, total=True, factor=factor)[0]
+    result = run_job(job, total=reduction != "none", factor=factor)[0]
+    mark_cross_entropy(result, labels, keep, class_weights, factor)
+    return result.reshape(hidden.shape[:-1]) if reduction == "none" else result
 
 
 def linear_log_probs(

@@ -1,23 +1,167 @@
-"""Reads from autograd's graph whether a loss is nothing but a multiple of one cross-entropy."""
+"""Reads from autograd's graph whether a loss is nothing but a multiple of one cross-entropy.
+
+It follows the gradient from the loss through linear operations with one differentiable input, by
+calling those nodes itself. That runs no hook and frees nothing.
+"""
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
+
+_MARK = "cross-entropy"
+_NLL = re.compile(r"NllLoss(2D)?Backward0")
+_SAME = re.compile(r"(ToCopy|Clone|Alias)Backward0")
+_LINEAR = re.compile(
+    r"(Add|Sub|Mul|Div|Neg|Sum|Mean|View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice"
+    r"|Index|MaskedSelect|MaskedFill|Where)Backward\d"
+)
+# Each output of these is the input in the same place.
+_RELAYS = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+_MOST_NODES = 32
+
+_Edge = tuple[Any, int]
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A loss that equals ``scale`` times the sum of a cross-entropy over its targets.
+    """A loss whose gradient is ``scale`` times that of a cross-entropy summed over its targets.
 
     Attributes:
         targets: How many there are, or with class weights, the sum of their weights.
+        scale: NaN if the targets do not all have the same.
     """
 
     targets: Tensor
     scale: Tensor
 
 
-def origin_of(loss: Tensor) -> Origin | None:
+def mark_cross_entropy(
+    result: Tensor,
+    labels: Tensor,
+    keep: Tensor,
+    class_weights: Tensor | None,
+    factor: Tensor | None,
+) -> None:
+    """Note that ``result`` is the rows of a chunked cross-entropy, or their sum times ``factor``."""
+    if result.grad_fn is not None:
+        result.grad_fn.metadata[_MARK] = _sizes(labels, keep, class_weights), factor
+
+
+def origin_of(loss: object) -> Origin | None:
+    """Return None for any other loss, and where the graph does not show, as after compiling."""
+    if type(loss) is not Tensor or loss.grad_fn is None or loss.numel() != 1:
+        return None
+    with torch.no_grad():
+        upstream = torch.ones(loss.shape, dtype=torch.float32, device=loss.device)
+        return _origin((loss.grad_fn, loss.output_nr), upstream)
+
+
+def _origin(edge: _Edge, upstream: Tensor) -> Origin | None:
+    node, upstream = _follow(edge, upstream)
+    if _MARK in node.metadata:
+        return _of_rows(upstream, *node.metadata[_MARK])
+    if _is_offloaded(node):
+        return None
+    if _NLL.fullmatch(node.name()):
+        return _of_nll(node, upstream)
+    if node.name() == "AddBackward0" and node._saved_alpha == 1:
+        return _of_smoothed(node, upstream)
     return None
+
+
+def _follow(edge: _Edge, upstream: Tensor, end: Any = None) -> tuple[Any, Tensor]:
+    """Return the first node that is not linear in one input, or leads to ``end``."""
+    node, output = edge
+    for _ in range(_MOST_NODES):
+        name, edges = node.name(), node.next_functions
+        live = [i for i, (following, _) in enumerate(edges) if following is not None]
+        if name in _RELAYS and (output == 0 or len(edges) == len(node._input_metadata)):
+            way = output
+        elif len(live) != 1 or edges[live[0]][0] is end:
+            break
+        elif _SAME.fullmatch(name):
+            way = live[0]
+        elif _LINEAR.fullmatch(name) and not _is_offloaded(node):
+            way = live[0]
+            if way and name.startswith("Div"):
+                break
+            gradients = node(upstream)
+            upstream = (gradients if isinstance(gradients, Tensor) else gradients[way]).float()
+            upstream = upstream.sum_to_size(_shape(*edges[way]))  # Undoes broadcasting.
+        else:
+            break
+        if edges[way][0] is None:
+            break
+        node, output = edges[way]
+    return node, upstream
+
+
+def _shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
+def _of_nll(node: Any, upstream: Tensor) -> Origin:
+    labels, class_weights = node._saved_target, node._saved_weight
+    # torch gives a negative ignore_index back as an unsigned number.
+    keep = labels != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
+    sizes = _sizes(labels, keep, class_weights)
+    is_mean = node._saved_reduction == 1
+    return _of_rows(upstream, sizes, 1 / sizes.sum(dtype=torch.float32) if is_mean else None)
+
+
+def _sizes(labels: Tensor, keep: Tensor, class_weights: Tensor | None) -> Tensor:
+    """Return what each row adds to the count of targets."""
+    return keep if class_weights is None else class_weights[labels.long() * keep] * keep
+
+
+def _of_rows(upstream: Tensor, sizes: Tensor, factor: Tensor | None) -> Origin:
+    sizes, upstream = sizes.reshape(-1), upstream.to(sizes.device).reshape(-1)
+    if factor is not None:
+        upstream = upstream * factor
+    if upstream.numel() == 1 or not sizes.numel():
+        return Origin(sizes.sum(dtype=torch.float32), upstream.sum())
+    counts = (sizes != 0) & (upstream != 0)
+    top = torch.where(counts, upstream, -torch.inf).max()
+    is_even = ((upstream == top) | ~counts).all()
+    return Origin((sizes * counts).sum(dtype=torch.float32), torch.where(is_even, top, torch.nan))
+
+
+def _of_smoothed(total: Any, upstream: Tensor) -> Origin | None:
+    """With label smoothing, torch adds a mean of the rows of the same log-probabilities."""
+    if any(node is None for node, _ in total.next_functions):
+        return None
+    nll, of_nll = _follow(total.next_functions[0], upstream)
+    if not _NLL.fullmatch(nll.name()) or _is_offloaded(nll) or nll._saved_weight is not None:
+        return None
+    log_probs, output = nll.next_functions[0]
+    classes = (*_shape(log_probs, output), 1)[1]
+    if log_probs.name() == "ViewBackward0":
+        log_probs = log_probs.next_functions[0][0]
+    row_sums, of_rows = _follow(total.next_functions[1], upstream, end=log_probs)
+    if row_sums.name() != "SumBackward1" or row_sums.next_functions[0][0] is not log_probs:
+        return None
+    first = _of_nll(nll, of_nll)
+    second = _of_rows(-of_rows, of_rows != 0, None)
+    scale = first.scale + classes * second.scale
+    return Origin(first.targets, torch.where(first.targets == second.targets, scale, torch.nan))
+
+
+def _is_offloaded(node: Any) -> bool:
+    """Whether a hook holds the node's tensors. Some can be unpacked only once."""
+    held = (getattr(node, name) for name in _saved_names(type(node)))
+    return any(
+        getattr(one, "unpack_hook", None) is not None
+        for saved in held
+        for one in (saved if isinstance(saved, tuple) else [saved])
+    )
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

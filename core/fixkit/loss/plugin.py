@@ -1,7 +1,10 @@
 """Hooks of the loss fix."""
 
+from typing import Any
+
 from fixkit.hookspecs import hookimpl
 from fixkit.run import Run
+from fixkit.steps import StepWatcher
 
 
 @hookimpl
@@ -26,4 +29,27 @@ def fixkit_chunk_loss(run: Run) -> None:
         head=settings.head,
         chunk_tokens=settings.chunk_tokens,
         companion=run.name,
+    )
+
+
+@hookimpl
+def fixkit_watch_steps(run: Run) -> StepWatcher | None:
+    import torch.distributed as dist
+
+    from fixkit.loss.accumulation import TokenWeighting
+
+    if not (run.config.loss.enabled and run.config.loss.weigh_by_tokens):
+        return None
+    model, optimizers = run.model, run.optimizers
+
+    def parameters() -> list[Any]:
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        return [*model.parameters(), *(held for group in groups for held in group["params"])]
+
+    is_spread = run.sharding != "none" and dist.is_available() and dist.is_initialized()
+    return TokenWeighting(
+        parameters,
+        run.report.add,
+        ranks=dist.get_world_size() if is_spread else 1,
+        obstacle="DeepSpeed keeps the gradients to itself" if run.sharding == "deepspeed" else None,
     )

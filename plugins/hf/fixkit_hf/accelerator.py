@@ -6,9 +6,10 @@ Models, optimizers and loaders can arrive in any order, in one call or in severa
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from fixkit import Finding, Run, Session
 from fixkit_hf import facts
+from fixkit_hf.loop_steps import LoopSteps
 
 _METHODS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
 
@@ -33,7 +35,9 @@ class _Loop:
 
     def __init__(self) -> None:
         self.busy = False
+        self.steps = LoopSteps()
         self._session: Session | None = None
+        self._trained: weakref.ref[nn.Module] | None = None
         self._given: list[weakref.ref[Any]] = []
 
     def prepare(self, accelerator: Any, objects: Sequence[Any], call: Callable[[], Any]) -> Any:
@@ -50,6 +54,18 @@ class _Loop:
             for loader in self._all(DataLoader):
                 self._session.wrap_loader(run, facts.working_loader(loader))
         return result
+
+    def watch(self, accelerator: Any) -> None:
+        """Start to watch the steps, at the first one: by then a checkpoint has been read."""
+        model = self._trained and self._trained()
+        if self._session is None or model is None or self.steps.started:
+            return
+        optimizers = [optimizer for optimizer in self._all(Optimizer) if _holds(optimizer, model)]
+        known = facts.of_accelerator(accelerator, optimizers)
+        wrapped = known["sharding"] != "none"
+        if optimizers:
+            run = self._session.describe(model, training=True, wrapped=wrapped, **known)
+            self.steps.start(self._session, run)
 
     def _fix_models(
         self, accelerator: Any, objects: Sequence[Any], earlier: Sequence[nn.Module]
@@ -83,8 +99,13 @@ class _Loop:
         session.fix(
             run, *(f for f in ("init", "tokenizer", "precision", "loss") if f not in waiting)
         )
-        for optimizer in new:
-            optimizer.register_step_post_hook(lambda *_: session.report.publish())
+        if new and trained:
+            self.steps.stop()
+            self._trained = weakref.ref(main)
+        for optimizer in new:  # For a loop that never calls accelerator.backward.
+            optimizer.register_step_post_hook(
+                lambda *_: self.steps.started or session.report.publish()
+            )
         return run
 
     def _remember(self, objects: Sequence[Any], kinds: tuple[type, ...]) -> None:
@@ -131,6 +152,23 @@ def patch_class(accelerator_class: Any) -> None:
     """Under ``fixkit run``, apply the fixes to what any accelerator prepares."""
     for name in _METHODS:
         setattr(accelerator_class, name, _with_fixes(getattr(accelerator_class, name)))
+    accumulate, backward = accelerator_class.accumulate, accelerator_class.backward
+
+    @functools.wraps(accumulate)
+    @contextlib.contextmanager
+    def watched_accumulate(accelerator: Any, *models: Any) -> Iterator[None]:
+        loop = _loops.setdefault(accelerator, _Loop())
+        loop.watch(accelerator)
+        with accumulate(accelerator, *models), loop.steps.microbatch():
+            yield
+
+    @functools.wraps(backward)
+    def watched_backward(accelerator: Any, loss: Any, **kwargs: Any) -> None:
+        loop = _loops.setdefault(accelerator, _Loop())
+        loop.watch(accelerator)
+        loop.steps.backward(accelerator, loss, lambda new: backward(accelerator, new, **kwargs))
+
+    accelerator_class.accumulate, accelerator_class.backward = watched_accumulate, watched_backward
 
 
 def _with_fixes(method: Callable[..., Any]) -> Callable[..., Any]:

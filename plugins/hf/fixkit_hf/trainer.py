@@ -14,9 +14,10 @@ from typing import Any
 from torch import nn
 from transformers.trainer_callback import TrainerCallback
 
-from fixkit import Finding, Run, Session
+from fixkit import Finding, Run, Session, Steps
 from fixkit_hf import facts, seams
 from fixkit_hf.accelerator import leave_to_trainer
+from fixkit_hf.backward import watched_step
 from fixkit_hf.overrides import Around, Overrides, own_method
 
 Method = Callable[..., Any]
@@ -28,6 +29,12 @@ class _State:
     prepared: bool = False
     training: bool = False
     checkpoint: str | bool | None = None
+    steps: Steps | None = None
+
+    def stop_watching(self) -> None:
+        steps, self.steps = self.steps, None
+        if steps is not None:
+            steps.close()
 
 
 def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,9 +45,26 @@ def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
         if trainer.model_init is None:
             _prepare(trainer, state, trainer.model, training=True)
         return train(*args, **kwargs)
+    except Exception as error:
+        if state.steps is not None:
+            state.steps.on_error(error)
+        raise
     finally:
         state.training, state.checkpoint = False, None
+        state.stop_watching()
         state.session.report.publish()
+
+
+def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> Any:
+    state: _State = trainer._fixkit
+    call = functools.partial(step, *args, **kwargs)
+    if not state.training:
+        return call()
+    if state.steps is None:
+        run = _describe(trainer, state, trainer.model, training=True)
+        state.steps = state.session.watch_steps(run)
+    num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
+    return watched_step(trainer, state.steps, num_items, call)
 
 
 def _new_model(trainer: Any, model_init: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +114,7 @@ def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> A
 
 class _Timetable(Overrides):
     train = Around(_train)
+    training_step = Around(_training_step)
     call_model_init = Around(_new_model)
     create_optimizer = Around(_new_optimizer)
     create_optimizer_and_scheduler = Around(_new_optimizer)
@@ -100,15 +125,18 @@ class _Timetable(Overrides):
     predict = Around(_evaluate)
 
 
-class _Reporter(TrainerCallback):
-    """Prints the report after the first step, when every fix has met a batch."""
-
+class _Events(TrainerCallback):
     def __init__(self, state: _State) -> None:
         self._state = state
 
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._state.stop_watching()  # The search for a batch size starts over within train().
+
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         report = self._state.session.report
-        if not self._state.training:
+        if self._state.steps is not None:
+            self._state.steps.after_update()
+        elif not self._state.training:
             seen = (
                 "Training did not start at trainer.train(), so the model was not prepared for it."
             )
@@ -125,7 +153,7 @@ def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
     if not attached:
         trainer._fixkit = state
         _Timetable.put_on(trainer)
-        trainer.add_callback(_Reporter(state))
+        trainer.add_callback(_Events(state))
         leave_to_trainer(trainer.accelerator)
         session.adopt(trainer)
         session.adopt(trainer.model)

@@ -19,6 +19,7 @@ from fixkit.loss.deferred.chunked import Matrix
 from fixkit.loss.deferred.reductions import REDUCTIONS
 from fixkit.loss.head import Ids, wide
 from fixkit.loss.job import rows_where
+from fixkit.loss.origin import mark_cross_entropy
 from fixkit.loss.steps.cross_entropy import CrossEntropyStep, mean_factor
 
 _MODES = ("mean", "sum", "none")
@@ -113,6 +114,7 @@ def _of_labels(
     (result,) = matrix.run(
         of_rows, tuned=tuned, kept=rows_where(keep), total=reduction != "none", factor=factor
     )
+    mark_cross_entropy(result, labels, keep, weights, factor)
     if reduction == "none":
         return result.view(target.shape).to(dtype, copy=True)
     if factor is not None:  # With no target, torch gives a loss of NaN and gradients of zero.

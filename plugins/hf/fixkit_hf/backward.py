@@ -1,0 +1,70 @@
+"""Shows the fixes the backward pass inside a trainer's ``training_step``.
+
+Whether the trainer divides the loss by the number of microbatches depends on its version, on the
+model's signature and on subclasses. So it is read from the loss that reaches the accelerator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fixkit import Steps
+
+
+def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], Any]) -> Any:
+    """Return ``step()``, which was given ``num_items`` as the window's count of targets."""
+    accelerator = trainer.accelerator
+    backward, own = accelerator.backward, vars(accelerator).get("backward")
+    passes = 0
+
+    def watched_backward(loss: Any, **kwargs: Any) -> None:
+        nonlocal passes
+        passes += 1
+        count = _microbatches_divided_by(trainer, loss)
+        undivided = loss if count == 1 else loss * count
+        weighted = steps.before_backward(
+            undivided,
+            share=1 / (count * accelerator.gradient_accumulation_steps) if passes == 1 else None,
+            last=accelerator.sync_gradients,
+            divisor=_divisor(trainer, num_items),
+        )
+        backward(loss if weighted is undivided else weighted / count, **kwargs)
+        if weighted is not undivided:  # The trainer logs this tensor: no target is 0, not NaN.
+            loss.data = weighted.detach() / count
+        steps.after_backward()
+
+    accelerator.backward = watched_backward
+    try:
+        result = step()
+    finally:
+        del accelerator.backward
+        if own is not None:
+            accelerator.backward = own
+    if not passes:  # A subclass ran the backward pass in another way, or left it out.
+        share = 1 / trainer.args.gradient_accumulation_steps
+        steps.before_backward(result, share=share, last=accelerator.sync_gradients)
+        steps.after_backward()
+    return result
+
+
+def _microbatches_divided_by(trainer: Any, loss: Any) -> int:
+    node: Any = getattr(loss, "grad_fn", None)
+    if node is None or node.name() != "DivBackward0":
+        return 1
+    # Unlike a count of targets, the trainer's divisor is a Python number.
+    if getattr(node._raw_saved_other, "unpack_hook", None) or node.next_functions[1][0]:
+        return 1
+    counts = (
+        getattr(trainer, "current_gradient_accumulation_steps", 1),
+        trainer.args.gradient_accumulation_steps,
+    )
+    other = node._saved_other
+    return other if isinstance(other, int) and other in counts else 1
+
+
+def _divisor(trainer: Any, num_items: Any) -> Any:
+    if num_items is None or not trainer.args.average_tokens_across_devices:
+        return num_items
+    tensor_parallel = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1
+    return num_items / (trainer.accelerator.num_processes // tensor_parallel)
