@@ -1,0 +1,87 @@
+"""Describes Composer's ``State`` in the terms of ``fixkit.Run``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from composer import State
+from composer.core import Precision
+from composer.models import HuggingFaceModel
+from composer.optim import DecoupledSGDW
+from composer.utils import dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from fixkit import Session
+
+_AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
+
+
+def of_state(state: State) -> dict[str, Any]:
+    """Return the fields of a ``Run`` that the state settles."""
+    spread = "ddp" if dist.get_world_size() > 1 else "none"
+    sharded = state.fsdp_config is not None
+    return {
+        "scaler": state.precision == Precision.AMP_FP16,
+        "autocast": _AUTOCAST.get(state.precision),
+        "optimizers": list(state.optimizers),
+        "sharding": "fsdp" if sharded else spread,
+        "wrapped": state.fsdp_enabled,
+        "materializes": sharded and not state.fsdp_enabled,
+        "rank": dist.get_global_rank(),
+        "companions": [
+            (name, value)
+            for holder in (*state.algorithms, *state.callbacks)
+            if not type(holder).__module__.startswith("composer.")  # SWA holds an average.
+            for name, value in vars(holder).items()
+            if isinstance(value, nn.Module)
+        ],
+    }
+
+
+def will_train(state: State, arguments: Mapping[str, Any]) -> bool:
+    """Guess from the trainer's arguments. Even one that only evaluates gets an optimizer."""
+    return any(
+        arguments.get(name) is not None for name in ("train_dataloader", "max_duration")
+    ) or (any(type(o) is not DecoupledSGDW or o.defaults["lr"] != 0.1 for o in state.optimizers))
+
+
+def asks_for_fsdp(parallelism: Any) -> bool:
+    """Whether the trainer's ``parallelism_config`` argument turns FSDP on."""
+    if isinstance(parallelism, Mapping):
+        return parallelism.get("fsdp") is not None
+    return any(getattr(parallelism, name, None) is not None for name in ("fsdp", "fsdp2"))
+
+
+def session_of(model: nn.Module) -> Session | None:
+    """Return the session that the model, or a ``HuggingFaceModel`` in it, has already."""
+    return next(filter(None, map(Session.of, _stand_ins(model))), None)
+
+
+def tokenizer_of(model: nn.Module, loader: Any) -> Any:
+    """Return the tokenizer that the model holds, or else the loader's collator."""
+    if isinstance(loader, Mapping):  # The arguments of a DataSpec.
+        loader = loader.get("dataloader")
+    collator = getattr(getattr(loader, "dataloader", loader), "collate_fn", None)
+    held = (getattr(holder, "tokenizer", None) for holder in (*_stand_ins(model), collator))
+    return next((tokenizer for tokenizer in held if tokenizer is not None), None)
+
+
+def batch_reader(model: nn.Module) -> nn.Module:
+    """Return the module whose ``forward`` says which keys of a batch are read."""
+    if not isinstance(model, HuggingFaceModel):
+        return model
+    inner: nn.Module = model.model
+    return inner.module if isinstance(inner, FullyShardedDataParallel) else inner
+
+
+def _stand_ins(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the model, and each ``HuggingFaceModel`` in it that is no frozen teacher."""
+    yield model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    for module in model.modules():
+        if isinstance(module, HuggingFaceModel) and any(
+            p.requires_grad for p in module.parameters()
+        ):
+            yield module

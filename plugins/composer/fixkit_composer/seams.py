@@ -1,0 +1,76 @@
+"""Every private name of Composer that the plugin touches.
+
+An algorithm is given the state, never the trainer. The trainer is on the call stack, though.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from composer import DataSpec, State, Trainer
+
+TESTED = "Composer 0.32.1"
+LOOP, MICROBATCH = "_train_loop", "_train_microbatch"
+_MICROBATCH_ARGUMENTS = ["use_grad_scaling", "current_batch_size", "is_final_microbatch"]
+
+
+def running(state: State, method: str) -> dict[str, Any]:
+    """Return the variables of the trainer's method that is running, or none if it is not."""
+    code = inspect.unwrap(getattr(Trainer, method)).__code__
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is code and getattr(frame.f_locals["self"], "state", None) is state:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}
+
+
+def can_follow_steps(trainer: Any) -> bool:
+    """Whether the training loop has the shape that ``StepCalls`` relies on."""
+    names = (LOOP, MICROBATCH, "accumulate_train_batch_on_tokens")
+    if not all(hasattr(trainer, name) for name in names):
+        return False
+    parameters = inspect.signature(getattr(Trainer, MICROBATCH)).parameters
+    return list(parameters)[1:] == _MICROBATCH_ARGUMENTS
+
+
+def surround(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Send one object's calls of a method through ``around(method, ...)``.
+
+    This makes no cycle: Composer closes a trainer's callbacks when the last reference to it goes.
+    """
+    reference, earlier = weakref.ref(owner), vars(owner).get(name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        alive = reference()
+        return around(earlier or getattr(type(alive), name).__get__(alive), *args, **kwargs)
+
+    setattr(owner, name, call)
+
+
+def train_spec(trainer: Any) -> DataSpec | None:
+    """Return the spec that splits and counts the training batches."""
+    return getattr(trainer, "_train_data_spec", None)
+
+
+def predict_spec(state: State) -> DataSpec | None:
+    """Return the spec that the running ``predict`` has made."""
+    return running(state, "predict").get("data_spec")
+
+
+def counts_samples_by_default(spec: DataSpec) -> bool:
+    """Whether the user gave no ``get_num_samples_in_batch``."""
+    default = getattr(spec, "_default_get_num_samples_in_batch", None)
+    return bool(spec.get_num_samples_in_batch == default)
+
+
+def extend_token_count(spec: DataSpec, count: Callable[[Any], int | None]) -> None:
+    """Unless the user gave a ``get_num_tokens_in_batch``, ask ``count`` before Composer's own."""
+    default: Any = getattr(spec, "_default_get_num_tokens_in_batch", None)
+    if default is not None and getattr(spec, "_get_num_tokens_in_batch", None) == default:
+        spec._get_num_tokens_in_batch = lambda batch: count(batch) or default(batch)

@@ -1,0 +1,107 @@
+"""Tells ``fixkit.Steps`` about Composer's backward passes and updates.
+
+These calls go around the engine, not through the algorithm: the loss must be taken after every
+other algorithm and callback has changed it, and the gradients before any has read them.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from composer import Event, State
+from composer.utils import dist
+
+from fixkit import Steps
+from fixkit_composer import seams
+
+Method = Callable[..., Any]
+
+
+class StepCalls:
+    """Follows each ``fit`` of one trainer, from ``start`` on."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer: Any = weakref.proxy(trainer)
+        self._steps: Steps | None = None
+        self._tokens, self._share, self._last = 0, 1.0, True
+        seams.surround(trainer, seams.LOOP, self._loop)
+        seams.surround(trainer, seams.MICROBATCH, self._microbatch)
+        seams.surround(trainer.engine, "run_event", self._event)
+
+    def start(self, steps: Steps) -> None:
+        """Send the calls to ``steps`` until this ``fit`` ends."""
+        self._steps = steps
+
+    def _loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return loop(*args, **kwargs)
+        except BaseException as error:
+            if self._steps is not None:
+                self._steps.on_error(error)
+            raise
+        finally:
+            self._close()
+
+    def _microbatch(
+        self,
+        run: Method,
+        use_grad_scaling: bool,
+        current_batch_size: float,
+        is_final_microbatch: bool,
+    ) -> Any:
+        spec: Any = seams.train_spec(self._trainer)
+        batch = self._trainer.state.batch
+        if self._trainer.accumulate_train_batch_on_tokens:
+            size = spec.get_num_tokens_in_batch(batch, token_type="loss_generating")
+        else:
+            size = spec.get_num_samples_in_batch(batch)
+        self._share, self._last = size / current_batch_size, is_final_microbatch
+        return run(use_grad_scaling, current_batch_size, is_final_microbatch)
+
+    def _event(self, run_event: Method, event: Event | str) -> Any:
+        if (steps := self._steps) is None:
+            return run_event(event)
+        event, state = Event(event), self._trainer.state
+        if event is Event.AFTER_BACKWARD:
+            steps.after_backward()
+        elif event is Event.BATCH_END:
+            steps.after_update()
+        elif event is Event.FIT_END:
+            self._close()
+        traces = run_event(event)
+        if event is Event.BATCH_START:
+            self._tokens = self._agree_on_size(state)
+        elif event is Event.BEFORE_TRAIN_BATCH:  # Again after running out of memory.
+            steps.begin_window(self._tokens)
+        elif event is Event.BEFORE_BACKWARD:
+            state.loss = self._pass_on(steps, state.loss)
+        return traces
+
+    def _agree_on_size(self, state: State) -> int:
+        """Return the batch's mean size over the ranks. Later, one may be redoing it on its own."""
+        spec: Any = seams.train_spec(self._trainer)
+        size = spec.get_num_tokens_in_batch(state.batch) or spec.get_num_samples_in_batch(
+            state.batch
+        )
+        if dist.get_world_size() > 1:
+            total = state.device.tensor_to_device(torch.tensor(int(size)))
+            dist.all_reduce(total)
+            size = total.item() // dist.get_world_size()
+        return max(1, int(size))
+
+    def _pass_on(self, steps: Steps, loss: Any) -> Any:
+        """Composer trains on a dict's ``total``, or else on the sum of the members."""
+        if isinstance(loss, dict) and ("total" in loss or len(loss) == 1):
+            key = "total" if "total" in loss else next(iter(loss))
+            return {**loss, key: self._pass_on(steps, loss[key])}
+        if type(loss) in (tuple, list) and len(loss) == 1:
+            return type(loss)([self._pass_on(steps, loss[0])])
+        return steps.before_backward(loss, share=self._share, last=self._last)
+
+    def _close(self) -> None:
+        steps, self._steps = self._steps, None
+        if steps is not None:
+            steps.close()

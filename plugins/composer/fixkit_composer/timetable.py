@@ -1,0 +1,121 @@
+"""The timetable for a Composer ``Trainer``: at this event, call that hook."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from composer import DataSpec, Event, State
+
+from fixkit import Finding, Run, Session
+from fixkit_composer import facts, seams
+from fixkit_composer.batches import teach_to_split
+from fixkit_composer.steps import StepCalls
+
+
+class Timetable:
+    """One trainer's moments. It keeps neither the trainer nor its state alive."""
+
+    def __init__(self, session: Session, state: State) -> None:
+        arguments = seams.running(state, "__init__")
+        self._session = session
+        self._training = not arguments or facts.will_train(state, arguments)
+        self._resuming = bool(arguments.get("load_path") or arguments.get("autoresume"))
+        self._tokenizer = facts.tokenizer_of(state.model, arguments.get("train_dataloader"))
+        self._prepared = False
+        self._trainer: Callable[[], Any] = lambda: None
+        self._calls: StepCalls | None = None
+        self._find_trainer(arguments)
+
+    def prepare(self, state: State) -> None:
+        """Nothing wraps the model yet, and the optimizer has no state."""
+        self._session.fix(self._describe(state))
+        self._prepared = True
+
+    def before_load(self, state: State) -> None:
+        """FSDP has given the shards memory. A checkpoint comes next, and overrides them."""
+        self._session.fix(self._describe(state), "init")
+
+    def after_load(self, state: State) -> None:
+        """Only now is it known whether ``autoresume`` has found a checkpoint."""
+        self._resuming = state.load_path is not None
+        self._session.fix(self._describe(state), "init")
+
+    def fit_start(self, state: State) -> None:
+        """``fit`` can bring new loaders and another precision."""
+        self._training = True
+        if (tokenizer := facts.tokenizer_of(state.model, state.dataloader)) is not None:
+            self._tokenizer = tokenizer
+        self._find_trainer(seams.running(state, "fit"))
+        run = self._describe(state)
+        self._session.fix(run, *("init", "precision", "loss") if state.fsdp_enabled else ())
+        self._prepared = True
+        self._wrap(state, state.dataloader, seams.train_spec(self._trainer()))
+        for evaluator in state.evaluators:  # Their workers may start before they are used.
+            self._wrap(state, evaluator.dataloader.dataloader, evaluator.dataloader)
+        if self._calls is not None:
+            self._calls.start(self._session.watch_steps(run))
+        else:
+            self._step_aside("loss", "Microbatches are not weighted by their targets.")
+            self._step_aside("health", "The first steps are not checked.")
+            run.report.publish()
+
+    def eval_start(self, state: State) -> None:
+        """One evaluator starts, during training or outside it."""
+        specs = [
+            e.dataloader for e in state.evaluators if e.dataloader.dataloader is state.dataloader
+        ]
+        self._wrap(state, state.dataloader, *specs)
+
+    def predict_start(self, state: State) -> None:
+        """``predict`` has its loader."""
+        self._wrap(state, state.dataloader, seams.predict_spec(state))
+
+    def publish(self, state: State) -> None:
+        """Every fix has met a batch."""
+        self._session.report.publish()
+
+    def _find_trainer(self, variables: dict[str, Any]) -> None:
+        if self._trainer() is None and (trainer := variables.get("self")) is not None:
+            self._trainer = weakref.ref(trainer)
+            if seams.can_follow_steps(trainer):
+                self._calls = StepCalls(trainer)
+
+    def _wrap(self, state: State, loader: Any, *specs: DataSpec | None) -> None:
+        if not self._prepared:  # The algorithm was added to a trainer that was built already.
+            self.prepare(state)
+        run = self._describe(state)
+        run.model = facts.batch_reader(run.model)
+        self._session.wrap_loader(run, loader)
+        for spec in specs if run.config.collate.enabled else ():
+            if spec is None:
+                self._step_aside("collate", "Nested batches are split as Composer splits them.")
+            else:
+                teach_to_split(spec, run.report)
+
+    def _describe(self, state: State) -> Run:
+        return self._session.describe(
+            state.model,
+            tokenizer=self._tokenizer,
+            training=self._training,
+            resuming=self._resuming,
+            **facts.of_state(state),
+        )
+
+    def _step_aside(self, fix: str, consequence: str) -> None:
+        if getattr(self._session.config, fix).enabled:
+            seen = f"This trainer's loop is not that of {seams.TESTED}, which is tested."
+            self._session.report.add(Finding(fix, "warning", seen, consequence, fix))
+
+
+MOMENTS: dict[Event, Callable[[Timetable, State], None]] = {
+    Event.INIT: Timetable.prepare,
+    Event.BEFORE_LOAD: Timetable.before_load,
+    Event.AFTER_LOAD: Timetable.after_load,
+    Event.FIT_START: Timetable.fit_start,
+    Event.EVAL_START: Timetable.eval_start,
+    Event.PREDICT_START: Timetable.predict_start,
+    Event.EVAL_STANDALONE_END: Timetable.publish,
+    Event.PREDICT_END: Timetable.publish,
+}
