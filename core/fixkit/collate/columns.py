@@ -19,8 +19,8 @@ from fixkit.errors import FixkitError
 Columns = dict[Any, list[Any]]
 
 
-def top_columns(rows: Sequence[Any]) -> Columns:
-    """Return the columns of a batch. Rows that have no keys are given some."""
+def as_rows(rows: Sequence[Any]) -> list[Any]:
+    """Return the samples of a batch as a list."""
     if isinstance(rows, Mapping | str | bytes) or not hasattr(rows, "__len__"):
         raise FixkitError(
             f"A batch is a list of samples, not a {type(rows).__name__}. Pass [sample, ...]."
@@ -28,6 +28,11 @@ def top_columns(rows: Sequence[Any]) -> Columns:
     rows = list(rows)
     if not rows:
         raise FixkitError("The batch is empty. Check the data set, its filters and the sampler.")
+    return rows
+
+
+def top_columns(rows: list[Any]) -> Columns:
+    """Return the columns of a batch. Rows that have no keys are given some."""
     first = rows[0]
     if all(type(row) is dict and row.keys() == first.keys() for row in rows):
         return {key: [row[key] for row in rows] for key in first}

@@ -22,6 +22,9 @@ class Facts:
         causal: Whether the model is known to be a decoder that predicts the next token.
         encoder_decoder: Whether the labels belong to a decoder, and not to ``input_ids``.
         masked_lm: Whether the collator says that it draws masked-LM labels.
+        encoder_only: Whether the model, or failing that the tokenizer, is of BERT's kind.
+        bos_id: The BOS that the tokenizer puts before every text, if it does.
+        context: The most tokens that the model, or failing that the tokenizer, says it takes.
     """
 
     pad_id: int = 0
@@ -32,6 +35,9 @@ class Facts:
     causal: bool = False
     encoder_decoder: bool = False
     masked_lm: bool = False
+    encoder_only: bool = False
+    bos_id: int | None = None
+    context: int | None = None
 
     def accepts(self, key: str) -> bool:
         """Whether ``key`` may be added to a batch. ``**kwargs`` does not count."""
@@ -43,7 +49,7 @@ def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = Non
     collators = list(layers(collate_fn))
     held = [getattr(layer, name, None) for layer in collators for name in _TOKENIZER_NAMES]
     tokenizers = [text_tokenizer(found) for found in (*held, tokenizer) if found is not None]
-    model = None if model is None else _innermost(model)
+    model = None if model is None else innermost(model)
     config = getattr(model, "config", None)
     configs = [config, getattr(config, "text_config", None)]
     sources = [*collators, *tokenizers, *configs, getattr(model, "generation_config", None)]
@@ -53,19 +59,27 @@ def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = Non
     pad_ids = [*_ids(sources, "pad_token_id"), *eos_ids]
     encoder_decoder = getattr(config, "is_encoder_decoder", False) is True
     can_generate = getattr(model, "can_generate", None)
+    if callable(can_generate):
+        encoder_only = not can_generate() and not encoder_decoder
+    else:
+        encoder_only = all(list(_ids(tokenizers[:1], name)) for name in _ENCODER_TOKENS)
     return Facts(
         pad_id=next((pad for pad in pad_ids if vocabulary is None or pad < vocabulary), 0),
         eos_ids=frozenset(eos_ids),
         left=bool(tokenizers) and pads_left(tokenizers[0]),
         vocabulary=vocabulary,
-        arguments=None if model is None else _named_arguments(model),
+        arguments=None if model is None else named_arguments(model),
         causal=callable(can_generate) and bool(can_generate()) and not encoder_decoder,
         encoder_decoder=encoder_decoder,
         masked_lm=any(getattr(layer, "mlm", False) is True for layer in collators),
+        encoder_only=encoder_only,
+        bos_id=_added_bos(tokenizers[0]) if tokenizers else None,
+        context=_context(model, configs, tokenizers),
     )
 
 
 _TOKENIZER_NAMES = ("tokenizer", "processor")
+_ENCODER_TOKENS = ("mask_token_id", "sep_token_id")
 
 
 def text_tokenizer(tokenizer: Any) -> Any:
@@ -98,7 +112,37 @@ def _ids(sources: list[Any], name: str) -> Iterator[int]:
                 yield int(item)
 
 
-def _named_arguments(model: nn.Module) -> frozenset[str]:
+def _added_bos(tokenizer: Any) -> int | None:
+    bos = next(_ids([tokenizer], "bos_token_id"), None)
+    if bos is None:
+        return None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    try:
+        # Calling a fast tokenizer would reset the padding and truncation of its backend.
+        ids = tokenizer.encode("") if backend is None else backend.encode("").ids
+    except Exception:  # Any object may be passed as a tokenizer.
+        return None
+    return bos if bos in ids else None
+
+
+def first_position(model: nn.Module) -> int:
+    """Return the position id of a text's first token: RoBERTa's start after its padding's."""
+    for name, module in model.named_modules():
+        pad = getattr(module, "padding_idx", None)
+        if isinstance(module, nn.Embedding) and "position" in name and pad is not None:
+            return int(pad) + 1
+    return 0
+
+
+def _context(model: nn.Module | None, configs: list[Any], tokenizers: list[Any]) -> int | None:
+    size = next(_ids(configs, "max_position_embeddings"), None)
+    if model is not None and size:
+        return size - first_position(model)
+    # A tokenizer that knows of no limit gives a huge number.
+    return next((n for n in _ids(tokenizers, "model_max_length") if 0 < n < 10**9), None)
+
+
+def named_arguments(model: nn.Module) -> frozenset[str]:
     try:
         parameters = inspect.signature(model.forward).parameters.values()
     except (TypeError, ValueError):
@@ -108,14 +152,14 @@ def _named_arguments(model: nn.Module) -> frozenset[str]:
     )
 
 
-def _innermost(model: nn.Module) -> nn.Module:
+def innermost(model: nn.Module) -> nn.Module:
     """Look through adapters, and through wrappers that only hand their arguments on."""
     while True:
         children = list(model.children())
         inner = model._modules.get("_orig_mod")
         if inner is None and hasattr(type(model), "get_base_model"):
             inner = model.get_base_model()  # type: ignore[operator]
-        if inner is None and len(children) == 1 and not _named_arguments(model):
+        if inner is None and len(children) == 1 and not named_arguments(model):
             inner = children[0]
         if not isinstance(inner, nn.Module) or inner is model:
             return model

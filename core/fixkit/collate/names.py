@@ -10,6 +10,14 @@ MASK = "attention_mask"
 LABELS = "labels"
 POSITIONS = "position_ids"
 
+CONVERSATIONS = ("messages", "conversations", "conversation")
+TEXT_COLUMNS = (
+    *CONVERSATIONS,
+    *("prompt", "completion", "text", "system", "tools", "chat_template_kwargs"),
+)
+TARGET_MASKS = ("assistant_masks", "assistant_mask", "completion_mask", "completion_masks")
+"""Columns that hold 1 for each token to train on, and 0 for the others."""
+
 
 class Role(Enum):
     TOKENS = auto()

@@ -20,16 +20,22 @@ def listening(notify: Notify) -> Iterator[None]:
         _listener.reset(token)
 
 
+def in_trainer() -> bool:
+    """Whether the caller runs inside the guard that a trainer's loaders get."""
+    return _listener.get() is not None
+
+
 class Notices:
     """Gives each warning once."""
 
     def __init__(self) -> None:
-        self._given: set[Finding] = set()
+        self._given: set[str] = set()
 
-    def warn(self, seen: str, done: str) -> None:
-        finding = Finding("collate", "warning", seen, done, setting="collate")
+    def warn(self, seen: str, done: str, topic: str = "") -> None:
+        """Warn. In a report, a later warning on the same ``topic`` replaces this one."""
+        finding = Finding("collate", "warning", seen, done, "collate", topic)
         if (notify := _listener.get()) is not None:
             notify(finding)
-        elif finding not in self._given:
-            self._given.add(finding)
+        elif (topic or finding.message) not in self._given:
+            self._given.add(topic or finding.message)
             warnings.warn(f"fixkit: {finding.message}", stacklevel=2)

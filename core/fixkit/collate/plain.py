@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fixkit.collate.limits import check_padding
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, fill_for
 
 _KEYS = frozenset({IDS, MASK, LABELS, "token_type_ids"})
@@ -22,13 +23,15 @@ def plain_batch(columns: dict[Any, list[Any]], pad_id: int) -> dict[str, Any] | 
     lists.setdefault(MASK, [[1] * length for length in lengths])
     batch = {}
     for key, rows in lists.items():
+        sizes = list(map(len, rows))
+        check_padding([len(rows), max(sizes)], sum(sizes), rows, (key,))
         try:
             batch[key] = _stacked(rows, fill_for(key, pad_id))
         except (TypeError, OverflowError):
             return None
         if key == MASK and any(row.count(1) != len(row) for row in rows):
             return None
-        aligned = list(map(len, rows)) == lengths
+        aligned = sizes == lengths
         if not aligned and (key != LABELS or any(IGNORE in row for row in rows)):
             return None
     return batch

@@ -8,6 +8,7 @@ from typing import Any
 from fixkit.collate import names
 from fixkit.collate.columns import mismatch
 from fixkit.collate.facts import Facts
+from fixkit.collate.limits import check_padding
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, Role, role
 from fixkit.collate.padder import Field, Padder
 from fixkit.collate.ragged import Ragged, holds_numbers
@@ -154,6 +155,7 @@ def _field(path: Path, values: list[Any], spread: list[Any] | None) -> Field:
         shape.append(max(sizes))
         uneven |= len(sizes) > 1
         level = [item for value in level for item in value]
+    check_padding([len(flat), *shape], len(level), flat, path)
     return Field(path, flat, shape, uneven, reshaped)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fixkit.collate.columns import mismatch
+from fixkit.collate.limits import check_padding
 from fixkit.collate.names import dotted
 from fixkit.collate.values import (
     NUMBERS,
@@ -66,6 +67,8 @@ class Ragged:
         for row, value in enumerate(values):
             self._read(value, (row,))
         blocks = list(self._blocks.values())
+        if self.axes:
+            check_padding(self.shape, sum(block.numel() for block in blocks), values, path)
         dtypes = [block.dtype for block in blocks if block.numel()] or [b.dtype for b in blocks]
         self.dtype = reduce(torch.promote_types, set(dtypes)) if dtypes else torch.long
         self.device = blocks[0].device if blocks else torch.device("cpu")

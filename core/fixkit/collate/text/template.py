@@ -1,0 +1,116 @@
+"""A chat template, and the text that it writes around an answer, found by rendering two."""
+
+from collections.abc import Collection, Mapping
+from os.path import commonprefix
+from typing import Any
+
+from fixkit.collate.facts import text_tokenizer
+from fixkit.collate.text.messages import ASSISTANT, Message, text_of
+from fixkit.errors import FixkitError
+
+# Digits survive a template that changes case or escapes its content.
+_TEXTS = ("70010007", "70020007", "70030007", "70040007")
+_EXCHANGES: list[Message] = [
+    {"role": role, "content": text}
+    for role, text in zip(("user", ASSISTANT) * 2, _TEXTS, strict=True)
+]
+
+
+class Template:
+    """The chat template of a tokenizer, or of the processor around it.
+
+    Attributes:
+        header: What it writes last before the model takes over.
+        closing: What it writes after an answer, up to and including the token that ends the turn.
+        last_closing: The same for the answer that ends a conversation.
+        terminator: The id of the special token at the end of ``last_closing``, if there is one.
+    """
+
+    def __init__(self, holder: Any, eos_ids: Collection[int], options: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer = text_tokenizer(holder)
+        own = getattr(tokenizer, "chat_template", None)
+        self._options = dict(options)
+        if not own:
+            self._options["chat_template"] = getattr(holder, "chat_template", None)
+            if not self._options["chat_template"]:
+                raise FixkitError(
+                    "The tokenizer has no chat template, so it cannot write out a conversation. "
+                    "Set tokenizer.chat_template, or give rows a 'prompt' and a 'completion'."
+                )
+        self._takes_text = self._takes(parts=False)
+        self._takes_parts = self._takes(parts=True)
+
+        opening, gap, between, _, tail = _around(self.render(_EXCHANGES), _TEXTS)
+        asked, prompted = (
+            _around(self.render(_EXCHANGES[:1], prompt=prompt), _TEXTS[:1])[1]
+            for prompt in (False, True)
+        )
+        if prompted != asked:
+            gap = commonprefix([gap, prompted])
+            gap = gap.removeprefix(asked) or gap
+        self.header = gap
+
+        added = {t: n for t, n in tokenizer.get_added_vocab().items() if t.strip()}
+        shared = commonprefix([between, tail])
+        end, token = _first_token(tail, added)
+        self.terminator = added.get(token)
+        self.last_closing = (tail[:end] if token else tail).strip()
+        end, token = _first_token(between, added)
+        # A template with no closing token goes straight on to open the next turn.
+        closes = between.lstrip().startswith(token) and token not in opening
+        if token and (closes or end <= len(shared) or added[token] in eos_ids):
+            self.closing = between[:end].strip()
+        else:
+            self.closing = shared.strip()
+
+    def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+        """Return the text of a conversation. ``prompt`` opens the assistant's next turn."""
+        try:
+            return self._render([self._fitted(message) for message in messages], tools, prompt)
+        except Exception as error:  # A template is the user's code, and may raise anything.
+            raise FixkitError(
+                f"The chat template refuses the conversation ({type(error).__name__}: {error}). "
+                "Mend the messages, or set another tokenizer.chat_template."
+            ) from error
+
+    def _render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        options = {**self._options, "tokenize": False, "add_generation_prompt": prompt}
+        return str(self._tokenizer.apply_chat_template(messages, tools=tools, **options))
+
+    def _fitted(self, message: Message) -> Message:
+        if isinstance(message["content"], str):
+            return _in_parts(message) if self._takes_parts and not self._takes_text else message
+        return message if self._takes_parts else {**message, "content": text_of(message)}
+
+    def _takes(self, *, parts: bool) -> bool:
+        try:
+            text = self._render([_in_parts(m) if parts else m for m in _EXCHANGES])
+        except Exception:
+            return False
+        printed_as_list = any(f"text{q}: {q}{own}" in text for q in "'\"" for own in _TEXTS)
+        return all(own in text for own in _TEXTS) and not printed_as_list
+
+
+def _in_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _around(text: str, contents: tuple[str, ...]) -> list[str]:
+    """Return what lies before, between and after the contents."""
+    pieces = []
+    for content in contents:
+        before, found, text = text.partition(content)
+        if not found:
+            raise FixkitError(
+                "The chat template does not write out every turn of a plain conversation. "
+                "Set another tokenizer.chat_template."
+            )
+        pieces.append(before)
+    return [*pieces, text]
+
+
+def _first_token(text: str, tokens: Collection[str]) -> tuple[int, str]:
+    """Return the first of ``tokens`` in ``text``, after the place where it ends."""
+    found = [(text.find(token), -len(token), token) for token in tokens if token in text]
+    start, _, token = min(found, default=(0, 0, ""))
+    return start + len(token), token

@@ -1,0 +1,140 @@
+"""Finds the assistant's turns in a rendered conversation, as spans of characters.
+
+The conversation is rendered again with a mark at both ends of each message's text. If taking the
+marks out gives the real text, they show where each message went, whatever it says and however the
+template trimmed or rewrote it. Only the template's own words lie between two messages, so the
+header and the closing can be looked for there. A turn that this does not settle is found by
+rendering the conversation up to it.
+"""
+
+import re
+from os.path import commonprefix
+from typing import Any
+
+from fixkit.collate.text.messages import Message, text_of
+from fixkit.collate.text.template import Template
+from fixkit.errors import FixkitError
+
+Span = tuple[int, int]
+
+_OPEN, _CLOSE, _END = "\U0010fff0", "\U0010fff1", "\U0010fff2"  # For private use.
+_MARK = re.compile(f"([{_OPEN}{_CLOSE}])([0-9]+){_END}")
+
+
+class Turns:
+    """One conversation, as its template writes it.
+
+    Attributes:
+        text: The rendered conversation.
+    """
+
+    def __init__(self, template: Template, messages: list[Message], tools: Any) -> None:
+        self._template, self._messages, self._tools = template, messages, tools
+        self.text = template.render(messages, tools)
+        self._opens: dict[int, int] = {}
+        self._closes: dict[int, int] = {}
+        self._marked = self._mark(_OPEN) or self._mark("")
+
+    def span(self, number: int) -> Span:
+        """Return what the model writes in a turn: all after the header, with the closing token."""
+        message = self._messages[number]
+        shown = number in self._opens or number in self._closes
+        if self._marked and not shown and text_of(message).strip() and "tool_calls" not in message:
+            raise self._lost(number)
+        start = self._start(number)
+        end = self._end(number, start)
+        for call in message.get("tool_calls", ()):
+            name = (call.get("function") or call).get("name") if isinstance(call, dict) else None
+            if name and self.text.find(str(name), start, end) < 0:
+                raise FixkitError(
+                    f"The chat template leaves out the tool call of message {number}. Set a "
+                    "tokenizer.chat_template that writes tool calls, or put the call in 'content'."
+                )
+        return start, end
+
+    def _mark(self, opener: str) -> bool:
+        """Note where each message lies. False if the marks change what the template does."""
+        marked = [_marked(message, n, opener) for n, message in enumerate(self._messages)]
+        try:
+            text = self._template.render(marked, self._tools)
+        except FixkitError:
+            return False
+        if _MARK.sub("", text) != self.text:
+            return False
+        removed = 0
+        for found in _MARK.finditer(text):
+            places = self._opens if found[1] == _OPEN else self._closes
+            places.setdefault(int(found[2]), found.start() - removed)
+            removed += len(found[0])
+        return True
+
+    def _start(self, number: int) -> int:
+        header, after = self._template.header, self._closes.get(number - 1)
+        limit = self._opens.get(number, self._closes.get(number, self._next(number)))
+        if after is not None and limit is not None:
+            for words in (header, header.rstrip()):  # An empty answer may lose the space before it.
+                if words and (at := self.text.find(words, after, limit)) >= 0:
+                    return at + len(words)
+        if number in self._opens:
+            return self._opens[number]
+        before = self._messages[:number]
+        if before:
+            prompt = self._template.render(before, self._tools, prompt=True)
+            start = len(commonprefix([prompt, self.text]))
+            asked = len(self._template.render(before, self._tools))
+            # A prompt may go on past the header, to open the reasoning, or stop short of it.
+            at = self.text.find(header, max(0, min(asked, start) - len(header)), limit)
+            if header and 0 <= at <= start <= at + len(header) and at + len(header) >= asked:
+                return at + len(header)
+            if start >= len(prompt.rstrip()):
+                return start
+        raise self._lost(number)
+
+    def _end(self, number: int, start: int) -> int:
+        last = number == len(self._messages) - 1
+        closing = self._template.last_closing if last else self._template.closing
+        written = max(start, self._closes.get(number, start))
+        if (limit := self._next(number)) is not None and self._marked:
+            if closing and (at := self.text.find(closing, written, limit)) >= 0:
+                return at + len(closing)
+            if not closing and "tool_calls" not in self._messages[number]:
+                return written
+        if number in self._closes and self.text.startswith(closing, written) and closing:
+            return written + len(closing)
+        so_far = self._template.render(self._messages[: number + 1], self._tools).rstrip()
+        end = len(commonprefix([so_far, self.text]))
+        if closing and (at := self.text.rfind(closing, written, end)) >= 0:
+            return at + len(closing)
+        if end == len(so_far) and end >= written:
+            return end
+        raise self._lost(number)
+
+    def _next(self, number: int) -> int | None:
+        """Return a place inside the next message, or the end of the text if there is none."""
+        if number == len(self._messages) - 1:
+            return len(self.text)
+        return self._opens.get(number + 1, self._closes.get(number + 1))
+
+    def _lost(self, number: int) -> FixkitError:
+        return FixkitError(
+            f"Message {number} cannot be found in what the chat template writes. Check its role, "
+            "or tokenize the row yourself and give it 'input_ids' and 'labels'."
+        )
+
+
+def _marked(message: Message, number: int, opener: str) -> Message:
+    """Put marks inside the white space around a message's text, which a template may trim."""
+    content = message["content"]
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content]
+    if not (filled := [at for at, text in enumerate(texts) if text.strip()]):
+        if message["role"] == "assistant":
+            return message
+        filled = [0]
+    first, last = filled[0], filled[-1]
+    at = len(texts[last].rstrip())
+    texts[last] = f"{texts[last][:at]}{_CLOSE}{number}{_END}{texts[last][at:]}"
+    if opener:
+        at = len(texts[first]) - len(texts[first].lstrip())
+        texts[first] = f"{texts[first][:at]}{opener}{number}{_END}{texts[first][at:]}"
+    parts = [{"type": "text", "text": text} for text in texts]
+    return {**message, "content": texts[0] if isinstance(content, str) else parts}

@@ -1,0 +1,97 @@
+"""Changes to the token columns of a ``Collator``'s batch, before they are padded."""
+
+from typing import Any
+
+import numpy as np
+
+from fixkit.collate.columns import Columns
+from fixkit.collate.facts import Facts
+from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, POSITIONS, TARGET_MASKS
+from fixkit.collate.values import as_numpy, depth, first_leaf, like
+from fixkit.errors import FixkitError
+
+
+def has_token_rows(columns: Columns) -> bool:
+    """Whether every sample has one list of ``input_ids``."""
+    return IDS in columns and all(depth(ids) == 1 for ids in columns[IDS])
+
+
+def with_labels(columns: Columns, facts: Facts, *, always: bool) -> Columns:
+    """Keep out of the labels what a mask of targets rules out.
+
+    Without labels, the ids are copied if there is such a mask, or ``always``.
+    """
+    masks = [key for key in TARGET_MASKS if _along_ids(columns, key)]
+    if facts.encoder_decoder or facts.encoder_only or "label" in columns:
+        return columns
+    if LABELS in columns:
+        if not masks or not _along_ids(columns, LABELS):
+            return columns
+    elif not (always or (masks and (facts.accepts(LABELS)))):
+        return columns
+    elif _along_ids(columns, MASK):
+        masks.append(MASK)
+    labels = []
+    for row, own in enumerate(columns.get(LABELS, columns[IDS])):
+        ids, array = _numbers(columns, IDS, row), _numbers(columns, LABELS, row)
+        if not ((array == ids) | (array == IGNORE)).all():
+            labels.append(own)  # They are shifted, or no copy of the text.
+            continue
+        for key in masks:
+            array = np.where(_numbers(columns, key, row) == 0, IGNORE, array)
+        labels.append(like(own, array))
+    return {**columns, LABELS: labels}
+
+
+def without_second_bos(columns: Columns, bos: int) -> Columns | None:
+    """Drop the first token of the samples that start with two BOS. None if there are none."""
+    rows = [row for row, ids in enumerate(columns[IDS]) if len(ids) > 1 and ids[0] == bos == ids[1]]
+    if _along_ids(columns, MASK):
+        rows = [row for row in rows if columns[MASK][row][0]]
+    if not rows or POSITIONS in columns:
+        return None
+    return _sliced(columns, dict.fromkeys(rows, slice(1, None)), _token_keys(columns))
+
+
+def truncated(columns: Columns, facts: Facts, length: int) -> tuple[Columns, list[int]]:
+    """Cut each sample to ``length`` tokens. Also return how many each one lost."""
+    texts = [IDS]
+    keys = _token_keys(columns)
+    if facts.encoder_decoder and LABELS in columns and all(map(depth, columns[LABELS])):
+        texts.append(LABELS)
+        keys = list(dict.fromkeys([*keys, LABELS]))
+    lost = [
+        sum(max(0, len(columns[key][row]) - length) for key in texts)
+        for row in range(len(columns[IDS]))
+    ]
+    cuts = {row: slice(length) for row, count in enumerate(lost) if count}
+    if cuts and _along_ids(columns, MASK):  # Padding that a sample came with is no loss.
+        for row in cuts:
+            lost[row] -= int((_numbers(columns, MASK, row)[length:] == 0).sum())
+    return _sliced(columns, cuts, keys), lost
+
+
+def _token_keys(columns: Columns) -> list[Any]:
+    return [key for key in columns if _along_ids(columns, key)]
+
+
+def _along_ids(columns: Columns, key: Any) -> bool:
+    return key in columns and all(
+        depth(value) > 0 and len(value) == len(ids) and not isinstance(first_leaf(value), str)
+        for value, ids in zip(columns[key], columns[IDS], strict=True)
+    )
+
+
+def _sliced(columns: Columns, cuts: dict[int, slice], keys: list[Any]) -> Columns:
+    cut = {
+        key: [value[cuts[row]] if row in cuts else value for row, value in enumerate(columns[key])]
+        for key in (keys if cuts else ())
+    }
+    return {**columns, **cut}
+
+
+def _numbers(columns: Columns, key: str, row: int) -> np.ndarray[Any, Any]:
+    array = as_numpy(columns.get(key, columns[IDS])[row])
+    if array is None or array.ndim != 1:
+        raise FixkitError(f"Row {row}, key {key!r}, is no list of numbers. Give it one a token.")
+    return array if array.dtype.kind == "f" else array.astype(np.int64)
