@@ -1,8 +1,43 @@
-"""Lightning's own entry points."""
+"""Lightning's own entry points, which every ``Trainer`` and ``Fabric`` calls as it is built."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+import fixkit
+from fixkit_lightning import seams
+
+_launched = False
+
+
+def always_answer(_: ModuleType) -> None:
+    """Under ``fixkit run`` the defaults apply where there is no config file."""
+    global _launched
+    _launched = True
 
 
 def for_lightning() -> list[object]:
-    return []
+    """Return the callback if fixkit is wanted."""
+    if not _launched and fixkit.find_config_file() is None:
+        return []
+    from fixkit_lightning.callback import bound_to
+
+    return [bound_to(None)]
 
 
-for_pytorch_lightning = for_fabric = for_lightning_fabric = for_lightning
+def for_fabric() -> list[object]:
+    """Do the same, and attach to the ``Fabric``, which calls its callbacks too late to help."""
+    callbacks = for_lightning()
+    if "fixkit_lightning.callback" in sys.modules:  # Or else there can be no FixKit.
+        from fixkit_lightning.callback import requests_among
+        from fixkit_lightning.fabric import attach
+
+        fabric, given = seams.fabric_under_construction()
+        if fabric is not None and (requests := requests_among([*given, *callbacks])):
+            attach(fabric, requests)
+    return callbacks
+
+
+for_pytorch_lightning = for_lightning
+for_lightning_fabric = for_fabric

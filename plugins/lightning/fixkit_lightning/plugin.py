@@ -1,1 +1,50 @@
 """The entry module. It loads in every process, so it imports no framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import fixkit
+from fixkit_lightning import factory
+from fixkit_lightning.packages import FABRICS, TRAINERS, is_a
+
+if TYPE_CHECKING:
+    from fixkit import Session
+
+
+@fixkit.hookimpl
+def fixkit_adapt(target: object, session: Session) -> bool | None:
+    """Attach to a ``Trainer``, a ``Fabric`` or a ``LightningModule``."""
+    if is_a(target, "Trainer"):
+        from fixkit_lightning.callback import add_to_trainer
+
+        add_to_trainer(target, session)
+        return True
+    if is_a(target, "Fabric", FABRICS):
+        from fixkit_lightning.choice import Request
+        from fixkit_lightning.fabric import attach
+
+        attach(target, [Request(session)])
+        return True
+    module = getattr(target, "_orig_mod", target)  # Under torch.compile.
+    if is_a(module, "LightningModule"):
+        from fixkit_lightning.module import follow, is_unfinished
+
+        follow(module, session)
+        # A finished one is a model like any other, which the core fixes at once.
+        return True if is_unfinished(module) else None
+    return None
+
+
+@fixkit.hookimpl
+def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
+    """Make Lightning's entry points answer with or without a config file. No class is patched."""
+    return dict.fromkeys((*TRAINERS, *FABRICS), factory.always_answer)
+
+
+@fixkit.hookimpl
+def fixkit_list_frameworks() -> Mapping[str, str]:
+    """Name the versions that the adapter supports."""
+    return {"lightning": "==2.6.*", "pytorch-lightning": "==2.6.*"}

@@ -1,0 +1,104 @@
+"""The callback. Every way of turning fixkit on for a ``Trainer`` ends in one of these."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fixkit import Report, Session
+from fixkit_lightning import checkpoints, seams, spawn
+from fixkit_lightning.choice import Request, choose
+from fixkit_lightning.packages import callback_classes
+from fixkit_lightning.trainer import Timetable
+from fixkit_lightning.wrapping import is_spawning
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    _Callback = type("_Callback", callback_classes(), {"__module__": __name__})
+
+
+class FixKit(_Callback):
+    """Turns fixkit on for a ``Trainer`` or a ``Fabric``, of ``lightning`` or ``pytorch_lightning``.
+
+    Each keyword is a section of the config. With none, ``fixkit.load_config()`` finds the config.
+    """
+
+    _used: Session | None = None
+    _parent: spawn.Parent | None = None
+
+    # The sections are spelt out so that LightningCLI takes them as init_args.
+    def __init__(
+        self,
+        *,
+        init: Any = None,
+        tokenizer: Any = None,
+        precision: Any = None,
+        loss: Any = None,
+        collate: Any = None,
+        health: Any = None,
+        report: Any = None,
+        **sections: Any,
+    ) -> None:
+        sections.update(init=init, tokenizer=tokenizer, precision=precision, loss=loss)
+        sections.update(collate=collate, health=health, report=report)
+        config = {name: value for name, value in sections.items() if value is not None}
+        self._request = Request(Session(config or None), explicit=bool(config))
+
+    @property
+    def report(self) -> Report:
+        """What each fix saw and did. It goes on collecting findings while the run lasts."""
+        session = self._request.session or self._used
+        if session is None:
+            self._request = Request(session := Session())
+        return session.report
+
+    @property
+    def state_key(self) -> str:
+        """Lightning refuses two with one key if its two packages differ in version."""
+        return f"FixKit{id(self)}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Start the timetable, once however many of these the trainer has."""
+        callbacks = [each for each in trainer.callbacks if isinstance(each, FixKit)]
+        if self is not callbacks[0]:
+            return
+        requests = [callback._request for callback in callbacks]
+        parent = self._parent or spawn.Parent.of(pl_module)
+        session = choose(requests, parent.session)
+        for callback in callbacks:
+            callback._used = session
+        checkpoints.keep_clean(trainer.strategy)
+        keeps_weights = self._parent is not None and parent.has_loaded(session)
+        Timetable(trainer, session, requests, keeps_weights=keeps_weights)
+
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        """Fabric's first call to a callback. Its entry point should have attached by now."""
+        from fixkit_lightning.fabric import attach_late
+
+        attach_late(fabric, self._request, module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        trainer = seams.launching_trainer() if is_spawning() else None
+        parent = None if trainer is None else spawn.Parent.of(trainer.lightning_module)
+        return {**vars(self), "_parent": parent}
+
+
+def bound_to(session: Session | None) -> FixKit:
+    """Return a callback for a session that exists, or for whichever the run turns out to have."""
+    callback = FixKit.__new__(FixKit)
+    callback._request = Request(session)
+    return callback
+
+
+def requests_among(callbacks: list[Any]) -> list[Request]:
+    """Return what the ``FixKit`` callbacks ask for."""
+    return [callback._request for callback in callbacks if isinstance(callback, FixKit)]
+
+
+def add_to_trainer(trainer: Any, session: Session, *, first: bool = True) -> None:
+    """Give the trainer a callback for ``session``. The first with a config of its own counts."""
+    if all(request.session is not session for request in requests_among(trainer.callbacks)):
+        callbacks = list(trainer.callbacks)  # The list may be the user's.
+        ours = [index + 1 for index, each in enumerate(callbacks) if isinstance(each, FixKit)]
+        callbacks.insert(0 if first else max(ours, default=0), bound_to(session))
+        trainer.callbacks = callbacks

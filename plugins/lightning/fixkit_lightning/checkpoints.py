@@ -1,0 +1,42 @@
+"""Keeps fixkit out of saved hyperparameters, which can hold a data loader or the callback."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from fixkit_lightning.wrapping import Method, Wrapped
+
+_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def keep_clean(strategy: Any) -> None:
+    """Filter every checkpoint of this strategy, those saved after the run too."""
+    Wrapped(strategy, "save_checkpoint", _save)
+
+
+def _save(save: Method, /, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    checkpoint.update({key: _cleaned(checkpoint[key]) for key in _KEYS if key in checkpoint})
+    return save(checkpoint, *args, **kwargs)
+
+
+def _cleaned(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _cleaned(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_cleaned(item) for item in value if not _is_callback(item))
+    if isinstance(value, DataLoader) and _is_guard(value.collate_fn):
+        value = copy.copy(value)
+        while _is_guard(value.collate_fn):
+            value.collate_fn = value.collate_fn.collate_fn
+    return None if _is_callback(value) else value
+
+
+def _is_callback(value: object) -> bool:
+    return type(value).__module__ == "fixkit_lightning.callback"
+
+
+def _is_guard(collate_fn: object) -> bool:
+    return type(collate_fn).__module__.startswith("fixkit.") and hasattr(collate_fn, "collate_fn")

@@ -1,0 +1,169 @@
+"""The timetable for a ``Trainer``: at this moment, call that hook.
+
+No callback fires between ``configure_model`` and the reading of a checkpoint, or between the cast
+to ``16-true`` and DDP, or for a data loader. So the moments are public methods of the strategy and
+its precision plugin, wrapped from a callback's ``setup`` until the strategy's ``teardown``.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fixkit import Run, Session
+from fixkit_lightning import facts, seams, tokenizers
+from fixkit_lightning.choice import Request, deliver
+from fixkit_lightning.spawn import Homecoming
+from fixkit_lightning.training import Training
+from fixkit_lightning.wrapping import Method, Wrapped
+
+
+class Timetable:
+    """Follows one call of ``fit``, ``validate``, ``test`` or ``predict``.
+
+    With ``keeps_weights``, the parent process has dealt with ``init.weights``.
+    """
+
+    def __init__(
+        self, trainer: Any, session: Session, requests: Sequence[Request], *, keeps_weights: bool
+    ) -> None:
+        self._trainer, self._session, self._requests = trainer, session, requests
+        self._keeps_weights = keeps_weights
+        self._fitting = trainer.state.fn == "fit"
+        self._sharding = facts.sharding_of(strategy := trainer.strategy)
+        self._resuming = seams.will_resume()
+        self._tokenizer: Any = None
+        self._prepared = self._was_on_meta = self._set_up = False
+        self._restore: Callable[[], object] | None = None
+        self._training: Training | None = None
+        self._wrapped = [
+            Wrapped(strategy, "tensor_init_context", self._before_configure_model),
+            Wrapped(strategy, "load_checkpoint", self._load_checkpoint),
+            Wrapped(strategy, "load_model_state_dict", self._load_model_state_dict),
+            Wrapped(strategy, "setup", self._setup),
+            Wrapped(trainer.precision_plugin, "convert_module", self._convert_module),
+            Wrapped(strategy, "process_dataloader", self._process_dataloader),
+            Wrapped(strategy, "on_train_start", self._on_train_start),
+            Wrapped(strategy, "on_exception", self._on_exception),
+            Wrapped(strategy, "teardown", self._teardown),
+        ]
+        self._callbacks = list(trainer.callbacks)
+        session.adopt(trainer)
+        if self._fitting and hasattr(strategy.launcher, "get_extra_results"):
+            Wrapped(strategy.launcher, "get_extra_results", self._get_extra_results)
+
+    def _before_configure_model(self, context: Method, /, *args: Any, **kwargs: Any) -> Any:
+        # The user's configure_model may shard a model that exists, and then its shapes are final.
+        module = self._trainer.lightning_module
+        if self._sharding == "fsdp" and not self._prepared and facts.has_language_model(module):
+            self._fix("init", "tokenizer", "precision")
+        return context(*args, **kwargs)
+
+    def _load_checkpoint(self, load: Method, /, *args: Any, **kwargs: Any) -> Any:
+        self._resuming = True
+        self._prepare()
+        return load(*args, **kwargs)
+
+    def _load_model_state_dict(self, load: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._set_up:
+            self._restore = functools.partial(load, *args, **kwargs)
+        return load(*args, **kwargs)
+
+    def _setup(self, setup: Method, /, *args: Any, **kwargs: Any) -> None:
+        self._prepare()
+        setup(*args, **kwargs)
+        self._set_up = True
+        self._fix("init")
+        # On one device it waits until now, since only the optimizers tell what is trained.
+        self._set_precision()
+        self._restore = None
+
+    def _convert_module(self, convert: Method, /, *args: Any, **kwargs: Any) -> Any:
+        module = convert(*args, **kwargs)
+        if self._sharding == "fsdp" and self._was_on_meta and not facts.on_meta(module):
+            self._fix("init", wrapped=True)  # Ties must be whole before the optimizers are built.
+        if self._sharding != "none":
+            self._set_precision()
+        return module
+
+    def _process_dataloader(self, process: Method, /, loader: Any) -> Any:
+        loader = process(loader)
+        if self._tokenizer is None and (found := tokenizers.held_by(loader)) is not None:
+            self._tokenizer = found
+            self._fix("tokenizer")
+        self._session.wrap_loader(self._describe(), loader)
+        return loader
+
+    def _on_train_start(self, start: Method, /) -> None:
+        start()
+        self._stop_training()
+        # The Tuner's trials, which set the callbacks aside, diverge or overflow on purpose.
+        if any(mine is theirs for mine in self._callbacks for theirs in self._trainer.callbacks):
+            steps = self._session.watch_steps(self._describe())
+            self._training = Training(self._trainer, steps, self._session, self._set_precision)
+
+    def _on_exception(self, handle: Method, /, error: BaseException) -> None:
+        handle(error)
+        if self._training is not None:
+            self._training.steps.on_error(error)
+
+    def _teardown(self, teardown: Method, /) -> None:
+        try:
+            self._stop_training()
+            self._session.report.publish()
+            if self._trainer.local_rank == 0:
+                deliver(self._session, self._requests)
+        finally:
+            for wrapped in self._wrapped:
+                wrapped.remove()
+            teardown()
+
+    def _get_extra_results(self, get: Method, /, trainer: Any) -> dict[str, Any]:
+        return {**get(trainer), "fixkit": Homecoming(self._session, trainer.lightning_module)}
+
+    def _prepare(self) -> None:
+        """Runs once the model is built, before it is resumed, moved or wrapped."""
+        if self._prepared:
+            return
+        self._prepared = True
+        self._was_on_meta = facts.on_meta(self._trainer.lightning_module)
+        if self._resuming is None and self._was_on_meta:
+            seen = "It is not known whether a checkpoint will be read, so none is counted on."
+            self._session.report.add(seams.moved("init", seen))
+        self._fix("init", "tokenizer", "loss")
+
+    def _set_precision(self) -> None:
+        module = self._trainer.lightning_module
+        before = [parameter.dtype for parameter in module.parameters()]
+        self._fix("precision")
+        if self._restore is not None and before != [p.dtype for p in module.parameters()]:
+            self._restore()  # The checkpoint's weights were rounded on their way in.
+
+    def _stop_training(self) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.close()
+
+    def _fix(self, *fixes: str, **known: Any) -> None:
+        if self._tokenizer is None:
+            self._tokenizer = tokenizers.of_trainer(self._trainer)
+        if wanted := [fix for fix in fixes if fix != "init" or not self._keeps_weights]:
+            with torch.inference_mode(False):  # Evaluation makes its loaders in that mode.
+                self._session.fix(self._describe(**known), *wanted)
+
+    def _describe(self, **known: Any) -> Run:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        known = {
+            **facts.of_strategy(trainer.strategy, trainer.precision_plugin),
+            "training": self._fitting,
+            "resuming": bool(self._resuming),
+            "tokenizer": self._tokenizer,
+            "optimizers": trainer.optimizers if self._set_up and self._fitting else (),
+            "wrapped": self._set_up and self._sharding != "none",
+            "materializes": self._sharding == "fsdp" and not self._set_up and facts.on_meta(module),
+            **known,
+        }
+        return self._session.describe(trainer.strategy.model if self._set_up else module, **known)

@@ -1,0 +1,93 @@
+"""Tells the fixes about a ``Trainer``'s backward passes and updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fixkit import Session, Steps
+from fixkit_lightning import seams
+from fixkit_lightning.wrapping import Method, Wrapped
+
+
+class Training:
+    """Follows the steps until it is closed. ``on_unfreeze`` is called when an optimizer grows."""
+
+    def __init__(
+        self, trainer: Any, steps: Steps, session: Session, on_unfreeze: Callable[[], None]
+    ) -> None:
+        self.steps = steps
+        self._trainer, self._on_unfreeze = trainer, on_unfreeze
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._groups = self._count_groups()
+        self._loss: Any = None
+        if self._automatic and seams.closes_window(trainer) is None:
+            seen = "It is not known which microbatch is the last of an update."
+            done = "Microbatches are not weighted by their tokens."
+            session.report.add(seams.moved("loss", seen, done))
+        self._wrapped = [
+            Wrapped(trainer.strategy, "on_train_batch_start", self._on_train_batch_start),
+            Wrapped(trainer.strategy, "training_step", self._training_step),
+            Wrapped(trainer.strategy, "backward", self._backward),
+            Wrapped(trainer.precision_plugin, "backward", self._scaled_backward),
+            Wrapped(trainer.strategy, "optimizer_step", self._optimizer_step),
+        ]
+
+    def close(self) -> None:
+        """Stop following."""
+        for wrapped in self._wrapped:
+            wrapped.remove()
+        self.steps.close()
+
+    def _on_train_batch_start(self, start: Method, /, batch: Any, index: int) -> None:
+        start(batch, index)
+        if self._groups != (groups := self._count_groups()):
+            self._groups = groups
+            self._on_unfreeze()
+        # Lightning clears the gradients on this batch, even if the last window had no update.
+        if self._share() is not None and index % self._trainer.accumulate_grad_batches == 0:
+            self.steps.begin_window()
+
+    def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
+        output = step(*args, **kwargs)
+        if self._automatic:
+            self._loss = output.get("loss") if isinstance(output, Mapping) else output
+            if output is None and self._is_last():
+                self.steps.before_backward(self._loss, share=self._share(), last=True)
+                self.steps.after_backward()
+        return output
+
+    def _backward(self, backward: Method, /, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The loss is replaced here, so that callbacks and logs see the step's own.
+        own, self._loss = self._loss, None
+        if own is None:
+            self.steps.before_backward(loss, share=None, last=True)
+        else:
+            new = self.steps.before_backward(own, share=self._share(), last=self._is_last())
+            loss = loss if new is own else new / self._trainer.accumulate_grad_batches
+        return backward(loss, *args, **kwargs)
+
+    def _scaled_backward(self, backward: Method, /, *args: Any, **kwargs: Any) -> None:
+        backward(*args, **kwargs)
+        self.steps.after_backward()  # Before any on_after_backward reads the gradients.
+
+    def _optimizer_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        if not self._automatic or self._is_last():  # DeepSpeed is asked after every microbatch.
+            self.steps.after_update()
+        return result
+
+    def _share(self) -> float | None:
+        """Return the weight of a microbatch, or None where Lightning does not own the window."""
+        trainer = self._trainer
+        owned = self._automatic and not trainer.strategy.handles_gradient_accumulation
+        known = owned and seams.closes_window(trainer) is not None
+        return 1 / trainer.accumulate_grad_batches if known else None
+
+    def _is_last(self) -> bool:
+        return seams.closes_window(self._trainer) is not False
+
+    def _count_groups(self) -> int:
+        return sum(len(optimizer.param_groups) for optimizer in self._trainer.optimizers)

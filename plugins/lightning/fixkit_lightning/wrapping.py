@@ -1,0 +1,58 @@
+"""Wraps a method of one object, in a way that leaves nothing of fixkit in a pickle or a copy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+Method = Callable[..., Any]
+
+
+class Wrapped:
+    """An instance attribute that calls ``wrapper(method, ...)`` in place of a method.
+
+    It takes the place of an earlier one. With ``travels``, it goes along to a spawned process.
+    """
+
+    def __init__(self, owner: object, name: str, wrapper: Method, *, travels: bool = False) -> None:
+        earlier = vars(owner).get(name)
+        self.wrapper = wrapper
+        self._owner, self._name, self._travels = owner, name, travels
+        self._assigned: Method | None = (
+            earlier._assigned if isinstance(earlier, Wrapped) else earlier
+        )
+        vars(owner)[name] = self
+
+    @property
+    def __wrapped__(self) -> Method:
+        return self._assigned or functools.partial(
+            getattr(type(self._owner), self._name), self._owner
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.__wrapped__, *args, **kwargs)
+
+    def remove(self) -> None:
+        """Give the object its method back. If it was wrapped again since, just pass calls on."""
+        self.wrapper = _pass_on
+        attributes = vars(self._owner)
+        if attributes.get(self._name) is self:
+            del attributes[self._name]
+            if self._assigned is not None:
+                attributes[self._name] = self._assigned
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._travels and is_spawning():
+            return super().__reduce_ex__(protocol)
+        return functools.partial, (self.__wrapped__,)
+
+
+def is_spawning() -> bool:
+    """Whether what is being pickled is on its way to a new process, and not to a file."""
+    return get_spawning_popen() is not None
+
+
+def _pass_on(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)

@@ -1,0 +1,6 @@
+from tests.conformance.suite import OpenSuite
+from tests.lightning_plugin import driver
+
+
+class TestLightning(OpenSuite):
+    train = staticmethod(driver.train)

@@ -1,0 +1,133 @@
+"""A hand-written loop under Fabric."""
+
+import itertools
+from pathlib import Path
+
+import lightning.fabric
+import lightning_fabric
+import pytest
+import torch
+from lightning.fabric.plugins import MixedPrecision
+from torch.testing import assert_close
+
+import fixkit
+from fixkit_lightning import FixKit
+from tests.conformance import samples
+from tests.conformance.job import CHUNKED, Job, Outcome, assert_same_run, assert_same_weights
+from tests.conformance.reference import plain_loop
+from tests.lightning_plugin import driver
+from tests.lightning_plugin.driver import ragged, statuses
+
+
+def make(package=lightning.fabric, **more):
+    return package.Fabric(accelerator="cpu", **more)
+
+
+def loop(fabric, job, order="together", before_optimizer=lambda model: None):
+    loader = fabric.setup_dataloaders(driver.loader(job)) if order == "apart" else None
+    if order == "together":
+        model, optimizer = fabric.setup(job.model, job.make_optimizer(job.model.parameters()))
+        loader = fabric.setup_dataloaders(driver.loader(job))
+    else:
+        model = fabric.setup_module(job.model)
+        before_optimizer(model)
+        optimizer = fabric.setup_optimizers(job.make_optimizer(model.parameters()))
+    losses = []
+    batches = itertools.islice(itertools.cycle(loader), job.steps * job.accumulate)
+    for count, batch in enumerate(batches, 1):
+        loss = model(**batch).loss
+        fabric.backward(loss / job.accumulate)
+        losses.append(loss.item())
+        if count % job.accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return Outcome(losses, driver.weights_of(job.model))
+
+
+@pytest.mark.parametrize("package", [lightning.fabric, lightning_fabric])
+@pytest.mark.parametrize("order", ["together", "apart"])
+@pytest.mark.parametrize("way", ["apply", "callback", "entry point", "all"])
+def test_every_way_in_gives_the_fixed_run(way, order, package, capsys):
+    config = {"loss": {"chunk_tokens": 8}}
+    if way in ("entry point", "all"):
+        Path("fixkit.yaml").write_text("collate: false" if way == "all" else "")
+    callbacks = [FixKit(**config)] if way in ("callback", "all") else []
+    reports = [callback.report for callback in callbacks]
+    fabric = make(package, callbacks=callbacks)
+    reports += [fixkit.apply(fabric, config)] if way in ("apply", "all") else []
+    assert_same_run(loop(fabric, ragged(), order), plain_loop(ragged()))
+    assert capsys.readouterr().err.count("fixkit report") == 1
+    for report in reports:
+        assert statuses(report, "loss") == statuses(report, "collate") == {"fixed"}
+        assert statuses(report, "health") == {"not_needed"}
+
+
+def test_without_a_config_a_fabric_is_left_alone():
+    with pytest.raises(RuntimeError, match="equal size"):
+        loop(make(), ragged())
+
+
+@pytest.mark.parametrize("order", ["together", "apart"])
+def test_fp16_weights_meet_a_scaler(order):
+    def train(*callbacks):
+        # A shim: on a CPU, Fabric turns precision="16-mixed" into bf16, which has no scaler.
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
+        fabric = make(plugins=[plugin], callbacks=list(callbacks))
+        return loop(fabric, Job(model=samples.llama().half(), lr=0.1), order)
+
+    with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
+        train()
+    fixed = train(callback := FixKit(**CHUNKED))
+    assert_close(fixed.losses, plain_loop(Job(lr=0.1)).losses, rtol=2e-3, atol=0)
+    assert statuses(callback.report, "precision") == {"fixed"}
+
+
+def test_16_true_with_adam():
+    def train(*callbacks):
+        job = Job(optimizer="adamw", lr=1e-2, eps=1e-8)
+        weights = loop(make(precision="16-true", callbacks=list(callbacks)), job).weights
+        return all(tensor.isfinite().all() for tensor in weights.values())
+
+    assert not train()
+    assert train(FixKit(**CHUNKED))
+
+
+def test_accumulation_is_left_to_the_script_with_a_warning():
+    callback = FixKit(**CHUNKED)
+    stock, fixed = (loop(make(callbacks=c), Job(accumulate=2)) for c in (None, callback))
+    assert_same_run(fixed, stock)
+    assert "the script runs them itself" in str(callback.report)
+
+
+def test_init_weights_go_to_the_model_that_is_trained_and_not_to_a_teacher():
+    samples.llama().save_pretrained("base")
+    fabric = make(callbacks=FixKit(**CHUNKED, init={"weights": "base"}))
+    teacher = fabric.setup(samples.llama(seed=1).eval())
+    assert_same_run(loop(fabric, Job(model=samples.llama(seed=2)), "apart"), plain_loop(Job()))
+    assert_close(teacher.state_dict(), samples.llama(seed=1).state_dict())
+
+
+@pytest.mark.parametrize("moment", ["before setup", "before the optimizer"])
+def test_a_checkpoint_that_the_script_loads_wins_over_init_weights(moment):
+    samples.llama(seed=5).save_pretrained("base")
+    make().save("saved.ckpt", {"model": samples.llama()})
+    fabric = make(callbacks=FixKit(**CHUNKED, init={"weights": "base"}))
+    job = Job(model=samples.llama(seed=2))
+
+    def resume(model):
+        fabric.load("saved.ckpt", {"model": model})
+
+    if moment == "before setup":
+        resume(job.model)
+        resumed = loop(fabric, job)
+    else:
+        resumed = loop(fabric, job, "apart", resume)
+    assert_same_weights(resumed, plain_loop(Job()))
+
+
+def test_applying_after_setup_is_reported():
+    fabric, job = make(), Job()
+    model = fabric.setup(job.model)
+    report = fixkit.apply(fabric, CHUNKED)
+    fabric.backward(model(**samples.stack(job.rows)).loss)
+    assert statuses(report, "loss") == {"warning"}

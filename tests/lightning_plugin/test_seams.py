@@ -1,0 +1,60 @@
+"""The private names of Lightning that the plugin needs, and what it says when one has moved."""
+
+import lightning as L
+import pytest
+import torch
+
+from fixkit_lightning import FixKit, seams
+from tests.conformance import samples
+from tests.conformance.job import CHUNKED, Job, assert_same_weights
+from tests.lightning_plugin import driver, test_fabric
+
+MOVED = "Lightning has moved a private name: see {} in fixkit_lightning/seams.py."
+
+
+def test_the_seams_of_a_trainer():
+    class Probe(L.Callback):
+        def setup(self, trainer, *_, **__):
+            assert seams.will_resume() is bool(job.resume_from), MOVED.format("will_resume")
+            assert loader in seams.given_loaders(trainer), MOVED.format("given_loaders")
+
+        def on_before_backward(self, trainer, *_):
+            closes.append(seams.closes_window(trainer))
+
+    closes, job = [], Job(accumulate=3, steps=2, save_to="saved")
+    first = driver.train(job, data=(loader := driver.loader(job)), callbacks=[Probe()])
+    assert closes == [False, False, True, True], MOVED.format("closes_window")
+    job = Job(steps=2, resume_from=first.checkpoint)
+    driver.train(job, data=loader, callbacks=[Probe()])
+
+
+def test_the_seam_of_a_fabric(monkeypatch):
+    found, seam = [], seams.fabric_under_construction
+    monkeypatch.setattr(seams, seam.__name__, lambda: found.append(seam()) or found[-1])
+    fabric = test_fabric.make(callbacks=(callback := FixKit()))
+    assert found == [(fabric, [callback])], MOVED.format(seam.__name__)
+
+
+def test_without_the_end_of_a_window_the_gradients_are_left_alone(monkeypatch):
+    monkeypatch.setattr(seams, "closes_window", lambda trainer: None)
+    stock, fixed = (driver.train(Job(config, accumulate=2)) for config in (None, CHUNKED))
+    assert_same_weights(fixed, stock)
+    assert "not weighted by their tokens. Lightning 2.6 is tested." in fixed.messages("warning")
+
+
+def test_without_the_checkpoint_path_a_meta_model_is_still_loaded(monkeypatch):
+    monkeypatch.setattr(seams, "will_resume", lambda: None)
+    samples.llama().save_pretrained("base")
+    with torch.device("meta"):
+        model = samples.llama()
+    fixed = driver.train(Job({**CHUNKED, "init": {"weights": "base"}}, model))
+    assert_same_weights(fixed, driver.train(Job()))
+    assert "Lightning 2.6 is tested." in fixed.messages("warning")
+
+
+@pytest.mark.parametrize("fix", ["init", "precision", "collate"])
+def test_without_its_seam_a_fabric_is_met_late(fix, monkeypatch):
+    monkeypatch.setattr(seams, "fabric_under_construction", lambda: (None, []))
+    test_fabric.loop(test_fabric.make(callbacks=(callback := FixKit(**CHUNKED))), Job(steps=1))
+    assert driver.statuses(callback.report, fix) == {"warning"}
+    assert "fixed" in driver.statuses(callback.report, "loss")

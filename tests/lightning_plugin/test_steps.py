@@ -1,0 +1,120 @@
+"""Lightning's own kinds of window, against the update of one large batch."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.conformance import samples
+from tests.conformance.job import CHUNKED, Job, Outcome, assert_same_weights, differ
+from tests.lightning_plugin import driver
+
+
+def large_batches(*windows):
+    """Train on each list of row numbers as one batch."""
+    job = Job()
+    optimizer = job.make_optimizer(job.model.parameters())
+    for window in windows:
+        optimizer.zero_grad()
+        job.model(**samples.stack([job.rows[row] for row in window])).loss.backward()
+        optimizer.step()
+    return Outcome([], job.model.state_dict())
+
+
+def check(right, accumulate=3, steps=3, data=None, **more):
+    def train(config):
+        job = Job(config, batch_size=2, accumulate=accumulate, steps=steps)
+        return driver.train(job, data=data, **more)
+
+    assert differ(train(None), right)
+    assert_same_weights(fixed := train(CHUNKED), right)
+    assert not fixed.messages("warning")
+
+
+def test_limit_train_batches_cuts_a_window_short():
+    check(large_batches(range(6), range(6, 10), range(6)), limit_train_batches=5)
+
+
+def test_iterable_data_ends_in_a_short_window():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(samples.rows(10))
+
+    data = DataLoader(Stream(), 2, collate_fn=samples.stack)
+    check(large_batches(range(6), range(6, 10), range(6)), data=data)
+
+
+def test_a_schedule_of_window_sizes():
+    right = large_batches(range(8), range(8, 16), range(6), range(6, 12), range(12, 16))
+    check(right, 1, 5, callbacks=[GradientAccumulationScheduler({0: 4, 1: 3})])
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_a_step_that_returns_none(skipped):
+    class Skipping(driver.Module):
+        def training_step(self, batch, index):
+            return None if index == skipped else {"loss": self.loss(batch), "other": 1}
+
+    rows = [row for row in range(6) if row // 2 != skipped]
+    check(large_batches(rows, range(6, 12)), steps=2, kind=Skipping)
+
+
+def test_a_window_that_is_abandoned_does_not_count():
+    class Leaving(driver.Module):
+        def on_train_batch_start(self, batch, index):
+            return -1 if index == 5 else None
+
+    check(large_batches(range(6), range(6)), steps=2, kind=Leaving)
+
+
+def test_callbacks_see_the_stock_loss_and_the_final_gradients_under_a_scaler():
+    class Watcher(L.Callback):
+        def __init__(self):
+            self.losses = []
+
+        def on_after_backward(self, trainer, module):
+            self.gradient = module.model.lm_head.weight.grad / 1024
+
+        def on_train_batch_end(self, trainer, module, outputs, *_):
+            self.losses.append(outputs["loss"])
+
+    stock, fixed, whole = Watcher(), Watcher(), Watcher()
+    for config, watcher, size in ((None, stock, 1), (CHUNKED, fixed, 1), (None, whole, 4)):
+        job = Job(config, batch_size=size, accumulate=4 // size, steps=1, scaler=True)
+        driver.train(job, callbacks=[watcher])
+    assert_close(fixed.losses, stock.losses, rtol=1e-3, atol=0)
+    errors = [
+        (one.gradient - whole.gradient).norm() / whole.gradient.norm() for one in (stock, fixed)
+    ]
+    assert errors[1] < 2e-3 < 0.3 < errors[0]
+
+
+class Manual(driver.Module):
+    def __init__(self, job):
+        super().__init__(job)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.loss(batch) / 2)
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def test_manual_optimisation_keeps_its_gradients_and_is_warned():
+    stock, fixed = (driver.train(Job(c, batch_size=2), Manual) for c in (None, CHUNKED))
+    assert_same_weights(fixed, stock)
+    assert "the script runs them itself" in fixed.messages("warning")
+    assert fixed.statuses("health") == {"not_needed"}
+
+
+def test_an_optimizer_that_runs_its_closure_many_times():
+    class Searching(driver.Module):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3)
+
+    stock, fixed = (driver.train(Job(c, steps=1), Searching) for c in (None, {"report": False}))
+    assert_same_weights(fixed, stock)
+    assert not fixed.messages("warning")
