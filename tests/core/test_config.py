@@ -58,6 +58,9 @@ def test_the_search_goes_up_to_the_root_of_the_project():
         ("a.yaml", f"---\n{YAML}...\n"),
         ("a.yaml", "Loss:\n  Chunk-Tokens: '512'\nprecision: off\ninit:\n"),
         ("a.yaml", "loss: {chunk_tokens: 512.0}\nprecision: 'No'\ncollate: true"),
+        ("a.yaml", "loss: {chunk_tokens: 0512}\nprecision: 0"),
+        ("a.yaml", "loss: {chunk_tokens: 5.12e2}\nprecision: {enabled: OFF}"),
+        ("a.yaml", "loss: {chunk_tokens: 0x200, <<: &on {enabled: 1}}\nprecision: no\ninit: *on"),
         ("a.yaml", '{"loss": {"chunk_tokens": 512}, "precision": false}'),
         ("mes réglages/a.JSON", '\ufeff{"loss":{"chunk_tokens":512},"precision":false}'),
         ("a.toml", "precision = false\r\n[loss]\r\nchunk-tokens = 512\r\n"),
@@ -80,6 +83,27 @@ def test_relative_paths_start_at_the_file(tmp_path):
     assert config.report.path == tmp_path / "conf/r.json"
 
 
+@pytest.mark.parametrize("name", ["1.10", "007", "2025-01-31", "5e-5", "mes données/run 1"])
+def test_a_folder_s_name_stays_as_typed(name, tmp_path):
+    write(f"{name}/model.safetensors", "")
+    config = load_config(write("a.yaml", f"init:\n  weights: {name}"))
+    assert config.init.weights == tmp_path / name
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    write("home/a.yaml", "report: {path: ~/r.json}")
+    assert load_config("~/a.yaml").report.path == tmp_path / "home/r.json"
+
+
+def test_a_choice_in_any_letter_case():
+    config = load_config(write("a.yaml", "precision: {BF16-Updates: Stochastic}"))
+    assert config.precision.bf16_updates == "stochastic"
+
+
+ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -98,6 +122,14 @@ def test_relative_paths_start_at_the_file(tmp_path):
         ("a.yaml", "loss = false", "suffix .toml"),
         ("a.yaml", "loss: !!python/object/apply:print [1]", "not valid YAML"),
         ("a.yaml", "[" * 5000, "nested too deeply"),
+        ("a.json", "[" * 500_000, "nested too deeply"),
+        ("a.yaml", "#" * 2**21, "larger than 1 MiB"),
+        ("a.yaml", ALIASES, r"\*a13 on line 15 it passes 100,000 values"),
+        ("a.yaml", "init: &a {weights: *a}", "inside itself"),
+        ("a.yaml", "loss: {chunk_tokens: 5e-5}", "chunk_tokens.*not a whole number"),
+        ("a.yaml", "loss: [head]", "In 'loss', give its settings as keys"),
+        ("a.yaml", "precision: {bf16_updates: fp64}", "is 'fp64'.*'stochastic'"),
+        ("a.yaml", "report: {path: ~nobody-at-all/r.json}", "unknown user"),
         ("a.yaml", "report: {path: .}", "is a folder"),
     ],
     ids=lambda value: value[:30],

@@ -3,12 +3,13 @@
 import codecs
 import json
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from fixkit.config.yaml_text import parse_yaml
 from fixkit.errors import ConfigError
 
 if sys.version_info >= (3, 11):
@@ -35,7 +36,7 @@ def read_data(path: Path) -> Any:
             return tomllib.loads(text)
         if suffix == ".json":
             return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
-        return _parse_yaml(text)
+        return parse_yaml(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         language = {".toml": "TOML", ".json": "JSON"}.get(suffix, "YAML")
         mixed = language == "YAML" and "\n\t" in text and "\n " in text
@@ -61,25 +62,6 @@ def read_text(path: Path) -> str:
         # What older Windows editors write. A path misread this way is not found, and so is named.
         text = raw.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where PyYAML would keep the last without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        _unique((key, None) for key in keys)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str) -> Any:
-    # YAML refuses tabs as indentation, and reads a pasted no-break space as part of the key.
-    lines = []
-    for line in text.split("\n"):
-        body = line.lstrip(" \t\xa0")
-        indent = line[: len(line) - len(body)].replace("\xa0", " ").expandtabs(8)
-        lines.append(indent + body.rstrip(" \t\xa0"))
-    return yaml.load("\n".join(lines).replace(":\xa0", ": "), Loader=_Loader)
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,25 +5,36 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from fixkit.config.model import Model, Problem, fields_of, problems_in
+from fixkit.config.section import canonical
 from fixkit.errors import ConfigError
 
-
-def config_error(error: ValidationError, model: type[BaseModel], origin: str) -> ConfigError:
-    """Return the error for data from ``origin`` that did not fit ``model``."""
-    keys = list(valid_keys(model))
-    return ConfigError(f"{origin}: " + " ".join(_describe(p, keys) for p in error.errors()))
+_MOST_PROBLEMS = 10
 
 
-def _describe(problem: Mapping[str, Any], keys: list[str]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
+def config_error(error: ValidationError, model: type[Model], data: Any, origin: str) -> ConfigError:
+    """Return the error for ``data`` from ``origin``, which did not fit ``model``."""
+    keys, problems = list(valid_keys(model)), list(problems_in(error))
+    described = [_describe(problem, data, keys) for problem in problems[:_MOST_PROBLEMS]]
+    if more := len(problems) - len(described):
+        described.append(f"There are {more:,} more faults.")
+    return ConfigError(f"{origin}: {' '.join(described)}")
+
+
+def _describe(problem: Problem, data: Any, keys: list[str]) -> str:
+    key = ".".join(problem.path)[:200]
+    if problem.kind == "unknown":
         return f"Unknown key '{key}'. The nearest valid one is '{_nearest(key, keys)}'."
-    if problem["type"] == "value_error":
+    if problem.kind == "ours":
         where = f"In '{key}', " if key else "At the top level, "
-        return f"{where}{problem['ctx']['error']}."
-    return f"'{key}' is {reprlib.repr(problem['input'])}. {problem['msg']}."
+        return f"{where}{problem.message}."
+    for part in problem.path:
+        if isinstance(data, Mapping):
+            data = next((value for name, value in data.items() if canonical(name) == part), None)
+    shown = data if isinstance(data, str) and data.isdigit() else reprlib.repr(data)
+    return f"'{key}' is {shown[:200]}. {problem.message}."
 
 
 def _nearest(typed: str, keys: list[str]) -> str:
@@ -36,9 +47,9 @@ def _nearest(typed: str, keys: list[str]) -> str:
     return nearest if nearest != typed else nearest.replace(".", ": {", 1) + ": ...}"
 
 
-def valid_keys(model: type[BaseModel]) -> Iterator[str]:
+def valid_keys(model: type[Model]) -> Iterator[str]:
     """Yield every section and every dotted key."""
-    for name, field in model.model_fields.items():
+    for name, field in fields_of(model).items():
         yield name
-        if isinstance(field.default, BaseModel):
+        if isinstance(field.default, Model):
             yield from (f"{name}.{key}" for key in valid_keys(type(field.default)))

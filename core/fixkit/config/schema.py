@@ -1,9 +1,10 @@
 """The whole config. Each fix owns its section, next to its code."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError, ValidationInfo, field_validator
+from pydantic import ValidationError
 
 from fixkit.collate.config import CollateConfig
 from fixkit.config.problems import config_error
@@ -24,13 +25,12 @@ class ReportConfig(Section):
     path: Path | None = None
     """A file to write the report to, as JSON."""
 
-    @field_validator("path")
     @classmethod
-    def _locate(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        if path is None:
-            return None
-        path = beside_config(path, info).absolute()
-        if path.is_dir():
+    def _read_path(cls, typed: Any) -> Any:
+        if not isinstance(typed, str | os.PathLike):
+            return typed
+        path = beside_config(Path(typed)).absolute()
+        if os.path.isdir(path):
             raise ValueError(f"{path} is a folder; name a file, such as {path / 'report.json'}")
         return path
 
@@ -50,7 +50,7 @@ class Config(Settings):
         try:
             super().__init__(**sections)
         except ValidationError as error:
-            raise config_error(error, Config, "The config") from None
+            raise config_error(error, Config, sections, "The config") from None
 
-    # Without this mark pydantic would validate through __init__, and drop the file's folder.
+    # Without this mark pydantic would validate through __init__.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]

@@ -1,34 +1,50 @@
 """The base of every config section."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
+from fixkit.config.model import Model, fields_of
+
+_folder: ContextVar[Path | None] = ContextVar("folder", default=None)
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
 
 
-class Settings(BaseModel):
-    """Settings whose keys and choices may be in any letter case, with dashes or underscores."""
+class Settings(Model):
+    """Settings whose keys and choices may be in any letter case, with dashes or underscores.
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    A class method ``_read_<field>`` gets that field's value first, and may raise ``ValueError``.
+    """
 
-    @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
+    def _read(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
         tidy: dict[str, Any] = {}
-        for typed_key, item in value.items():
-            key = _canonical(str(typed_key))
-            field = cls.model_fields.get(key)
-            if field is None:
-                key = str(typed_key)
-            elif key in tidy:
+        for typed_key, item in data.items():
+            key = canonical(typed_key)
+            if key in tidy:
                 raise ValueError(f"the key '{key}' is given twice; keep one")
-            elif get_origin(field.annotation) is Literal and isinstance(item, str):
-                item = _canonical(item) if _canonical(item) in get_args(field.annotation) else item
-            tidy[key] = item
+            tidy[key if key in fields_of(cls) else str(typed_key)] = item
         return tidy
+
+    @classmethod
+    def _read_field(cls, name: str, value: Any) -> Any:
+        if value is None and isinstance(fields_of(cls)[name].default, Section):
+            return {}
+        kind = _hints(cls)[name]
+        kinds = {kind, *get_args(kind)}
+        if isinstance(value, str) and get_origin(kind) is Literal:
+            value = canonical(value) if canonical(value) in kinds else value
+        elif isinstance(value, str) and kinds & {int, float, bool}:
+            value = _number(value)
+        if isinstance(value, float) and int in kinds and not value.is_integer():
+            raise ValueError(f"{value} is not a whole number")
+        reader = getattr(cls, f"_read_{name}", None)
+        return value if reader is None else reader(value)
 
 
 class Section(Settings):
@@ -37,19 +53,40 @@ class Section(Settings):
     enabled: bool = True
     """Whether the fix runs."""
 
-    @model_validator(mode="before")
     @classmethod
-    def _expand_switch(cls, value: Any) -> Any:
-        if value is None:
-            return {}
-        return {"enabled": value} if isinstance(value, bool | int | str) else value
+    def _read(cls, data: Any) -> Any:
+        if isinstance(data, bool | int | str):
+            return {"enabled": data}
+        if not isinstance(data, Mapping | cls):
+            raise ValueError("give its settings as keys and values, or `false` to turn it off")
+        return super()._read(data)
 
 
-def beside_config(path: str | Path, info: ValidationInfo) -> Path:
+@contextlib.contextmanager
+def read_from(folder: Path | None) -> Iterator[None]:
+    """Say in which folder the config file is, while it is validated."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+def beside_config(path: str | Path) -> Path:
     """Expand ``~``, and start a relative path at the folder of the config file, if any."""
-    folder: Path = (info.context or {}).get("folder", Path())
-    return folder / Path(path).expanduser()
+    try:
+        return (_folder.get() or Path()) / Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path} starts at the home of an unknown user; spell it out") from None
 
 
-def _canonical(word: str) -> str:
-    return word.strip().lower().replace("-", "_")
+def _number(text: str) -> Any:
+    for read in (int, lambda digits: int(digits, 0), float):
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return text
+
+
+def canonical(word: object) -> str:
+    """Return a key or a choice as the schema spells it."""
+    return str(word).strip().lower().replace("-", "_")

@@ -9,8 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from fixkit.config.files import read_data, read_text
+from fixkit.config.model import validated
 from fixkit.config.problems import config_error
 from fixkit.config.schema import Config
+from fixkit.config.section import read_from
 from fixkit.errors import ConfigError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -75,9 +77,10 @@ def _validate(data: Any, origin: str, folder: Path | None = None) -> Config:
             f"{reprlib.repr(data)}. If it is TOML, give the file the suffix .toml."
         )
     try:
-        return Config.model_validate(data or {}, context={"folder": folder or Path()})
+        with read_from(folder):
+            return validated(Config, {str(key): value for key, value in (data or {}).items()})
     except ValidationError as error:
-        raise config_error(error, Config, origin) from None
+        raise config_error(error, Config, data, origin) from None
 
 
 def _tool_table(data: Any) -> Any:

@@ -3,18 +3,23 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field
 
 from fixkit.config.section import Section, beside_config
 from fixkit.init.hub import is_hub_id
+
+if TYPE_CHECKING:
+    _Source = Path | str | Mapping[str, Any] | None
+else:
+    _Source = Any  # pydantic would copy a state dict, and make a path of a hub id.
 
 
 class InitConfig(Section):
     """Settings of the init fix."""
 
-    weights: Path | str | Mapping[str, Any] | None = Field(default=None, repr=False)
+    weights: _Source = Field(default=None, repr=False)
     """A file, a folder, a hub id or a state dict to load into the model, once."""
 
     initialize: tuple[str, ...] = ()
@@ -29,18 +34,16 @@ class InitConfig(Section):
     check_optimizer: bool = True
     """Whether an optimizer that holds replaced parameters is rebound, or stops the run."""
 
-    @field_validator("weights", mode="plain")
     @classmethod
-    def _locate(cls, source: Any, info: ValidationInfo) -> Any:
+    def _read_weights(cls, source: Any) -> Any:
         if source is None or isinstance(source, Mapping):
             return source
         if not isinstance(source, str | os.PathLike) or not str(source).strip():
             raise ValueError(f"{source!r} is not a path, a hub id or a state dict")
-        if isinstance(source, str) and is_hub_id(source, beside_config("", info)):
+        if isinstance(source, str) and is_hub_id(source, beside_config("")):
             return source
-        return beside_config(Path(source), info).absolute()
+        return beside_config(Path(source)).absolute()
 
-    @field_validator("initialize", mode="before")
     @classmethod
-    def _allow_one(cls, patterns: Any) -> Any:
+    def _read_initialize(cls, patterns: Any) -> Any:
         return (patterns,) if isinstance(patterns, str) else patterns

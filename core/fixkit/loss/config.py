@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from fixkit.config.section import Section
 
@@ -19,9 +19,8 @@ class LossConfig(Section):
     weigh_by_tokens: bool = True
     """Whether accumulated microbatches, and ranks, are weighted by their numbers of targets."""
 
-    @field_validator("chunk_tokens", mode="before")
     @classmethod
-    def _read_count(cls, value: Any) -> Any:
+    def _read_chunk_tokens(cls, value: Any) -> Any:
         if isinstance(value, bool):
             raise ValueError("give a number of tokens; `loss: false` turns the fix off")
         return None if isinstance(value, str) and value.lower() == "auto" else value
