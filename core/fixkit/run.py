@@ -40,6 +40,7 @@ class Run:
             so, the adapter calls the init fix again once it has, before any checkpoint is read.
         rank: This process's global rank.
         resuming: Whether a checkpoint will replace the weights.
+        train_data: While the collate hook is called for a training loader, its data set.
     """
 
     model: nn.Module
@@ -58,3 +59,4 @@ class Run:
     materializes: bool = False
     rank: int = 0
     resuming: bool = False
+    train_data: Any = None

@@ -93,8 +93,11 @@ class Session:
                 )
                 self.fix(other, *["precision"] if trained else [], "loss")
 
-    def wrap_loader(self, run: Run, loader: object) -> None:
-        """Call the collate hook, and give its result to ``loader`` as its ``collate_fn``."""
+    def wrap_loader(self, run: Run, loader: object, *, training: bool = False) -> None:
+        """Call the collate hook, and give its result to ``loader`` as its ``collate_fn``.
+
+        ``training`` says that the model will be trained on this loader's batches.
+        """
         if not self._enabled(run, "collate"):
             return
         if not isinstance(loader, DataLoader):
@@ -103,6 +106,7 @@ class Session:
         elif loader.batch_sampler is None:
             run.report.add(Finding("collate", "not_needed", "The data set makes its own batches."))
         else:
+            run = dataclasses.replace(run, train_data=loader.dataset) if training else run
             with stopping(self.report, "collate"):
                 wrapped = self.plugins.hook.fixkit_wrap_collator(
                     run=run, collate_fn=loader.collate_fn

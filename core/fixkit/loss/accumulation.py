@@ -49,6 +49,7 @@ class _Totals:
     targets: float
     stock: float
     unknown: bool
+    complete: bool
 
 
 class TokenWeighting(StepWatcher):
@@ -96,11 +97,11 @@ class TokenWeighting(StepWatcher):
             return
         targets, stock = self._read(microbatch)
         if window.guess is None:
-            totals = self._gather()
+            totals = self._gather(microbatch.last)
             if totals.unknown:
                 self._give_up()
                 return
-            if microbatch.last:
+            if totals.complete:
                 window.guess, self._totals = totals.targets, totals
             else:
                 # A guess far too low would overflow fp16 gradients.
@@ -116,7 +117,7 @@ class TokenWeighting(StepWatcher):
         window = self._window
         if not (self._on and microbatch.last and window.targets):
             return
-        totals = self._totals or self._gather()
+        totals = self._totals or self._gather(last=True)
         self._window, self._totals = _Window(), None
         if totals.unknown:
             self._give_up()
@@ -154,7 +155,7 @@ class TokenWeighting(StepWatcher):
         window.targets.append(targets)
         return targets, stock
 
-    def _gather(self) -> _Totals:
+    def _gather(self, last: bool) -> _Totals:
         window = self._window
         own = [
             sum(window.targets),
@@ -163,11 +164,12 @@ class TokenWeighting(StepWatcher):
             sum(window.stock[:1]),
             bool(window.stock),
             window.unknown,
+            not last,  # Ranks can have different numbers of microbatches.
         ]
         sums = _sum_over_ranks(own) if self._ranks > 1 else own
-        targets, divisors, uses_divisor, stock, with_targets, unknown = sums
+        targets, divisors, uses_divisor, stock, with_targets, unknown, more = sums
         count = divisors if uses_divisor else targets
-        return _Totals(count / self._ranks, stock / max(with_targets, 1), bool(unknown))
+        return _Totals(count / self._ranks, stock / max(with_targets, 1), bool(unknown), not more)
 
     def _rescale(self, factor: float) -> None:
         if _is_one(factor):

@@ -23,6 +23,7 @@ _LINEAR = re.compile(
 )
 # Each output of these is the input in the same place.
 _RELAYS = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+_TOTALS = ("SumBackward0", "MeanBackward0")
 _MOST_NODES = 32
 
 _Edge = tuple[Any, int]
@@ -48,8 +49,10 @@ def mark_cross_entropy(
     class_weights: Tensor | None,
     factor: Tensor | None,
 ) -> None:
-    """Note that ``result`` is the rows of a chunked cross-entropy, or their sum times ``factor``."""
+    """Note that ``result`` holds the rows of a cross-entropy, or their sum times ``factor``."""
     if result.grad_fn is not None:
+        if factor is None and result.dim() == 0:
+            factor = torch.ones((), device=result.device)
         result.grad_fn.metadata[_MARK] = _sizes(labels, keep, class_weights), factor
 
 
@@ -57,9 +60,12 @@ def origin_of(loss: object) -> Origin | None:
     """Return None for any other loss, and where the graph does not show, as after compiling."""
     if type(loss) is not Tensor or loss.grad_fn is None or loss.numel() != 1:
         return None
-    with torch.no_grad():
-        upstream = torch.ones(loss.shape, dtype=torch.float32, device=loss.device)
-        return _origin((loss.grad_fn, loss.output_nr), upstream)
+    upstream = torch.ones(loss.shape, dtype=torch.float32, device=loss.device)
+    try:
+        with torch.no_grad():
+            return _origin((loss.grad_fn, loss.output_nr), upstream)
+    except RuntimeError:  # Rows were broadcast, or the graph is spent. Backward has the last word.
+        return None
 
 
 def _origin(edge: _Edge, upstream: Tensor) -> Origin | None:
@@ -81,7 +87,9 @@ def _follow(edge: _Edge, upstream: Tensor, end: Any = None) -> tuple[Any, Tensor
     for _ in range(_MOST_NODES):
         name, edges = node.name(), node.next_functions
         live = [i for i, (following, _) in enumerate(edges) if following is not None]
-        if name in _RELAYS and (output == 0 or len(edges) == len(node._input_metadata)):
+        if name in _RELAYS and (
+            output == 0 or len(edges) == len(getattr(node, "_input_metadata", ()))
+        ):
             way = output
         elif len(live) != 1 or edges[live[0]][0] is end:
             break
@@ -91,9 +99,9 @@ def _follow(edge: _Edge, upstream: Tensor, end: Any = None) -> tuple[Any, Tensor
             way = live[0]
             if way and name.startswith("Div"):
                 break
-            gradients = node(upstream)
+            # A scalar that was broadcast gets the sum of its copies' gradients.
+            gradients = node(upstream.sum() if name in _TOTALS else upstream)
             upstream = (gradients if isinstance(gradients, Tensor) else gradients[way]).float()
-            upstream = upstream.sum_to_size(_shape(*edges[way]))  # Undoes broadcasting.
         else:
             break
         if edges[way][0] is None:
@@ -102,17 +110,14 @@ def _follow(edge: _Edge, upstream: Tensor, end: Any = None) -> tuple[Any, Tensor
     return node, upstream
 
 
-def _shape(node: Any, output: int) -> tuple[int, ...]:
-    return tuple(node._input_metadata[output].shape)
-
-
 def _of_nll(node: Any, upstream: Tensor) -> Origin:
     labels, class_weights = node._saved_target, node._saved_weight
     # torch gives a negative ignore_index back as an unsigned number.
     keep = labels != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
     sizes = _sizes(labels, keep, class_weights)
-    is_mean = node._saved_reduction == 1
-    return _of_rows(upstream, sizes, 1 / sizes.sum(dtype=torch.float32) if is_mean else None)
+    total = sizes.sum(dtype=torch.float32)
+    factors = (None, 1 / total, torch.ones_like(total))  # For none, mean and sum.
+    return _of_rows(upstream, sizes, factors[node._saved_reduction])
 
 
 def _sizes(labels: Tensor, keep: Tensor, class_weights: Tensor | None) -> Tensor:
@@ -121,11 +126,12 @@ def _sizes(labels: Tensor, keep: Tensor, class_weights: Tensor | None) -> Tensor
 
 
 def _of_rows(upstream: Tensor, sizes: Tensor, factor: Tensor | None) -> Origin:
-    sizes, upstream = sizes.reshape(-1), upstream.to(sizes.device).reshape(-1)
-    if factor is not None:
-        upstream = upstream * factor
-    if upstream.numel() == 1 or not sizes.numel():
-        return Origin(sizes.sum(dtype=torch.float32), upstream.sum())
+    """``factor`` is None if ``upstream`` is the gradient of the rows, not of their sum."""
+    upstream = upstream.to(sizes.device)
+    if factor is not None or not sizes.numel():
+        scale = upstream.sum() * (1 if factor is None else factor)
+        return Origin(sizes.sum(dtype=torch.float32), scale)
+    upstream = upstream.reshape(sizes.shape)
     counts = (sizes != 0) & (upstream != 0)
     top = torch.where(counts, upstream, -torch.inf).max()
     is_even = ((upstream == top) | ~counts).all()
@@ -139,8 +145,7 @@ def _of_smoothed(total: Any, upstream: Tensor) -> Origin | None:
     nll, of_nll = _follow(total.next_functions[0], upstream)
     if not _NLL.fullmatch(nll.name()) or _is_offloaded(nll) or nll._saved_weight is not None:
         return None
-    log_probs, output = nll.next_functions[0]
-    classes = (*_shape(log_probs, output), 1)[1]
+    log_probs = nll.next_functions[0][0]
     if log_probs.name() == "ViewBackward0":
         log_probs = log_probs.next_functions[0][0]
     row_sums, of_rows = _follow(total.next_functions[1], upstream, end=log_probs)
@@ -148,7 +153,7 @@ def _of_smoothed(total: Any, upstream: Tensor) -> Origin | None:
         return None
     first = _of_nll(nll, of_nll)
     second = _of_rows(-of_rows, of_rows != 0, None)
-    scale = first.scale + classes * second.scale
+    scale = first.scale + row_sums._saved_self_sym_sizes[1] * second.scale
     return Origin(first.targets, torch.where(first.targets == second.targets, scale, torch.nan))
 
 

@@ -85,12 +85,16 @@ def _new_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any) -
 
 
 def _new_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return _guarded(trainer, functools.partial(get_loader, *args, **kwargs), training=False)
+
+
+def _guarded(trainer: Any, get_loader: Method, *, training: bool) -> Any:
     state: _State = trainer._fixkit
     if not state.prepared:
         _prepare(trainer, state, trainer.model, training=False)
     run = _describe(trainer, state, trainer.model, training=state.training)
-    loader = get_loader(*args, **kwargs)
-    state.session.wrap_loader(run, facts.working_loader(loader))
+    loader = get_loader()
+    state.session.wrap_loader(run, facts.working_loader(loader), training=training)
     return loader
 
 
@@ -98,7 +102,7 @@ def _new_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs:
     state: _State = trainer._fixkit
     if state.training:  # train() has just copied the tokenizer's ids into the config.
         state.session.fix(_describe(trainer, state, trainer.model, training=True), "tokenizer")
-    return _new_loader(trainer, get_loader, *args, **kwargs)
+    return _guarded(trainer, functools.partial(get_loader, *args, **kwargs), training=True)
 
 
 def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -214,3 +214,19 @@ def test_logits_equal_the_entries_that_were_picked_from_them():
     assert F.cross_entropy(filtered, labels).isfinite()
     assert (logits[1:] == values[1:, :1]).any(-1).all()
     assert all((logits[row] >= values[row, -1]).sum() == 5 for row in range(20))
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_logits_made_in_an_optimizer_s_closure_have_their_old_value(by_keyword):
+    def step(model):
+        kept = []
+
+        def closure():
+            kept.append(model(IDS))
+            own_loss(kept[0], LABELS).backward()
+
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+        return kept[0].tolist()
+
+    assert_close(*map(step, pair()[:2]))

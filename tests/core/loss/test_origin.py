@@ -37,6 +37,7 @@ MEANS = {
     "rows over count": lambda z, y: rows(z, y).sum() / (y >= 0).sum(),
     "masked rows": lambda z, y: (rows(z, y.clamp(min=0)) * (y >= 0)).sum() / (y >= 0).sum(),
     "selected rows": lambda z, y: rows(z, y)[y >= 0].mean(),
+    "broadcast": lambda z, y: (flat(z, y) * (y >= 0)).sum() / (y >= 0).sum(),
     "casts and constants": in_place,
 }
 OTHERS = {
@@ -45,6 +46,7 @@ OTHERS = {
     "a mean of samples' means": lambda z, y: (rows(z, y).sum(1) / (y >= 0).sum(1)).mean(),
     "padding in the count": lambda z, y: rows(z, y).mean(),
     "a sum": lambda z, y: flat(z, y, reduction="sum"),
+    "a broadcast sum": lambda z, y: (rows(z, y).sum() * (y >= 0)).sum() / (y >= 0).sum(),
     "halved": lambda z, y: flat(z, y) / 2,
     "inverted": lambda z, y: 1 / flat(z, y),
     "a divisor": lambda z, y: torch.tensor(1.0) / flat(z, y),

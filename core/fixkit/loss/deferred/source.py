@@ -98,7 +98,29 @@ def _protect(chosen: Callable[[Source], bool]) -> None:
 
 
 @uncompiled
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    _protect_from(optimizer)
+    # Lightning and Composer run the forward pass inside step(), as its closure.
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return None
+    protected = functools.partial(_then_protect, closure, optimizer)
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": protected}
+    return (args[0], protected, *args[2:]), kwargs
+
+
+def _then_protect(
+    closure: Any, optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        return closure(*args, **kwargs)
+    finally:
+        _protect_from(optimizer)
+
+
+@uncompiled
+def _protect_from(optimizer: torch.optim.Optimizer) -> None:
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if optimizer not in _optimized:
         for item in (optimizer, *held):
