@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fixkit.collate.collator import Collator as Collator
     from fixkit.config.schema import Config as Config
+    from fixkit.config.section import Section as Section
     from fixkit.config.sources import find_config_file as find_config_file
     from fixkit.config.sources import load_config as load_config
     from fixkit.errors import ConfigError as ConfigError
@@ -40,6 +41,7 @@ _HOMES = {
     "Microbatch": "steps",
     "Report": "report",
     "Run": "run",
+    "Section": "config.section",
     "Session": "session",
     "StepWatcher": "steps",
     "Steps": "steps",

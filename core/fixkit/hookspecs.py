@@ -13,6 +13,10 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from fixkit.config.section import Section
     from fixkit.run import Run
     from fixkit.session import Session
     from fixkit.steps import StepWatcher
@@ -21,6 +25,11 @@ hookspec = pluggy.HookspecMarker("fixkit")
 hookimpl = pluggy.HookimplMarker("fixkit")
 
 CollateFn = Callable[[Any], Any]
+
+
+@hookspec
+def fixkit_add_config() -> Mapping[str, type[Section]] | None:
+    """Name a third-party fix's config section, best as its entry point is named."""
 
 
 @hookspec
@@ -50,6 +59,11 @@ def fixkit_chunk_loss(run: Run) -> None:
     """Make the model's loss memory-safe. Called before the first forward pass."""
 
 
+@hookspec
+def fixkit_fix_model(run: Run) -> None:
+    """Apply a fix of another kind. Called after ``fixkit_chunk_loss``, whatever is turned off."""
+
+
 @hookspec(firstresult=True)
 def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn | None:
     """Return a picklable replacement for a loader's ``collate_fn``. Called for each loader."""
@@ -76,3 +90,28 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
 @hookspec
 def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]] | None:
     """Under ``fixkit run``, name modules and the function that patches each once it is imported."""
+
+
+@hookspec
+def fixkit_list_frameworks() -> Mapping[str, str] | None:
+    """Name the distributions that an adapter serves, each with the versions that it supports.
+
+    Versions are PEP 440 specifiers, joined by ``or``: ``{"ludwig": "==0.10.* or ==0.17.*"}``.
+    Called by ``fixkit doctor``. It must not import the framework.
+    """
+
+
+@hookspec(firstresult=True)
+def fixkit_build_model(
+    source: str, dtype: torch.dtype | None, lora_rank: int | None, checkpointing: bool
+) -> nn.Module | None:
+    """Build the model that ``source`` names on the meta device, from its config alone.
+
+    ``dtype`` None stands for the one in which it would load. Called by ``fixkit plan`` and
+    ``fixkit doctor``, which pass ``input_ids`` and ``labels`` to it.
+    """
+
+
+@hookspec(firstresult=True)
+def fixkit_load_tokenizer(source: str) -> Any:
+    """Return the tokenizer of the model that ``source`` names. Called by ``fixkit doctor``."""

@@ -72,7 +72,8 @@ class Session:
     def fix(self, run: Run, *fixes: str) -> None:
         """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss.
 
-        With the loss fix, each companion that has no session of its own gets that too, and the
+        The loss fix is the last before the model runs. So with it come ``fixkit_fix_model`` and
+        the companions: each that has no session of its own gets the loss fix too, and the
         precision fix if an optimizer holds it.
         """
         mark_seen()
@@ -83,15 +84,10 @@ class Session:
                 with stopping(self.report, fix):
                     getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
         self.adopt(run.model)
-        for name, model in run.companions if "loss" in (fixes or _MODEL_HOOKS) else ():
-            if Session.of(model) in (None, self):
-                groups = (group for optimizer in run.optimizers for group in optimizer.param_groups)
-                held = {id(parameter) for group in groups for parameter in group["params"]}
-                trained = any(id(parameter) in held for parameter in model.parameters())
-                other = dataclasses.replace(
-                    run, model=model, name=name, companions=(), tokenizer=None
-                )
-                self.fix(other, *["precision"] if trained else [], "loss")
+        if not fixes or "loss" in fixes:
+            with stopping(self.report, "plugins"):
+                self.plugins.hook.fixkit_fix_model(run=run)
+            self._fix_companions(run)
 
     def wrap_loader(self, run: Run, loader: object, *, training: bool = False) -> None:
         """Call the collate hook, and give its result to ``loader`` as its ``collate_fn``.
@@ -129,6 +125,17 @@ class Session:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, plugins=load_plugins())
 
+    def _fix_companions(self, run: Run) -> None:
+        groups = (group for optimizer in run.optimizers for group in optimizer.param_groups)
+        held = {id(parameter) for group in groups for parameter in group["params"]}
+        for name, model in run.companions:
+            if Session.of(model) in (None, self):
+                trained = any(id(parameter) in held for parameter in model.parameters())
+                other = dataclasses.replace(
+                    run, model=model, name=name, companions=(), tokenizer=None
+                )
+                self.fix(other, *["precision"] if trained else [], "loss")
+
     def _enabled(self, run: Run, fix: str) -> bool:
         enabled: bool = getattr(run.config, fix).enabled
         if not enabled:
@@ -148,10 +155,11 @@ def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None)
     Returns:
         The report, which goes on collecting findings while the run lasts.
     """
+    config = None if config is None else load_config(config)
     session = Session.of(target) or Session(config)
     before = session.config, session.tokenizer
     if config is not None:
-        session.config = load_config(config)
+        session.config = config
     if tokenizer is not None:
         session.tokenizer = tokenizer
     session.report.settings = session.config.report

@@ -77,13 +77,6 @@ else:
         return model.__fields__
 
 
-def validated(model: type[ModelT], data: dict[str, Any]) -> ModelT:
-    """Build ``model`` past any constructor of its own. Raises pydantic's ``ValidationError``."""
-    made = model.__new__(model)
-    Model.__init__(made, **data)
-    return made
-
-
 def problems_in(error: pydantic.ValidationError) -> Iterator[Problem]:
     """Yield each fault that pydantic found."""
     for found in error.errors():

@@ -9,24 +9,30 @@ from pydantic import ValidationError
 
 from fixkit.config.model import Model, Problem, fields_of, problems_in
 from fixkit.config.section import canonical
-from fixkit.errors import ConfigError
 
 _MOST_PROBLEMS = 10
 
 
-def config_error(error: ValidationError, model: type[Model], data: Any, origin: str) -> ConfigError:
-    """Return the error for ``data`` from ``origin``, which did not fit ``model``."""
-    keys, problems = list(valid_keys(model)), list(problems_in(error))
+def describe_problems(
+    error: ValidationError, data: Any, keys: list[str], within: tuple[str, ...] = ()
+) -> str:
+    """Say what is wrong with ``data``. ``within`` is the path to the part that was validated."""
+    problems = [found._replace(path=within + found.path) for found in problems_in(error)]
     described = [_describe(problem, data, keys) for problem in problems[:_MOST_PROBLEMS]]
     if more := len(problems) - len(described):
         described.append(f"There are {more:,} more faults.")
-    return ConfigError(f"{origin}: {' '.join(described)}")
+    return " ".join(described)
+
+
+def describe_unknown(key: str, keys: list[str]) -> str:
+    """Say that ``key`` is none of ``keys``."""
+    return f"Unknown key '{key[:200]}'. The nearest valid one is '{_nearest(key[:200], keys)}'."
 
 
 def _describe(problem: Problem, data: Any, keys: list[str]) -> str:
     key = ".".join(problem.path)[:200]
     if problem.kind == "unknown":
-        return f"Unknown key '{key}'. The nearest valid one is '{_nearest(key, keys)}'."
+        return describe_unknown(key, keys)
     if problem.kind == "ours":
         where = f"In '{key}', " if key else "At the top level, "
         return f"{where}{problem.message}."

@@ -6,11 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fixkit.config.files import read_data, read_text
-from fixkit.config.model import validated
-from fixkit.config.problems import config_error
 from fixkit.config.schema import Config
 from fixkit.config.section import read_from
 from fixkit.errors import ConfigError
@@ -76,11 +72,8 @@ def _validate(data: Any, origin: str, folder: Path | None = None) -> Config:
             f"{origin} must hold sections such as 'loss: {{chunk_tokens: 512}}', but it holds "
             f"{reprlib.repr(data)}. If it is TOML, give the file the suffix .toml."
         )
-    try:
-        with read_from(folder):
-            return validated(Config, {str(key): value for key, value in (data or {}).items()})
-    except ValidationError as error:
-        raise config_error(error, Config, data, origin) from None
+    with read_from(folder):
+        return Config._of(data or {}, origin)
 
 
 def _tool_table(data: Any) -> Any:

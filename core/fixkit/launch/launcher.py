@@ -17,9 +17,9 @@ from fixkit.render import printable
 _STARTUP = Path(__file__).with_name("startup")
 
 _NO_TRAINER = (
-    "no trainer was seen in this command. fixkit run knows the transformers Trainer and "
-    "Accelerator.prepare; in any other loop, call fixkit.apply(model). It cannot reach a Python "
-    "that is started with -I, -E or -S, or with PYTHONPATH replaced."
+    "no trainer was seen in this command. fixkit run knows HF Trainer, Accelerate, Composer, "
+    "Lightning, Fabric and Ludwig; in any other loop, call fixkit.apply(model). It cannot reach a "
+    "Python that is started with -I, -E or -S, or with PYTHONPATH replaced."
 )
 
 

@@ -112,9 +112,11 @@ def defer_logits(
         return
     for path, module in heads.items():
         name = path.replace("base_model.model.", "") or "The model"
-        witness = Witness(f"The {companion}'s {name}" if companion else name, notify)
+        name = f"The {companion}'s {name}" if companion else name
+        witness = Witness(_earlier_name(module, notify, name), notify)
         if _hook_head(module, witness, chunk_tokens) and len(heads) == 1:
-            remove_hooks(model, _AfterModel)
+            for part in model.modules():
+                remove_hooks(part, _AfterModel)
             model.register_forward_hook(_AfterModel(witness))
     loading = (getattr(hook, "hook", None) for hook in model._load_state_dict_pre_hooks.values())
     if not any(isinstance(hook, _BeforeLoad) for hook in loading):
@@ -136,6 +138,13 @@ def _declared_heads(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _declared_heads(child)
+
+
+def _earlier_name(head: nn.Module, notify: Notify, name: str) -> str:
+    """A head keeps its row in the report when its model is put inside another module."""
+    hooks = (find_hook(layer, _BeforeLayer) for layer in _projections(head))
+    earlier = (hook.witness.name for hook in hooks if hook and hook.witness.notify == notify)
+    return next((old for old in earlier if name.endswith(f".{old}")), name)
 
 
 def _hook_head(head: nn.Module, witness: Witness, chunk_tokens: int | None) -> bool:
