@@ -76,7 +76,7 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
             result = handler(*args, **named)
             if result is not NotImplemented:
                 return result
-    elif name == "retain_grad" or (name == "register_hook" and not _is_fsdp_signal(args[-1])):
+    elif name == "retain_grad" or (name == "register_hook" and not _is_signal(args[-1])):
         _watch(args[0])
     elif name in _COPY_OUT | _SHARE_MEMORY and isinstance(args[0], Placeholder):
         fetch = values_to_read if name in _COPY_OUT else shared_values
@@ -181,10 +181,11 @@ def _watch(tensor: Placeholder) -> None:
             node.watched = True
 
 
-def _is_fsdp_signal(hook: Any) -> bool:
-    """FSDP hooks a unit's outputs to learn when backward starts, and never reads the gradient."""
+def _is_signal(hook: Any) -> bool:
+    """FSDP and Fabric hook a unit's outputs to learn when backward starts, and never reads the gradient."""
     function = hook.func if isinstance(hook, functools.partial) else hook
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
+    homes = ("torch.distributed.", "lightning.fabric.wrappers", "lightning_fabric.wrappers")
+    return str(getattr(function, "__module__", "")).startswith(homes)
 
 
 def _accepts(handler: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
