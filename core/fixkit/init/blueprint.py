@@ -1,12 +1,13 @@
 """What a model's own code says about its ties and its computed tensors."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
 
-from fixkit.init import twins
+from fixkit.init import shards, twins
 from fixkit.init.slots import Slot, by_tensor, slots_of
 
 
@@ -41,7 +42,7 @@ class Blueprint:
         if not self._plain:
             return None
         with twins.rehearsal():
-            return _written_by(_reset, slot)
+            return _written_by(_reset, slot, self._flat)
 
     def initial(self, slot: Slot) -> torch.Tensor | None:
         """Return starting values for a tensor, on the CPU, if an initialiser sets all of it."""
@@ -54,9 +55,13 @@ class Blueprint:
             if callable(initialiser := getattr(module, "_init_weights", None))
         ]
         for initialiser in (*initialisers[:1], _reset):
-            if (values := _written_by(initialiser, slot)) is not None:
+            if (values := _written_by(initialiser, slot, self._flat)) is not None:
                 return values
         return None
+
+    @functools.cached_property
+    def _flat(self) -> list[Slot]:
+        return [slot for slot in slots_of(self._model) if slot.flat is not None]
 
     def _twin(self, module: nn.Module) -> nn.Module | None:
         if module not in self._twins:
@@ -67,30 +72,31 @@ class Blueprint:
     def _owners(self, slot: Slot) -> Iterator[tuple[nn.Module, str]]:
         """Yield the slot's module and then its ancestors, each with the path down to the module."""
         parts = slot.name.split(".")[:-1]
-        chain = [self._model]
+        chain = [shards.unwrapped(self._model)]
         for part in parts:
             child = chain[-1]._modules[part]
             assert child is not None
-            chain.append(child)
+            chain.append(shards.unwrapped(child))
         for depth in reversed(range(len(chain))):
             yield chain[depth], ".".join(parts[depth:])
 
     def _ties(self, module: nn.Module, prefix: str) -> Iterator[list[str]]:
-        if next(module.parameters(), None) is None:
+        module = shards.unwrapped(module)
+        if next(module.parameters(), None) is None and not self._flat:
             return
         built = self._twin(module)
         if (stand_in := self._tied_shell(module) if built is None else built) is not None:
             for group in by_tensor(s for s in slots_of(stand_in) if s.kind == "parameter"):
                 if len(group) > 1:
                     yield [prefix + slot.name for slot in group]
-        if built is None:
-            for name, child in module.named_children():
+        for name, child in module.named_children():
+            if built is None or name not in built._modules:  # Added after the constructor.
                 yield from self._ties(child, f"{prefix}{name}.")
 
     def _tied_shell(self, module: nn.Module) -> nn.Module | None:
         if not (self._plain and hasattr(type(module), "tie_weights")):
             return None
-        hollow = twins.shell(module)
+        hollow = twins.shell(module, self._flat)
         try:
             with twins.rehearsal():
                 type(module).tie_weights(hollow)  # type: ignore[attr-defined]
@@ -104,20 +110,20 @@ def _reset(module: nn.Module) -> None:
 
 
 def _fits(value: object, slot: Slot) -> bool:
-    return (
-        isinstance(value, torch.Tensor) and not value.is_meta and value.shape == slot.tensor.shape
-    )
+    return isinstance(value, torch.Tensor) and not value.is_meta and value.shape == slot.shape
 
 
-def _written_by(initialiser: Callable[[nn.Module], object], slot: Slot) -> torch.Tensor | None:
+def _written_by(
+    initialiser: Callable[[nn.Module], object], slot: Slot, flat: Sequence[Slot]
+) -> torch.Tensor | None:
     """Run ``initialiser`` on a shell of the slot's module. Return the tensor if all is set."""
     like = slot.tensor
     # NaN shows what was skipped. Integers have none, so two different fills must end up equal.
     fills = [float("nan")] if like.is_floating_point() or like.is_complex() else [0, 1]
     results = []
     for fill in fills:
-        probe = Slot(slot.name, twins.shell(slot.module), slot.attr, slot.kind)
-        values = torch.full(like.shape, fill, dtype=like.dtype, device="cpu")
+        probe = Slot(slot.name, twins.shell(slot.module, flat), slot.attr, slot.kind)
+        values = torch.full(slot.shape, fill, dtype=like.dtype, device="cpu")
         probe.put(nn.Parameter(values, False) if slot.kind == "parameter" else values)
         try:
             initialiser(probe.module)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from fixkit.findings import Finding
@@ -25,6 +26,13 @@ class Record:
         ties: For each parameter that was seen tied, a mark shared with the others.
         source: The ``init.weights`` that it was loaded from.
         inspected: Whether it was compared with a twin, which is done only once.
+        held: The whole of each tensor that the script loaded, while other ranks may lack it.
+        awaited: Whether it was left on the meta device for a framework to give it memory.
+        shapes: The shapes of its tensors at that time. The tokenizer fix may add rows.
+        valued: Its tensors that had values at that time.
+        rescued: Their values, from when the framework emptied them until they are put back.
+        reinitialised: Its other tensors that the framework emptied, and fixkit has not loaded.
+        owed: The first values of each tensor that a load missed, as the initialiser left them.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -33,6 +41,13 @@ class Record:
     ties: dict[str, object] = field(default_factory=dict)
     source: str | None = None
     inspected: bool = False
+    held: dict[str, torch.Tensor] = field(default_factory=dict)
+    awaited: bool = False
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    valued: set[str] = field(default_factory=set)
+    rescued: dict[str, torch.Tensor] = field(default_factory=dict)
+    reinitialised: set[str] = field(default_factory=set)
+    owed: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 _records: WeakKeyDictionary[nn.Module, Record] = WeakKeyDictionary()
@@ -68,7 +83,9 @@ def is_emptied(slot: Slot) -> bool:
 
 def is_unwritten(slot: Slot) -> bool:
     """Whether ``to_empty()`` made this tensor and nothing at all was seen to write to it since."""
-    return is_emptied(slot) and (slot.tensor.is_inference() or slot.tensor._version == 0)
+    if not (is_emptied(slot) and slot.whole):  # Sharding starts a new version counter.
+        return False
+    return slot.tensor.is_inference() or slot.tensor._version == 0
 
 
 def was_loaded(slot: Slot) -> bool:
@@ -99,3 +116,4 @@ def forget_emptied(model: nn.Module) -> None:
     """Note that every tensor of ``model`` now has its values."""
     for record in records_in(model):
         record.emptied.clear()
+        record.owed.clear()

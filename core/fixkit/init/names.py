@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from fixkit.errors import FixkitError
+from fixkit.init.shards import plain_name
 from fixkit.init.wording import listed
-
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 # Two spellings of one name, on either side.
 _SPELLINGS = (
@@ -69,7 +68,7 @@ def is_stale(key: str, dropped: Iterable[str]) -> bool:
 
 def _by_plain_name(names: Iterable[str]) -> dict[str, str]:
     """Map each name, without wrappers and in its usual spelling, to the name as given."""
-    unwrapped = {".".join(p for p in name.split(".") if p not in _WRAPPERS): name for name in names}
+    unwrapped = {plain_name(name): name for name in names}
     plain = {}
     for name, given in unwrapped.items():
         usual = name

@@ -10,7 +10,7 @@ from torch import nn
 
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
-from fixkit.init import names, repair, ties
+from fixkit.init import adapters, ledger, marks, names, parts, repair, ties
 from fixkit.init.blueprint import Blueprint
 from fixkit.init.slots import Slot, by_tensor, slots_of
 from fixkit.init.stored import Stored
@@ -33,20 +33,37 @@ class Plan:
 
 
 def make_plan(
-    model: nn.Module, source: Mapping[str, Stored], origin: str, initialize: Sequence[str]
+    model: nn.Module,
+    source: Mapping[str, Stored],
+    origin: str,
+    initialize: Sequence[str],
+    early: bool = False,
 ) -> Plan:
-    """Plan the load of ``source`` into ``model``, or raise ``FixkitError``. Changes nothing."""
-    slots = slots_of(model)
-    keys = names.match(source, [slot.name for slot in slots], origin)
-    entries = {name: source[key] for name, key in keys.items()}
-    _check_fit([(s, entries[s.name]) for s in slots if s.saved and s.name in entries], origin)
+    """Plan the load of ``source`` into ``model``, or raise ``FixkitError``. Changes nothing.
+
+    An ``early`` plan is a check before sharding. It leaves out what needs every value read, and
+    the buffers, which the framework's initialiser may yet set.
+    """
+    every = slots_of(model)
+    called = adapters.base_names(model, every, source, early)
+    slots = [slot for slot in every if slot.name in called]
+    keys = names.match(source, dict.fromkeys(called.values()), origin)
+    entries = {
+        slot.name: _as_grown(source[keys[called[slot.name]]], slot)
+        for slot in slots
+        if called[slot.name] in keys
+    }
+    pairs = [(slot, entries[slot.name]) for slot in slots if slot.saved and slot.name in entries]
+    _check_fit(pairs, origin)
+    if not early:
+        _check_range(pairs, origin)
     used = set(keys.values())
     dropped = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     unused = [key for key in source if key not in used and not names.is_stale(key, dropped)]
 
     plan, blueprint = Plan(), Blueprint(model)
     missing, retied = [], []
-    for family in ties.families(slots, blueprint.ties()):
+    for family in ties.families(slots, _declared_ties(slots, blueprint, called)):
         for group, entry in _assign(family, entries, origin, plan):
             if entry is None:
                 missing.append(group)
@@ -63,13 +80,33 @@ def make_plan(
         )
     if missing:
         _plan_missing(model, missing, blueprint, initialize, origin, unused, plan)
-    _plan_computed(slots, entries, blueprint, plan)
-    _note_lost_ties(plan, origin)
+    if not early:
+        _plan_computed(slots, entries, blueprint, plan)
+    if adapters.has_adapters(model) and any(name != base for name, base in called.items()):
+        seen = f"The model has adapters, and {origin} is a base model's."
+        done = "Loaded the base weights, and left the adapters as they are."
+        plan.findings.append(Finding("init", "fixed", seen, done, "init.weights"))
+    else:
+        _note_lost_ties(plan, origin)
     if unused:
         seen = f"The model has no place for {tensors(len(unused))} of {origin}: {listed(unused)}."
         done = "They were left out. Check that the model is built as the saved one was."
         plan.findings.append(Finding("init", "warning", seen, done, "init.weights"))
     return plan
+
+
+def _as_grown(entry: Stored, slot: Slot) -> Stored:
+    """Allow for rows that the tokenizer fix added while the model waited on the meta device."""
+    fitted = ledger.record_of(slot.module).shapes.get(slot.attr) == entry.shape
+    return parts.grown(entry, slot) if fitted else entry
+
+
+def _declared_ties(
+    slots: Sequence[Slot], blueprint: Blueprint, called: Mapping[str, str]
+) -> list[list[str]]:
+    wrapped = {adapters.base_name(name): name for name in called}
+    declared = [[wrapped.get(name, name) for name in group] for group in blueprint.ties()]
+    return [*declared, *ledger.known_ties(slots)]
 
 
 def _check_fit(pairs: Sequence[tuple[Slot, Stored]], origin: str) -> None:
@@ -88,25 +125,29 @@ def _check_fit(pairs: Sequence[tuple[Slot, Stored]], origin: str) -> None:
                 "is quantised, so a cast would give wrong weights. Use the quantiser's own loader."
             )
     if wrong := [
-        f"{slot.name} ({list(entry.shape)} saved, {list(slot.tensor.shape)} in the model)"
+        f"{slot.name} ({list(entry.shape)} saved, {list(slot.shape)} in the model)"
         for slot, entry in pairs
-        if entry.shape != slot.tensor.shape
+        if entry.shape != slot.shape
     ]:
         raise FixkitError(
             f"Shapes in {origin} do not fit the model: {listed(wrong)}. Build the model from the "
             "checkpoint's config, and resize embeddings only after loading."
         )
+
+
+def _check_range(pairs: Sequence[tuple[Slot, Stored]], origin: str) -> None:
     for slot, entry in pairs:
         narrows = slot.tensor.dtype == torch.float16 and entry.dtype != torch.float16
-        if narrows and slot.kind == "parameter" and _overflows_fp16(entry):
+        if narrows and slot.kind == "parameter" and _overflows_fp16(entry, slot):
             raise FixkitError(
                 f"{entry.key} in {origin} has values beyond 65,504, which float16 cannot hold. "
                 "Build the model in bfloat16 or float32."
             )
 
 
-def _overflows_fp16(entry: Stored) -> bool:
-    values = entry.read()
+def _overflows_fp16(entry: Stored, slot: Slot) -> bool:
+    values = torch.empty(slot.local.shape, dtype=entry.dtype, device="cpu")
+    parts.read(entry, slot.part, values)
     return values.numel() > 0 and any(
         bool(end.isfinite() and end.half().isinf()) for end in torch.aminmax(values)
     )
@@ -122,25 +163,26 @@ def _assign(
 
     first = next(iter(saved(family)), None)
     same = _all_equal(saved(family))
-    parts = by_tensor(family)
+    distinct = by_tensor(family)
     if same and ties.can_tie(family):
         return [(family, first)]
-    for part in parts:
+    for part in distinct:
         if not same and not _all_equal(saved(part)):
             raise FixkitError(
                 f"The model ties {listed(slot.name for slot in part)}, but {origin} has different "
                 "values for them. Build the model untied (tie_word_embeddings=False), or drop one."
             )
     plan.findings.append(repair.left_untied(family, same, "init.weights"))
-    return [(part, next(iter(saved(part)), first)) for part in parts]
+    return [(part, next(iter(saved(part)), first)) for part in distinct]
 
 
 def _all_equal(entries: Sequence[Stored]) -> bool:
     others = [entry for entry in entries if entry.place != entries[0].place]
-    if not others:
-        return True
-    first = entries[0].read()
-    return all(torch.equal(first, entry.read().to(first.dtype)) for entry in others)
+    return all(
+        torch.equal(ours, theirs.to(ours.dtype))
+        for other in others
+        for ours, theirs in zip(entries[0].blocks(), other.blocks(), strict=True)
+    )
 
 
 def _plan_missing(
@@ -160,7 +202,7 @@ def _plan_missing(
 
     refused = [group[0].name for group in missing if not any(map(allowed, group))]
     # An adapter must start as a no-op, which the initialisers of its layers know nothing of.
-    if any("base_layer" in module._modules for module in model.modules()):
+    if adapters.has_adapters(model):
         raise FixkitError(
             f"The model has adapters, and {origin} lacks {listed(g[0].name for g in missing)}. "
             "Load the weights before adding adapters."
@@ -197,14 +239,16 @@ def _plan_computed(
     unchecked: list[str] = []
     for group in by_tensor(slots):
         slot = group[0]
-        if any(one.saved for one in group) or (trusted and not slot.tensor.is_meta):
+        if any(one.saved for one in group) or (
+            not slot.tensor.is_meta and (trusted or _is_set(slot))
+        ):
             continue
         entry = entries.get(slot.name)
         if (values := blueprint.computed(slot)) is not None:
-            if slot.tensor.is_meta or not torch.equal(slot.tensor.cpu(), values):
+            if slot.tensor.is_meta or not slot.whole or not torch.equal(slot.tensor.cpu(), values):
                 plan.values.append((group, values))
                 rebuilt.append(slot.name)
-        elif entry is not None and entry.shape == slot.tensor.shape:
+        elif entry is not None and entry.shape == slot.shape:
             plan.loads.append((group, entry))
         else:
             (unknown if slot.tensor.is_meta else unchecked).append(slot.name)
@@ -217,6 +261,13 @@ def _plan_computed(
         plan.findings.append(repair.rebuilt(rebuilt, "init.weights"))
     if unchecked:
         plan.findings.append(repair.unchecked(unchecked, "init.weights"))
+
+
+def _is_set(slot: Slot) -> bool:
+    """Whether a buffer is known to have kept its values, or got them, as the framework emptied."""
+    record = ledger.record_of(slot.module)
+    watched = slot.attr in record.reinitialised and slot.tensor.is_floating_point()
+    return slot.attr in record.valued or (watched and not marks.is_marked(slot))
 
 
 def _note_lost_ties(plan: Plan, origin: str) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fixkit.findings import Finding
-from fixkit.init import ledger, ties, twins
+from fixkit.init import ledger, shards, ties, twins
 from fixkit.init.blueprint import Blueprint
 from fixkit.init.slots import Slot, by_tensor, exchange, home_device, memory_of, slots_of
 from fixkit.init.wording import listed
@@ -33,6 +33,9 @@ def restore_ties(model: nn.Module, blueprint: Blueprint, after_load: bool) -> li
     for family in ties.families(slots, [*known, *blueprint.ties()]):
         parts = [group[0] for group in by_tensor(family)]
         if len(parts) == 1 or family[0].kind != "parameter":
+            continue
+        if not all(slot.whole for slot in family):
+            findings.append(split_by_sharding(family))
             continue
         # A write through .data leaves no trace, so a tensor that seems unwritten gives way only to
         # one that was loaded.
@@ -63,7 +66,7 @@ def restore_ties(model: nn.Module, blueprint: Blueprint, after_load: bool) -> li
 def restore_buffers(model: nn.Module, blueprint: Blueprint) -> list[Finding]:
     """Compute the non-persistent buffers that are still on the meta device, where that can be."""
     slots = slots_of(model)
-    device = home_device(slots)
+    device = shards.compute_device(model) or home_device(slots)
     names = []
     for group in by_tensor(slots):
         wanted = group[0].tensor.is_meta and not any(slot.saved for slot in group)
@@ -78,7 +81,7 @@ def inspect_buffers(model: nn.Module, blueprint: Blueprint) -> list[Finding]:
     odd = [
         slot.name
         for slot in slots_of(model)
-        if slot.kind == "transient" and not slot.tensor.is_meta
+        if slot.kind == "transient" and slot.whole and not slot.tensor.is_meta
         if (values := blueprint.computed(slot)) is not None and not _close(slot.tensor, values)
     ]
     if not odd:
@@ -110,9 +113,18 @@ def tied(families: Sequence[str], setting: str) -> Finding:
 
 def left_untied(family: Sequence[Slot], same_values: bool, setting: str) -> Finding:
     """Return the finding for a tie that cannot be restored without losing something."""
+    if same_values and not all(slot.whole for slot in family):
+        return split_by_sharding(family)
     difference = "dtype, device or requires_grad" if same_values else "their values"
     seen = f"The model's code ties {ties.spelt(family)}, but they differ in {difference}."
     return Finding("init", "warning", seen, "Left them separate.", setting)
+
+
+def split_by_sharding(family: Sequence[Slot]) -> Finding:
+    """Return the finding for a tie whose parts were sharded as separate parameters."""
+    seen = f"The model's code ties {ties.spelt(family)}, but they were sharded separately."
+    done = "They will drift apart. Tie them before sharding, and keep both in one FSDP unit."
+    return Finding("init", "warning", seen, done, SETTING)
 
 
 def rebuilt(names: Sequence[str], setting: str) -> Finding:

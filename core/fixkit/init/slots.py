@@ -1,13 +1,14 @@
 """The places where a model holds tensors, and how to give those tensors memory."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import nn
 
 from fixkit.errors import FixkitError
+from fixkit.init import shards
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,15 @@ class Slot:
     """One name under which a module holds a tensor. A tied tensor has several.
 
     A ``transient`` is a non-persistent buffer, and an ``attribute`` is a bare tensor on the meta
-    device. No state dict holds either.
+    device. No state dict holds either. ``name`` leaves out wrappers. ``flat`` is set for a
+    parameter that FSDP1 has taken over.
     """
 
     name: str
     module: nn.Module
     attr: str
     kind: Literal["parameter", "buffer", "transient", "attribute"]
+    flat: shards.Flat | None = field(default=None, compare=False)
 
     @property
     def saved(self) -> bool:
@@ -30,8 +33,39 @@ class Slot:
 
     @property
     def tensor(self) -> torch.Tensor:
-        """The tensor that is there now."""
-        return self._table()[self.attr]
+        """The tensor that is there now. Under FSDP1, this rank's stretch of it."""
+        return self._table()[self.attr] if self.flat is None else self.flat.local
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the slots that hold one and the same tensor."""
+        return id(self.tensor) if self.flat is None else (id(self.flat.merged), self.flat.index)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the tensor, over all ranks."""
+        return self.tensor.shape if self.flat is None else self.flat.shape
+
+    @property
+    def whole(self) -> bool:
+        """Whether the tensor is an ordinary one, neither sharded nor quantised."""
+        return self.flat is None and is_plain(self.tensor)
+
+    @property
+    def loadable(self) -> bool:
+        """Whether ``local`` holds the values of ``part`` as they are."""
+        sharded = self.flat is not None or shards.is_dtensor(self.tensor)
+        return is_plain(self.local if sharded else self.tensor)
+
+    @property
+    def local(self) -> torch.Tensor:
+        """The memory that this rank has for the tensor."""
+        return shards.local_of(self.tensor)
+
+    @property
+    def part(self) -> shards.Part:
+        """Which of the tensor's values that memory holds."""
+        return self.flat.part(self.name) if self.flat else shards.part_of(self.tensor, self.name)
 
     def put(self, tensor: torch.Tensor) -> None:
         """Hold another tensor, past any patch of ``register_parameter``."""
@@ -50,10 +84,14 @@ class Slot:
 def slots_of(model: nn.Module, recurse: bool = True) -> list[Slot]:
     """Return every slot of ``model``, under each of its names."""
     found = []
+    flats = shards.flats_in(model) if recurse else {}
     for path, module in model.named_modules(remove_duplicate=False) if recurse else [("", model)]:
-        prefix = f"{path}." if path else ""
+        prefix = shards.plain_name(f"{path}." if path else "")
+        taken = flats.get(module, {})
+        found += [Slot(prefix + attr, module, attr, "parameter", f) for attr, f in taken.items()]
         for attr, parameter in module._parameters.items():
-            if parameter is not None:
+            merged = attr in taken or (attr == shards.FLAT_PARAMETER and bool(flats))
+            if parameter is not None and not merged:
                 found.append(Slot(prefix + attr, module, attr, "parameter"))
         for attr, buffer in module._buffers.items():
             if buffer is not None:
@@ -68,9 +106,9 @@ def slots_of(model: nn.Module, recurse: bool = True) -> list[Slot]:
 
 def by_tensor(slots: Iterable[Slot]) -> list[list[Slot]]:
     """Group the slots that hold one and the same tensor."""
-    groups: dict[int, list[Slot]] = {}
+    groups: dict[Hashable, list[Slot]] = {}
     for slot in slots:
-        groups.setdefault(id(slot.tensor), []).append(slot)
+        groups.setdefault(slot.identity, []).append(slot)
     return list(groups.values())
 
 
@@ -98,17 +136,19 @@ def is_offloaded(module: nn.Module) -> bool:
 
 
 def obstacle(model: nn.Module) -> str | None:
-    """Say why whole tensors cannot simply be written into ``model``, if that is so."""
+    """Say why values cannot simply be written into ``model``, if that is so."""
     for module in model.modules():
         kind = type(module)
         if is_offloaded(module):
             return "its weights are offloaded by accelerate"
-        if hasattr(kind, "_get_fsdp_state") or kind.__name__ == "FullyShardedDataParallel":
-            return "it is sharded by FSDP"
         if vars(module).get("hf_quantizer") or kind.__module__.startswith("torch.ao.nn.quantized"):
             return "it is quantised"
     for slot in slots_of(model):
-        if not is_plain(slot.tensor):
+        if hasattr(slot.tensor, "ds_id"):
+            return "it is sharded by DeepSpeed ZeRO-3"
+        if hasattr(slot.tensor, "_fsdp_flattened") or slot.attr == shards.FLAT_PARAMETER:
+            return "it is sharded by an FSDP wrapper around it, which is the module to pass"
+        if not slot.loadable:
             return f"{slot.name} ({type(slot.tensor).__name__}) is sharded, quantised or lazy"
     return None
 
@@ -137,7 +177,7 @@ def exchange(group: Sequence[Slot], values: torch.Tensor) -> torch.Tensor:
 
 def refill(parameter: nn.Parameter, values: torch.Tensor, name: str) -> torch.Tensor:
     """Make ``values`` the content of ``parameter``, and return the old content."""
-    if parameter.is_meta == values.is_meta:
+    if parameter.is_meta == values.is_meta and not shards.is_dtensor(parameter):
         old, parameter.data = parameter.data, values
         return old
     other = nn.Parameter(values, parameter.requires_grad)

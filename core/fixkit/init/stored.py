@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from fixkit.init.slots import is_plain, memory_of
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "state")
 _MAX_NESTING = 8
+BLOCK = 1 << 21
+"""How many values are read at a time, where they cannot go straight to their place."""
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -43,7 +46,7 @@ class Stored:
         shape: Its shape.
         dtype: Its dtype in the source.
         place: Equal for two keys that were one tensor when they were saved.
-        copy_into: Writes its values into a tensor of the same shape.
+        copy_into: Fills a tensor with its values, row by row, from the given flat index on.
         storage: The address of its storage, if it is in memory.
     """
 
@@ -51,14 +54,22 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
     place: Hashable
-    copy_into: Callable[[torch.Tensor], object]
+    copy_into: Callable[[torch.Tensor, int], object]
     storage: int = 0
 
     def read(self) -> torch.Tensor:
         """Return a copy on the CPU."""
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.copy_into(values)
+        self.copy_into(values, 0)
         return values
+
+    def blocks(self, multiple: int = 1) -> Iterator[torch.Tensor]:
+        """Yield its values in flat pieces, each a whole ``multiple`` long."""
+        count, step = math.prod(self.shape), max(1, BLOCK // multiple) * multiple
+        for start in range(0, count, step):
+            values = torch.empty(min(step, count - start), dtype=self.dtype, device="cpu")
+            self.copy_into(values, start)
+            yield values
 
 
 def describe_file(path: Path) -> dict[str, Stored]:
@@ -94,20 +105,19 @@ def describe_mapping(data: object, origin: str) -> dict[str, Stored]:
                 f"{key} in {origin} is {state}. Pass a full state dict, neither sharded nor "
                 "quantised, from a model that holds its weights."
             )
-    return {
-        key: Stored(
-            key,
-            tuple(t.shape),
-            t.dtype,
-            memory_of(t),
-            partial(_copy, t),
-            t.untyped_storage().data_ptr(),
-        )
-        for key, t in found.items()
-    }
+    return {key: of_tensor(key, tensor) for key, tensor in found.items()}
 
 
-def _copy(values: torch.Tensor, out: torch.Tensor) -> None:
+def of_tensor(key: str, tensor: torch.Tensor) -> Stored:
+    """Describe a whole tensor that is in memory."""
+    address = tensor.untyped_storage().data_ptr()
+    copy = partial(_copy, tensor.detach())
+    return Stored(key, tuple(tensor.shape), tensor.dtype, memory_of(tensor), copy, address)
+
+
+def _copy(values: torch.Tensor, out: torch.Tensor, start: int) -> None:
+    if out.shape != values.shape:
+        values = values.reshape(-1)[start : start + out.numel()].view(out.shape)
     out.copy_(values)
 
 
@@ -167,7 +177,7 @@ def _describe_safetensors(path: Path) -> dict[str, Stored]:
     return dropped | found
 
 
-def _read(path: Path, offset: int, dtype: torch.dtype, out: torch.Tensor) -> None:
+def _read(path: Path, offset: int, dtype: torch.dtype, out: torch.Tensor, start: int) -> None:
     # Plain reads, straight into the parameter: the pages of a mapped file count as resident.
     if out.numel() == 0:
         return
@@ -177,7 +187,7 @@ def _read(path: Path, offset: int, dtype: torch.dtype, out: torch.Tensor) -> Non
     raw = (ctypes.c_char * values.nbytes).from_address(values.data_ptr())
     try:
         with path.open("rb") as file:
-            file.seek(offset)
+            file.seek(offset + start * dtype.itemsize)
             if file.readinto(raw) != len(raw):
                 raise OSError("it shrank while it was being read")
     except OSError as error:

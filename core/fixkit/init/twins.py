@@ -11,12 +11,15 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from fixkit.init import shards
+from fixkit.init.slots import Slot
 
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype)
 _thread = threading.local()
@@ -34,12 +37,13 @@ def is_building() -> bool:
 
 def twin(module: nn.Module) -> nn.Module | None:
     """Build ``module`` anew, with real buffers. None unless it can be built exactly as it was."""
-    if type(module).__module__.startswith("torch.nn."):
+    kind = shards.own_class(module)
+    if kind.__module__.startswith(("torch.nn.", "torch.distributed.")):
         return None
     try:
         with _weightless():
             arguments = _arguments(module)
-            built = None if arguments is None else type(module)(**copy.deepcopy(arguments))
+            built = None if arguments is None else kind(**copy.deepcopy(arguments))
     except Exception:  # The user's constructor may raise anything; callers name what stays unknown.
         return None
     return built if built is not None and (is_pretrained(module) or agree(module, built)) else None
@@ -56,18 +60,27 @@ def agree(module: nn.Module, other: nn.Module) -> bool:
     )
 
 
-def shell(module: nn.Module) -> nn.Module:
-    """Return a copy of the module tree in which every tensor is a new one on the meta device."""
-    hollow = object.__new__(type(module))
+def shell(module: nn.Module, flat: Sequence[Slot] = ()) -> nn.Module:
+    """Return a copy of the module tree in which every tensor is a new one on the meta device.
+
+    It has no wrappers, and the parameters that FSDP1 made ``flat`` have their shapes again.
+    """
+    module = shards.unwrapped(module)
+    hollow = object.__new__(shards.own_class(module))
     own = vars(hollow)
     for name, value in vars(module).items():
         if isinstance(value, torch.Tensor):
             own[name] = _blank(value)
-        elif name != "_is_hf_initialized":
+        elif name not in ("_is_hf_initialized", "to_empty"):
             own[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
     for table in (own["_parameters"], own["_buffers"]):
         table.update({name: _blank(t) for name, t in table.items() if t is not None})
-    hollow._modules.update({n: shell(m) for n, m in module._modules.items() if m is not None})
+    own["_parameters"].pop(shards.FLAT_PARAMETER, None)
+    for slot in (slot for slot in flat if slot.module is module):
+        own.pop(slot.attr, None)
+        blank = torch.empty(slot.shape, dtype=slot.tensor.dtype, device="meta")
+        own["_parameters"][slot.attr] = nn.Parameter(blank)
+    hollow._modules.update({n: shell(m, flat) for n, m in module._modules.items() if m is not None})
     return hollow
 
 

@@ -1,8 +1,9 @@
 """The patches of ``load_state_dict`` and ``to_empty`` that ``fixkit run`` installs."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import nn
 
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
-from fixkit.init import ledger, repair, twins
+from fixkit.init import emptying, handover, ledger, parts, repair, shards, stored, twins
 from fixkit.init.blueprint import Blueprint
+from fixkit.init.load import Homes
 from fixkit.init.slots import (
     Slot,
     by_tensor,
@@ -47,7 +49,8 @@ def install(loading: Switch, repairing: Switch) -> None:
             return load()
         saved = [slot for slot in slots_of(self) if slot.saved]
         on_meta = any(slot.tensor.is_meta for slot in saved)
-        if not on_meta and not any(record.emptied for record in ledger.records_in(self)):
+        emptied = any(record.emptied or record.reinitialised for record in ledger.records_in(self))
+        if not (on_meta or emptied) or any(slot.flat for slot in saved):  # FSDP1 has its own way.
             return load()
         if (reason := obstacle(self)) is not None:
             if on_meta and not assign and isinstance(state_dict, Mapping) and loading():
@@ -55,8 +58,10 @@ def install(loading: Switch, repairing: Switch) -> None:
             return load()
         if on_meta and not assign and not loading():
             return load()
+        shards.reshard(self)
         ledger.remember_ties(saved)
-        result = _load(load, saved, assign, assign and repairing())
+        with _cutting_to_shards(saved):
+            result = _load(self, load, saved, assign, assign and repairing())
         if repairing():
             _repair(self)
         repair.mark_initialised(self)
@@ -68,9 +73,11 @@ def install(loading: Switch, repairing: Switch) -> None:
         slots = slots_of(self, recurse)
         loaded = any(map(ledger.was_loaded, slots))
         on_meta = any(slot.tensor.is_meta for slot in slots)
-        if twins.is_building() or not (loaded or (on_meta and repairing())):
+        if twins.is_building() or emptying.is_watched(self):
             return empty()
-        _empty(self, empty, slots)
+        if not (loaded or (on_meta and repairing())):
+            return empty()
+        emptying.for_script(self, empty, slots)
         return self
 
     vars(load_state_dict)["_fixkit"] = True
@@ -78,16 +85,41 @@ def install(loading: Switch, repairing: Switch) -> None:
     nn.Module.to_empty = to_empty  # type: ignore[method-assign, assignment]
 
 
-def _load(load: Callable[[], Any], saved: Sequence[Slot], assign: bool, rebind: bool) -> Any:
+@contextlib.contextmanager
+def _cutting_to_shards(saved: Sequence[Slot]) -> Iterator[None]:
+    """Let a whole tensor of a state dict go into a DTensor, which torch refuses."""
+
+    def cut(slot: Slot, state: dict[str, Any], prefix: str, *_: object) -> None:
+        whole = state.get(prefix + slot.attr)
+        if isinstance(whole, torch.Tensor) and _is_dense(whole) and whole.shape == slot.shape:
+            device = whole.device if slot.tensor.is_meta else slot.tensor.device
+            shard = torch.empty_like(slot.tensor, device=device, requires_grad=False)
+            parts.read(stored.of_tensor(slot.name, whole), slot.part, shards.local_of(shard))
+            state[prefix + slot.attr] = shard
+            handover.hold(slot, whole)
+
+    with contextlib.ExitStack() as hooks:
+        for slot in (slot for slot in saved if shards.is_dtensor(slot.tensor)):
+            register: Any = slot.module._register_load_state_dict_pre_hook
+            hooks.enter_context(register(functools.partial(cut, slot)))
+        yield
+
+
+def _load(
+    model: nn.Module, load: Callable[[], Any], saved: Sequence[Slot], assign: bool, rebind: bool
+) -> Any:
     """Run the stock load with memory behind every meta tensor, and keep what it wrote to.
 
     Watching for writes, not for keys, leaves renaming hooks, checks and errors to torch.
     """
-    device = home_device(saved)
+    device, homes = shards.compute_device(model) or home_device(saved), Homes(model, None)
     lent: list[tuple[list[Slot], torch.Tensor]] = []
     try:
         with torch.inference_mode(False):
             for group in by_tensor(s for s in saved if s.tensor.is_meta and not assign):
+                if not group[0].whole:
+                    lent.append((group, homes.give_memory(group)))
+                    continue
                 # Pages that are never written to are never resident.
                 memory = torch.empty_like(group[0].tensor, device="cpu", requires_grad=False)
                 lent.append((group, exchange(group, memory)))
@@ -106,12 +138,21 @@ def _load(load: Callable[[], Any], saved: Sequence[Slot], assign: bool, rebind: 
                 exchange(group, old)
                 continue
             ledger.record_of(group[0].module).arrived.add(group[0].attr)
-            if device.type != "cpu":
+            if device.type != "cpu" and group[0].whole:
                 exchange(group, group[0].tensor.detach().to(device))
+            if group[0].whole:
+                handover.hold(group[0], group[0].tensor)
     for slot in written:
-        ledger.record_of(slot.module).emptied.discard(slot.attr)
+        record = ledger.record_of(slot.module)
+        record.emptied.discard(slot.attr)
+        record.reinitialised.discard(slot.attr)
+        record.rescued.pop(slot.attr, None)
+        if emptying.is_watched(slot.module):
+            record.valued.add(slot.attr)
     if rebind:
         _rebind([(slot, before[slot][0]) for slot in saved if slot in replaced])
+    with torch.inference_mode(False):
+        shards.refresh(model)
     return result
 
 
@@ -124,7 +165,10 @@ def _rebind(replaced: Sequence[tuple[Slot, torch.Tensor]]) -> None:
     done = set()
     for slot, old in replaced:
         new = slot.tensor
-        if isinstance(old, nn.Parameter) and id(old) not in done and _is_whole(new):
+        alike = shards.is_dtensor(old) == shards.is_dtensor(new)
+        # Shards cannot be tied again later, so there the last values of a tied parameter win.
+        is_new = id(old) not in done or shards.is_dtensor(old)
+        if isinstance(old, nn.Parameter) and is_new and alike and _has_values(new):
             done.add(id(old))
             try:
                 refill(old, new.detach(), slot.name)
@@ -133,8 +177,13 @@ def _rebind(replaced: Sequence[tuple[Slot, torch.Tensor]]) -> None:
             slot.put(old)
 
 
-def _is_whole(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and not tensor.is_meta and not tensor.is_inference()
+def _has_values(tensor: torch.Tensor) -> bool:
+    local = shards.local_of(tensor) if shards.is_dtensor(tensor) else tensor
+    return _is_dense(local) and not tensor.is_inference()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not tensor.is_meta
 
 
 def _repair(model: nn.Module) -> None:
@@ -149,6 +198,7 @@ def _repair(model: nn.Module) -> None:
 
 def _object(model: nn.Module, saved: Sequence[Slot], state: Mapping[str, Any], reason: str) -> None:
     """Speak up about values that would vanish into a model that we cannot load."""
+    state = {shards.plain_name(str(key)): value for key, value in state.items()}
     lost = [
         slot.name
         for slot in saved
@@ -165,37 +215,3 @@ def _object(model: nn.Module, saved: Sequence[Slot], state: Mapping[str, Any], r
         )
     done = "They keep their old values. Load them before offloading."
     ledger.note(model, [Finding("init", "warning", seen, done, "init.load_into_meta")])
-
-
-def _empty(model: nn.Module, empty: Callable[[], object], slots: Sequence[Slot]) -> None:
-    """Run ``to_empty``, but keep the weights that fixkit loaded and fill the computed buffers.
-
-    Its memory is undefined, so any values will do, and whatever the script writes later wins.
-    """
-    ledger.remember_ties(slots)
-    before = {
-        slot: slot.tensor.detach()
-        for slot in slots
-        if not slot.tensor.is_meta and (not slot.saved or ledger.was_loaded(slot))
-    }
-    empty()
-    device = next((s.tensor.device for s in slots if s.kind != "attribute"), None)
-    if device is None or device.type == "meta":
-        return
-    blueprint = Blueprint(model)
-    known, unknown = [], []
-    for slot in slots:
-        values = before.pop(slot, None)
-        if not is_plain(slot.tensor):
-            if values is not None:  # It was sharded after it was loaded.
-                with torch.no_grad():
-                    slot.tensor.copy_(values)
-        elif slot.saved and values is None:
-            ledger.record_of(slot.module).emptied.add(slot.attr)
-        elif values is not None or (values := blueprint.computed(slot)) is not None:
-            exchange([slot], values.to(device))
-            known += [] if slot.saved else [slot.name]
-        elif slot.kind == "transient":
-            unknown.append(slot.name)
-    ledger.note(model, [repair.rebuilt(known, repair.SETTING)] if known else [])
-    ledger.note(model, [repair.unchecked(unknown, repair.SETTING)] if unknown else [])

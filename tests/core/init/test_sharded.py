@@ -22,10 +22,21 @@ def shard(tmp_path):
     distributed.destroy_process_group()
 
 
-def test_a_sharded_model_is_refused(reference, shard, launch):
+def test_a_dtensor_is_loaded(reference, shard, launch):
+    launch()
+    for load in (load_weights, nn.Module.load_state_dict):
+        model = on_meta()
+        shard(model.body[0])
+        weight = model.body[0].weight
+        load(model, reference.state_dict())
+        assert model.body[0].weight is weight
+        assert torch.equal(weight.to_local(), reference.body[0].weight)
+
+
+def test_a_model_under_zero_3_is_refused(reference, launch):
     model = on_meta()
-    shard(model.body[0])
-    with pytest.raises(FixkitError, match=r"body\.0\.weight \(DTensor\) is sharded"):
+    model.body[0].weight.ds_id = 0  # How DeepSpeed marks what it has partitioned.
+    with pytest.raises(FixkitError, match="ZeRO-3"):
         load_weights(model, reference.state_dict())
     launch()
     with pytest.raises(FixkitError, match="before the model is sharded"):

@@ -1,0 +1,47 @@
+"""The order in which the init fix works on a run."""
+
+from fixkit.findings import Finding
+from fixkit.init import checks, framework, handover, ledger, once, ranks
+from fixkit.init.wording import tensors
+from fixkit.run import Run
+
+
+def give_weights(run: Run) -> None:
+    """Load ``init.weights`` once, repair what other loads left, and stop a model with no values."""
+    if run.materializes and framework.before(run):
+        run.report.add(*_history(run))
+        return
+    just_materialized = framework.is_pending(run.model)
+    # Only the calls around a framework's materialising are known to be made on every rank.
+    everyone = ranks.world() if run.materializes or just_materialized else None
+    if just_materialized:
+        framework.restore(run)
+    once.load_once(run, everyone, just_materialized)
+    if just_materialized:
+        run.report.add(*framework.finish(run))
+    with ranks.together(everyone or []):
+        _check(run)
+    if run.wrapped:
+        handover.release(run.model)
+
+
+def _check(run: Run) -> None:
+    settings = run.config.init
+    if settings.repair:
+        once.repair_once(run.model)
+    run.report.add(*_history(run))
+    findings = checks.check_values(run.model, run.sharding == "fsdp", run.rank, run.resuming)
+    if settings.check_optimizer and run.sharding in ("none", "ddp"):
+        findings += checks.check_optimizers(run.model, run.optimizers)
+    run.report.add(*findings or [Finding("init", "not_needed", "The model has its weights.")])
+
+
+def _history(run: Run) -> list[Finding]:
+    findings = ledger.findings_in(run.model)
+    count = sum(len(record.arrived) for record in ledger.records_in(run.model))
+    if not count:
+        return findings
+    seen = f"load_state_dict would have left {tensors(count)} on the meta device."
+    done = "Gave them memory, so the weights arrived."
+    arrived = Finding("init", "fixed", seen, done, "init.load_into_meta", topic="load_state_dict")
+    return [arrived, *findings]

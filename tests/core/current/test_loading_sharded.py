@@ -1,0 +1,49 @@
+import json
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from fixkit.init import parts, stored
+from fixkit.init.slots import slots_of
+from tests.core.current import loading_ranks
+from tests.processes import run, two_ranks
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run(*two_ranks(), "-m", loading_ranks.__name__, folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", loading_ranks.CASES)
+def test_on_two_ranks(outcomes, case):
+    for rank in outcomes:
+        assert rank[case] == "passed", rank[case]
+
+
+@pytest.mark.parametrize("rank", range(8))
+def test_each_of_eight_ranks_reads_what_torch_would_give_it(rank):
+    """HSDP over tensor parallelism. Shim: torch's fake process group, as sharding sends nothing."""
+    distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=8)
+    try:
+        # torch caches layouts by mesh, with the rank that it first saw.
+        dp, tp = f"dp{rank}", f"tp{rank}"
+        mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("copies", dp, tp))
+        model = nn.Sequential(nn.Linear(5, 10), nn.Linear(10, 3), nn.Linear(3, 1))
+        whole = {key: value.clone() for key, value in model.state_dict().items()}
+        plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+        parallelize_module(model, mesh[tp], plan, src_data_rank=None)
+        fully_shard(model, mesh=mesh["copies", dp])
+        for slot in slots_of(model):
+            entry = stored.of_tensor(slot.name, whole[slot.name])
+            ours = parts.read(entry, slot.part, torch.full_like(slot.local, torch.nan))
+            assert torch.equal(ours, slot.local)
+    finally:
+        distributed.destroy_process_group()
