@@ -16,6 +16,8 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
     """Return ``step()``, which was given ``num_items`` as the window's count of targets."""
     accelerator = trainer.accelerator
     backward, own = accelerator.backward, vars(accelerator).get("backward")
+    is_deepspeed = accelerator.distributed_type.value == "DEEPSPEED"
+    again = 1 if is_deepspeed else accelerator.gradient_accumulation_steps
     passes = 0
 
     def watched_backward(loss: Any, **kwargs: Any) -> None:
@@ -25,7 +27,7 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
         undivided = loss if count == 1 else loss * count
         weighted = steps.before_backward(
             undivided,
-            share=1 / (count * accelerator.gradient_accumulation_steps) if passes == 1 else None,
+            share=1 / (count * again) if passes == 1 else None,
             last=accelerator.sync_gradients,
             divisor=_divisor(trainer, num_items),
         )
