@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import fixkit
 
 if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
     from fixkit import Session
 
 
@@ -29,6 +33,34 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
 def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
     """Attach to every ``Trainer``, and to every ``Accelerator`` of a hand-written loop."""
     return {"transformers.trainer": _patch_trainer, "accelerate.accelerator": _patch_accelerator}
+
+
+@fixkit.hookimpl
+def fixkit_list_frameworks() -> Mapping[str, str]:
+    """Name the versions that the adapter supports. The lower ends are those of the extra."""
+    return {"transformers": ">=4.53.3,<6", "accelerate": ">=1.6,<2"}
+
+
+@fixkit.hookimpl(trylast=True)
+def fixkit_build_model(
+    source: str, dtype: torch.dtype | None, lora_rank: int | None, checkpointing: bool
+) -> nn.Module | None:
+    """Build a transformers model. Other plugins go first, since this one claims any name."""
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    from fixkit_hf.models import build_model
+
+    return build_model(source, dtype, lora_rank, checkpointing)
+
+
+@fixkit.hookimpl(trylast=True)
+def fixkit_load_tokenizer(source: str) -> Any:
+    """Load a transformers tokenizer."""
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    from fixkit_hf.models import load_tokenizer
+
+    return load_tokenizer(source)
 
 
 def _patch_trainer(module: ModuleType) -> None:
