@@ -108,7 +108,7 @@ def train(job, fsdp_version=2, **arguments):
     trainer.fit()
     outcome = outcome_of(trainer)
     if job.save_to:
-        saved = trainer.saved_checkpoints[-1]
+        saved = dist.all_gather_object(trainer.saved_checkpoints)[0][-1]
         outcome.checkpoint = saved.rpartition("/")[0] if job.sharding == "fsdp" else saved
     trainer.close()
     return outcome

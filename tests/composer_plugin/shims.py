@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from composer import Callback
 from composer.devices import Device, DeviceGPU
 
@@ -46,7 +47,23 @@ def cuda_is_the_cpu():
         return to_empty(module, device=device, recurse=recurse)
 
     with (
-        mock.patch.object(torch.cuda, "current_device", lambda: CPU),
+        mock.patch.object(torch.cuda, "current_device", return_value=CPU),
         mock.patch.object(torch.nn.Module, "to_empty", on_cpu),
+        # FSDP1 would refuse to broadcast tensors that are on the CPU.
+        mock.patch(
+            "torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"
+        ),
     ):
         yield
+
+
+def make_gloo_average():
+    """FSDP2 asks for the mean of the ranks' gradients. In torch 2.7, gloo gives it their sum."""
+    reduce_scatter = dist.reduce_scatter_tensor
+
+    def averaging(output, input, op=dist.ReduceOp.SUM, group=None, **options):
+        if op == dist.ReduceOp.AVG:
+            input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
+        return reduce_scatter(output, input, op=op, group=group, **options)
+
+    dist.reduce_scatter_tensor = averaging

@@ -21,7 +21,7 @@ class FixKit(Algorithm):  # type: ignore[misc, unused-ignore]
 
     Args:
         config: The config's sections, as in ``FixKit(loss={"chunk_tokens": 512})``. With none, the
-            config that the model was given before; failing that, the one that ``load_config`` finds.
+            config that the model was given before, or else the one that ``load_config`` finds.
     """
 
     def __init__(self, **config: Any) -> None:

@@ -22,14 +22,12 @@ _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat
 def of_state(state: State) -> dict[str, Any]:
     """Return the fields of a ``Run`` that the state settles."""
     spread = "ddp" if dist.get_world_size() > 1 else "none"
-    sharded = state.fsdp_config is not None
     return {
         "scaler": state.precision == Precision.AMP_FP16,
         "autocast": _AUTOCAST.get(state.precision),
         "optimizers": list(state.optimizers),
-        "sharding": "fsdp" if sharded else spread,
+        "sharding": spread if state.fsdp_config is None else "fsdp",
         "wrapped": state.fsdp_enabled,
-        "materializes": sharded and not state.fsdp_enabled,
         "rank": dist.get_global_rank(),
         "companions": [
             (name, value)

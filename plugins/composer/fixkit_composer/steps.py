@@ -26,7 +26,8 @@ class StepCalls:
     def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._steps: Steps | None = None
-        self._tokens, self._share, self._last = 0, 1.0, True
+        self._tokens: int | None = None
+        self._share, self._last = 1.0, True
         seams.surround(trainer, seams.LOOP, self._loop)
         seams.surround(trainer, seams.MICROBATCH, self._microbatch)
         seams.surround(trainer.engine, "run_event", self._event)
@@ -73,7 +74,7 @@ class StepCalls:
             self._close()
         traces = run_event(event)
         if event is Event.BATCH_START:
-            self._tokens = self._agree_on_size(state)
+            self._tokens = self._agree_on_size(state) if state.auto_microbatching else None
         elif event is Event.BEFORE_TRAIN_BATCH:  # Again after running out of memory.
             steps.begin_window(self._tokens)
         elif event is Event.BEFORE_BACKWARD:

@@ -23,14 +23,16 @@ class Timetable:
         self._training = not arguments or facts.will_train(state, arguments)
         self._resuming = bool(arguments.get("load_path") or arguments.get("autoresume"))
         self._tokenizer = facts.tokenizer_of(state.model, arguments.get("train_dataloader"))
-        self._prepared = False
+        self._prepared = self._fitted = False
         self._trainer: Callable[[], Any] = lambda: None
         self._calls: StepCalls | None = None
         self._find_trainer(arguments)
 
     def prepare(self, state: State) -> None:
         """Nothing wraps the model yet, and the optimizer has no state."""
-        self._session.fix(self._describe(state))
+        run = self._describe(state)
+        run.materializes = run.sharding == "fsdp" and not run.wrapped
+        self._session.fix(run)
         self._prepared = True
 
     def before_load(self, state: State) -> None:
@@ -50,10 +52,10 @@ class Timetable:
         self._find_trainer(seams.running(state, "fit"))
         run = self._describe(state)
         self._session.fix(run, *("init", "precision", "loss") if state.fsdp_enabled else ())
-        self._prepared = True
-        self._wrap(state, state.dataloader, seams.train_spec(self._trainer()))
+        self._prepared = self._fitted = True
         for evaluator in state.evaluators:  # Their workers may start before they are used.
             self._wrap(state, evaluator.dataloader.dataloader, evaluator.dataloader)
+        self._wrap(state, state.dataloader, seams.train_spec(self._trainer()), training=True)
         if self._calls is not None:
             self._calls.start(self._session.watch_steps(run))
         else:
@@ -82,12 +84,16 @@ class Timetable:
             if seams.can_follow_steps(trainer):
                 self._calls = StepCalls(trainer)
 
-    def _wrap(self, state: State, loader: Any, *specs: DataSpec | None) -> None:
+    def _wrap(
+        self, state: State, loader: Any, *specs: DataSpec | None, training: bool = False
+    ) -> None:
         if not self._prepared:  # The algorithm was added to a trainer that was built already.
             self.prepare(state)
         run = self._describe(state)
         run.model = facts.batch_reader(run.model)
-        self._session.wrap_loader(run, loader)
+        # A loader that serves both ends keeps its guard for training.
+        if training or loader is not state.train_dataloader or not self._fitted:
+            self._session.wrap_loader(run, loader, training=training)
         for spec in specs if run.config.collate.enabled else ():
             if spec is None:
                 self._step_aside("collate", "Nested batches are split as Composer splits them.")

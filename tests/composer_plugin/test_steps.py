@@ -1,0 +1,163 @@
+"""Each way in which Composer weighs, reruns or ends a batch."""
+
+import pytest
+import torch
+from composer import Callback, DataSpec
+from composer.algorithms import SAM
+
+import fixkit
+from fixkit_composer import FixKit
+from tests.composer_plugin import driver, shims
+from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
+from tests.conformance import samples
+from tests.conformance.job import CHUNKED, Job, assert_same_run, assert_same_weights, differ
+from tests.conformance.reference import plain_loop
+
+WINDOW = {"batch_size": 1, "accumulate": 4, "steps": 2}
+
+
+class RunsOutOfMemory(Callback):
+    """Raises CUDA's error in the second microbatch, when there are gradients already."""
+
+    def __init__(self, most):
+        self.most, self.count = most, 0
+
+    def before_train_batch(self, state, logger):
+        self.count = 0
+
+    def before_forward(self, state, logger):
+        self.count += 1
+        size = state.device_train_microbatch_size
+        if size > self.most and (self.count == 2 or size == state.train_dataloader.batch_size):
+            raise RuntimeError("CUDA out of memory")
+
+
+def count_targets(batch):
+    return {"total": batch["labels"].numel(), "loss_generating": int((batch["labels"] >= 0).sum())}
+
+
+@pytest.mark.parametrize("count", [None, count_targets], ids=["all tokens", "targets"])
+def test_accumulating_on_tokens_is_normalised_once(count):
+    def train(config):
+        spec = DataSpec(loader(), get_num_tokens_in_batch=count)
+        job = Job(config, **WINDOW)
+        return driver.train(job, train_dataloader=spec, accumulate_train_batch_on_tokens=True)
+
+    right, fixed = plain_loop(Job(**WINDOW)), train(CHUNKED)
+    assert differ(train(None), right) == (count is None)
+    assert_same_weights(fixed, right)
+    assert ("Every target now counts" in fixed.messages("fixed")) == (count is None)
+
+
+def test_a_batch_that_is_rerun_counts_once():
+    """Shims: ``PosingAsGPU``, and a callback that raises CUDA's error."""
+    fixed = driver.train(
+        Job(CHUNKED, **WINDOW),
+        device=shims.PosingAsGPU(),
+        precision="fp32",
+        device_train_microbatch_size="auto",
+        callbacks=[RunsOutOfMemory(most=1)],
+    )
+    assert_same_weights(fixed, plain_loop(Job(**WINDOW)))
+    assert not fixed.messages("warning")
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda loss: {"total": loss, "twice": 2 * loss},
+        lambda loss: {"own": loss},
+        lambda loss: [loss],
+    ],
+    ids=["total", "dict", "list"],
+)
+def test_the_loss_may_come_in_a_container(pack):
+    def job(config):
+        return Job(config, loss=lambda model, batch: pack(model(**batch).loss), **WINDOW)
+
+    fixed = driver.train(job(CHUNKED))
+    assert_same_weights(fixed, plain_loop(Job(**WINDOW)))
+    assert fixed.losses[0] == pytest.approx(driver.train(job(None)).losses[0])
+
+
+def test_several_losses_are_left_alone_with_a_warning():
+    def two(model, batch):
+        return model(**batch).loss, model.lm_head.weight.square().mean()
+
+    stock, fixed = (driver.train(Job(config, loss=two, **WINDOW)) for config in (None, CHUNKED))
+    assert_same_run(fixed, stock)
+    assert "not a plain mean" in fixed.messages("warning")
+
+
+def test_a_term_that_a_callback_adds_at_the_last_moment_is_seen():
+    class Penalty(Callback):
+        def before_backward(self, state, logger):
+            state.loss = state.loss + state.model.model.lm_head.weight.square().mean()
+
+    stock, fixed = (driver.train(Job(c, **WINDOW), callbacks=[Penalty()]) for c in (None, CHUNKED))
+    assert_same_weights(fixed, stock)
+    assert "not a plain mean" in fixed.messages("warning")
+
+
+def test_an_optimizer_may_run_the_batch_twice():
+    def train(config, size):
+        model = wrap(samples.llama())
+        trainer = trainer_for(model, config, algorithms=[SAM()], device_train_microbatch_size=size)
+        trainer.fit(train_dataloader=loader(), duration="2ba")
+        return outcome_of(trainer)
+
+    assert_same_weights(train(CHUNKED, 1), train(None, 4))
+
+
+def test_watchers_get_every_call_and_hear_of_errors():
+    calls = []
+
+    class Watcher(fixkit.StepWatcher):
+        @fixkit.hookimpl
+        def fixkit_watch_steps(self, run):
+            return self
+
+        def before_backward(self, microbatch):
+            calls.append((microbatch.share, microbatch.last))
+
+        def after_update(self):
+            calls.append("update")
+
+        def on_error(self, error):
+            calls.append(type(error))
+
+        def close(self):
+            calls.append("close")
+
+    def fail(module, arguments):
+        raise KeyboardInterrupt
+
+    model = wrap(samples.llama())
+    trainer = trainer_for(model, algorithms=[FixKit(**CHUNKED)], device_train_microbatch_size=3)
+    fixkit.Session.of(model).plugins.register(Watcher())
+    trainer.fit(train_dataloader=loader(), duration="1ba")
+    model.register_forward_pre_hook(fail)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(duration="1ba")
+    assert calls == [(0.75, False), (0.25, True), "update", "close", KeyboardInterrupt, "close"]
+
+
+def test_a_scaler_that_fit_turns_on_gets_fp32_weights():
+    """Shims: ``AnyPrecision``, and a scaler for the CPU."""
+
+    class Scaler(Callback):
+        def fit_start(self, state, logger):
+            state.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+
+    def train(config):
+        model = wrap(samples.llama().half())
+        trainer = trainer_for(model, config, device=shims.AnyPrecision(), callbacks=Scaler())
+        trainer.fit(train_dataloader=loader(), duration="2ba", precision="amp_fp16")
+        return outcome_of(trainer)
+
+    with pytest.raises(ValueError, match="Attempting to unscale FP16"):
+        train(None)
+    rounded = samples.llama()
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.half().float()
+    assert_same_weights(train(CHUNKED), plain_loop(Job(model=rounded, steps=2)))
