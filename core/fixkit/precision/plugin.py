@@ -13,6 +13,16 @@ if TYPE_CHECKING:
 
 
 @hookimpl
+def fixkit_validate(run: Run) -> None:
+    """Refuse a setting that needs torchao where there is none, before the hours of loading."""
+    from fixkit.precision import ao, cures
+
+    if run.training is not False:
+        for key in cures.asked(run.config.precision):
+            ao.require(key)
+
+
+@hookimpl
 def fixkit_set_precision(run: Run) -> None:
     """Upcast the 16-bit parameters that this run's scaler or optimizer cannot train."""
     from fixkit.precision import policy, units
@@ -30,14 +40,15 @@ def fixkit_set_precision(run: Run) -> None:
 @hookimpl
 def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     """Convert the optimizers as the config asks, and watch for rounding and overflow."""
-    from fixkit.precision import units
+    from fixkit.precision import cures, units, watch
 
+    run.report.add(*cures.apply(run))  # With the fix off, this undoes an earlier conversion.
     if not run.config.precision.enabled:
         return None
     if any(finding.topic == units.MIXED for finding in run.report.findings):
         seen = "FSDP has accepted the model's dtypes."
         run.report.add(Finding("precision", "not_needed", seen, topic=units.MIXED))
-    return None
+    return watch.PrecisionWatcher(run)
 
 
 def _set_precision(run: Run) -> list[Finding]:
