@@ -1,0 +1,126 @@
+"""Ways to change one object, or a global for the length of one call."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+_STATE = "_fixkit"
+
+
+class Overrides:
+    """Base of a mixin that is put before the class of one object, with its state in ``_fixkit``.
+
+    A deep copy keeps the mixin. A pickle holds the stock object, unless the state ``travels``.
+    """
+
+    _fixkit: Any
+
+    @classmethod
+    def put_on(cls, instance: Any, state: object) -> None:
+        """Put this class before the class of ``instance``."""
+        vars(instance)[_STATE] = state
+        bases: list[type] = [cls, type(instance)]
+        instance.__class__ = _subclass(*bases)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Reached by ``type(model)(...)``, which means a new object of the stock class.
+        stock: Any = type(self).__bases__[1]
+        self.__class__ = stock
+        stock.__init__(self, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        bases = type(self).__bases__
+        if self._fixkit.travels:
+            return _blank, bases, vars(self)
+        state = {name: value for name, value in vars(self).items() if name != _STATE}
+        return object.__new__, (bases[1],), state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        session = self._fixkit.session
+        memo[id(session)] = session
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def stock_view(instance: Any, **attributes: Any) -> Any:
+    """Return a stand-in that runs the stock methods on the same members, but for ``attributes``."""
+    kind = type(instance)
+    view: Any = object.__new__(kind.__bases__[1] if isinstance(instance, Overrides) else kind)
+    vars(view).update(vars(instance), **attributes)
+    return view
+
+
+@contextlib.contextmanager
+def wrapped(instance: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Call ``wrapper(method, ...)`` in place of a method of one object, while the block lasts."""
+    own = vars(instance).get(name)
+    vars(instance)[name] = functools.partial(wrapper, getattr(instance, name))
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(instance)[name]
+        else:
+            vars(instance)[name] = own
+
+
+class Detour:
+    """Replaces a function of a class or module while some block lasts, in that block alone.
+
+    Other threads pass straight through to the original.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._wrapper: ContextVar[Callable[..., Any] | None] = ContextVar(name, default=None)
+        self._lock = threading.Lock()
+        self._users = 0
+        self._original: Any = None
+
+    @contextlib.contextmanager
+    def through(self, owner: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """Call ``wrapper(function, ...)`` in place of the function."""
+        with self._lock:
+            if not self._users:
+                self._install(owner)
+            self._users += 1
+        token = self._wrapper.set(wrapper)
+        try:
+            yield
+        finally:
+            self._wrapper.reset(token)
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    setattr(owner, self._name, self._original)
+
+    def _install(self, owner: Any) -> None:
+        self._original = inspect.getattr_static(owner, self._name)
+        function = getattr(owner, self._name)
+
+        @functools.wraps(function)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            if (wrapper := self._wrapper.get()) is None:
+                return function(*args, **kwargs)
+            return wrapper(function, *args, **kwargs)
+
+        is_static = isinstance(self._original, staticmethod)
+        setattr(owner, self._name, staticmethod(choose) if is_static else choose)
+
+
+@functools.cache
+def _subclass(overrides: type, stock: type) -> type:
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    return type(stock.__name__, (overrides, stock), names)
+
+
+def _blank(overrides: type, stock: type) -> Any:
+    return object.__new__(_subclass(overrides, stock))

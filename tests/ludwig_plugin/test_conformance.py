@@ -1,0 +1,9 @@
+"""The gradient scaler runs through the shim in ``driver.Shims``."""
+
+from tests.conformance.suite import Suite
+from tests.ludwig_plugin import driver
+
+
+class TestLudwig(Suite):
+    train = staticmethod(driver.train)
+    immune = ("precision", "collate")
