@@ -1,9 +1,92 @@
-"""Packing, turned on by one config key."""
+"""Packing, turned on by one config key, and what else the data needs on its way to the model."""
+
+import pytest
+import torch
+import transformers
+
+from fixkit import FixkitError
+from tests.conformance import samples
+from tests.conformance.job import CHUNKED, Job, assert_same_run, assert_same_weights
+from tests.conformance.reference import plain_loop
+
+PACKED = {**CHUNKED, "collate": {"pack": True}}
+
+
+def ragged(config=None, **more):
+    settings = {"rows": samples.rows(ragged=True), "collate_fn": samples.pad, "steps": 3}
+    return Job(config, **{**settings, **more})
+
+
+def gpt2():
+    """Its positions are absolute, so it is wrong unless those of each sample start again."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": samples.VOCAB, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    ids = {"bos_token_id": None, "eos_token_id": samples.EOS, "pad_token_id": samples.PAD}
+    dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **ids, **dropout))
+
+
+def three_keys(model, batch):
+    return model(**{key: batch[key] for key in ("input_ids", "attention_mask", "labels")}).loss
+
+
+def no_mask(model, batch):
+    return model(input_ids=batch["input_ids"], labels=batch["labels"]).loss
+
+
+def mean_of_each_sample(model, batch):
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    targets = batch["labels"][:, 1:]
+    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, targets, reduction="none")
+    return (losses.sum(1) / (targets != -100).sum(1)).mean()
+
+
+def packed_ranks_give_the_update_of_one_batch(train, sharding):
+    """For two ranks, whose batches pack into different numbers of rows."""
+    settings = {"batch_size": 4, "accumulate": 2, "steps": 2, "sharding": sharding}
+    fixed = train(ragged(PACKED, **settings))
+    assert_same_weights(fixed, plain_loop(ragged(**settings), ranks=2))
+    assert "They are packed" in fixed.messages("fixed")
 
 
 class PackingChecks:
-    pass
+    @pytest.mark.parametrize("accumulate", [1, 2])
+    def test_packing_gives_the_update_of_padded_samples(self, accumulate):
+        fixed = self.train(ragged(PACKED, accumulate=accumulate))
+        assert_same_weights(fixed, plain_loop(ragged(accumulate=accumulate)))
+        assert "They are packed" in fixed.messages("fixed")
+        assert not fixed.messages("warning")
 
 
 class OwnStepPackingChecks:
-    pass
+    @pytest.mark.parametrize("loss", [three_keys, mean_of_each_sample])
+    def test_a_step_needs_to_know_nothing_of_packing(self, loss):
+        job, tokens = ragged(PACKED, model=gpt2(), loss=loss), []
+        job.model.transformer.h[0].register_forward_pre_hook(
+            lambda _, args: tokens.append(args[0].shape[:2].numel())
+        )
+        assert_same_run(self.train(job), plain_loop(ragged(model=gpt2(), loss=loss)))
+        assert tokens[-1] < samples.pad(job.rows[8:12])["input_ids"].numel()
+
+    def test_a_step_that_passes_no_mask_is_not_packed(self):
+        fixed = self.train(ragged(PACKED, loss=no_mask))
+        assert_same_run(fixed, plain_loop(ragged(loss=no_mask)))
+        assert "not packed" in fixed.messages("warning")
+
+    def test_a_model_that_leaks_is_not_packed(self):
+        job = ragged(PACKED, loss=three_keys)
+        job.model.model.norm.register_forward_hook(lambda _, args, out: out + out.roll(1, 1))
+        with pytest.raises(FixkitError, match="leaks into the next"):
+            self.train(job)
+
+    def test_a_completion_mask_reaches_the_labels(self):
+        rows = [
+            {**row, "labels": row["input_ids"], "completion_mask": [n >= 0 for n in row["labels"]]}
+            for row in samples.rows(ragged=True)
+        ]
+        assert_same_run(self.train(ragged(CHUNKED, rows=rows)), plain_loop(ragged()))
+
+    def test_data_with_no_target_stops(self):
+        rows = [{**row, "labels": [-100] * samples.LENGTH} for row in samples.rows()]
+        with pytest.raises(FixkitError, match="training data has no target"):
+            self.train(Job(CHUNKED, rows=rows))

@@ -1,5 +1,6 @@
 """``Collator``: a ``collate_fn`` for conversations, text, and ragged or nested samples."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from fixkit.collate.facts import pads_left, read_facts, text_tokenizer
 from fixkit.collate.layout import Rules, lay_out
 from fixkit.collate.limits import check_samples
 from fixkit.collate.names import LABELS, MASK
-from fixkit.collate.notices import Notices
+from fixkit.collate.notices import Notices, in_trainer
+from fixkit.collate.packing.batch import find_isolation, packed
 from fixkit.collate.plain import plain_batch
 from fixkit.collate.probe import probe
 from fixkit.collate.tally import Counts, Tally
@@ -59,16 +61,15 @@ class Collator:
         fill: Mapping[str, float] | None = None,
         max_length: int | None = None,
     ) -> None:
-        if pack:
-            raise FixkitError("Packing is not available in this release. Leave out pack=True.")
         _check_arguments(tokenizer, model, fill, max_length)
         self.tokenizer = tokenizer
         self.pack = bool(pack)
         self._fill = dict(fill or {})
         self._max_length = max_length
         self._facts = facts = read_facts(tokenizer, model)
-        self._tolerance = None if model is None else probe(model, facts)
         self._notices = Notices()
+        self._isolation = find_isolation(model, facts, self._notices) if pack else None
+        self._tolerance = None if model is None else probe(model, facts)
         tokenizes = callable(text_tokenizer(tokenizer)) and hasattr(
             text_tokenizer(tokenizer), "get_added_vocab"
         )
@@ -78,7 +79,7 @@ class Collator:
 
     @property
     def counts(self) -> Counts:
-        """The ``samples`` so far, those ``truncated`` or ``without_target``, and ``tokens_lost``."""
+        """The ``samples`` so far: ``truncated``, ``tokens_lost`` and ``without_target``."""
         return self._tally.counts
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
@@ -100,7 +101,19 @@ class Collator:
             columns = {LABELS if key == "label" else key: rows for key, rows in columns.items()}
         if tokens.has_token_rows(columns):
             columns = self._edited(columns, length, counted=from_text or length is not None)
-        rules, tolerance = self._rules(), self._tolerance
+        # A trainer packs inside the model, so that evaluation and microbatches keep their samples.
+        if self._isolation is None or in_trainer():
+            return self._padded(columns, self._rules())
+        if not tokens.has_token_rows(columns):
+            raise FixkitError(
+                "Packing needs text, or one list of 'input_ids', in each row. Turn packing off."
+            )
+        batch = self._padded(columns, dataclasses.replace(self._rules(), left=False))
+        lengths = list(map(len, columns[names.IDS]))
+        return packed(batch, lengths, self._isolation, facts, self._fill, self._notices)
+
+    def _padded(self, columns: Columns, rules: Rules) -> dict[str, Any]:
+        facts, tolerance = self._facts, self._tolerance
         special = rules.left or self._fill or (tolerance and tolerance.not_right)
         if not special and facts.accepts(MASK) and (batch := plain_batch(columns, facts.pad_id)):
             return batch
@@ -108,12 +121,14 @@ class Collator:
 
     def _edited(self, columns: Columns, length: int | None, *, counted: bool) -> Columns:
         facts = self._facts
-        if facts.bos_id is not None and (one := tokens.without_second_bos(columns, facts.bos_id)):
-            self._notices.warn(
-                "Some samples start with two BOS tokens. One is dropped.",
-                "Tokenize rendered text with add_special_tokens=False.",
+        bos = None if in_trainer() else facts.bos_id  # There the guard does it, if it is to.
+        if bos is not None and (rows := tokens.doubled_bos(columns, bos)):
+            mended = tokens.without_first_token(columns, rows)
+            seen = (
+                f"Some samples start with two BOS tokens. {'One' if mended else 'None'} is dropped."
             )
-            columns = one
+            self._notices.warn(seen, "Tokenize rendered text with add_special_tokens=False.")
+            columns = mended or columns
         columns = tokens.with_labels(columns, facts, always=self.pack)
         if counted:
             lost = [0] * len(columns[names.IDS])

@@ -14,3 +14,15 @@ class CollateConfig(Section):
 
     restore_eos: bool = True
     """Whether a real EOS that the collator masked as padding is put back in the labels."""
+
+    apply_masks: bool = True
+    """Whether tokens that an assistant or completion mask rules out are taken out of the labels."""
+
+    single_bos: bool = True
+    """Whether a sample that starts with two BOS tokens loses one."""
+
+    require_targets: bool = True
+    """Whether a run stops if its training data has no target at all."""
+
+    pack: bool = False
+    """Whether several samples share a row while the model trains, to save the work on padding."""

@@ -55,7 +55,7 @@ class Finder:
         facts = self._facts
         if not facts.eos_ids or facts.masked_lm or not isinstance(batch, Mapping):
             return None
-        ids, labels, mask = (_matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
+        ids, labels, mask = (matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
         if ids is None or labels is None or len(ids) != len(labels):
             return None
         mask = mask if mask is not None and mask.shape == ids.shape else None
@@ -67,13 +67,13 @@ class Finder:
         eos = self._eos
         if eos is None or (labels == eos).any():
             return None
-        own = [_Sample(sample) for sample in samples] if len(samples) == len(ids) else []
+        own = [Sample(sample) for sample in samples] if len(samples) == len(ids) else []
         if facts.encoder_decoder:
             return _in_targets(labels, own, eos)
         if ids.shape != labels.shape:
             return None
 
-        positions = _matrix(batch.get(POSITIONS))
+        positions = matrix(batch.get(POSITIONS))
         starts = np.zeros(ids.shape, dtype=bool)
         if positions is not None and positions.shape == ids.shape:
             starts = positions == 0
@@ -100,7 +100,7 @@ class Finder:
         return found
 
 
-class _Sample:
+class Sample:
     """What a sample says about its own tokens."""
 
     def __init__(self, sample: Any) -> None:
@@ -141,7 +141,7 @@ class _Sample:
 
 
 def _in_text(
-    ids: Array, trained: Array, mask: Array | None, starts: Array, own: list[_Sample], eos: int
+    ids: Array, trained: Array, mask: Array | None, starts: Array, own: list[Sample], eos: int
 ) -> Hidden:
     """Look in labels that copy the ids. An EOS counts only if it ends text that is trained."""
     is_eos = ids == eos
@@ -179,7 +179,7 @@ def _in_text(
     return found
 
 
-def _positions(ids: Array, mask: Array | None, own: list[_Sample]) -> tuple[Array, ...]:
+def _positions(ids: Array, mask: Array | None, own: list[Sample]) -> tuple[Array, ...]:
     """Return which tokens are real and which are ruled out, both ``[B, S]``.
 
     Also, both ``[B]``: whether a mask vouches for the real ones, and whether they are known at all.
@@ -206,7 +206,7 @@ def _positions(ids: Array, mask: Array | None, own: list[_Sample]) -> tuple[Arra
     return real, unwanted, vouched, known
 
 
-def _in_targets(labels: Array, own: list[_Sample], eos: int) -> Hidden:
+def _in_targets(labels: Array, own: list[Sample], eos: int) -> Hidden:
     """Look in a decoder's labels, which only the samples' own labels can vouch for."""
     found = Hidden(eos, np.zeros(labels.shape, dtype=bool), np.zeros(0, dtype=bool))
     for row, sample in enumerate(own):
@@ -219,6 +219,7 @@ def _in_targets(labels: Array, own: list[_Sample], eos: int) -> Hidden:
     return found
 
 
-def _matrix(value: Any) -> Array | None:
+def matrix(value: Any) -> Array | None:
+    """Return ``value`` as an array, if it has two axes and is not empty."""
     array = as_numpy(value) if is_array(value) and value.ndim == 2 else None
     return array if array is not None and array.size else None

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from fixkit.collate.names import IDS
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -50,6 +52,15 @@ def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = Non
     held = [getattr(layer, name, None) for layer in collators for name in _TOKENIZER_NAMES]
     tokenizers = [text_tokenizer(found) for found in (*held, tokenizer) if found is not None]
     model = None if model is None else innermost(model)
+    arguments = None if model is None else named_arguments(model)
+    if (
+        model is not None
+        and collate_fn is not None
+        and (held_model := _held_model(model)) is not None
+    ):
+        # A trainer's own module, whose step hands the batch to the model that it holds.
+        arguments = arguments if arguments and IDS in arguments else named_arguments(held_model)
+        model = held_model
     config = getattr(model, "config", None)
     configs = [config, getattr(config, "text_config", None)]
     sources = [*collators, *tokenizers, *configs, getattr(model, "generation_config", None)]
@@ -68,7 +79,7 @@ def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = Non
         eos_ids=frozenset(eos_ids),
         left=bool(tokenizers) and pads_left(tokenizers[0]),
         vocabulary=vocabulary,
-        arguments=None if model is None else named_arguments(model),
+        arguments=arguments,
         causal=callable(can_generate) and bool(can_generate()) and not encoder_decoder,
         encoder_decoder=encoder_decoder,
         masked_lm=any(getattr(layer, "mlm", False) is True for layer in collators),
@@ -150,6 +161,15 @@ def named_arguments(model: nn.Module) -> frozenset[str]:
     return frozenset(
         p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
     )
+
+
+def _held_model(module: nn.Module) -> nn.Module | None:
+    """Return the transformers model inside a module that is none itself, a trainable one first."""
+    models = [m for m in module.modules() if hasattr(type(m), "get_input_embeddings")]
+    models = [model for model in models if hasattr(model, "config")]
+    if not models or models[0] is module:
+        return None
+    return next((m for m in models if any(p.requires_grad for p in m.parameters())), models[0])
 
 
 def innermost(model: nn.Module) -> nn.Module:

@@ -4,18 +4,25 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+from fixkit.collate.bos import doubled_rows, with_one_bos
 from fixkit.collate.eos import Finder
-from fixkit.collate.facts import Facts
-from fixkit.collate.names import LABELS, MASK
+from fixkit.collate.facts import Facts, layers
+from fixkit.collate.limits import check_samples
+from fixkit.collate.masks import mask_keys, wrongly_trained
+from fixkit.collate.names import IGNORE, LABELS, MASK, TARGET_MASKS
 from fixkit.collate.notices import listening
 from fixkit.collate.plan import Plan
 from fixkit.collate.retry import Retry, is_about_shapes, labels_fall_short
-from fixkit.collate.values import copied, outline
+from fixkit.collate.targets import TargetSearch
+from fixkit.collate.tracing import overwritten
+from fixkit.collate.values import copied, outline, with_members
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding, Notify, Status
 
 _PAD = "collate.pad_ragged"
 _EOS = "collate.restore_eos"
+_MASKS = "collate.apply_masks"
+_BOS = "collate.single_bos"
 
 
 class Guard:
@@ -34,14 +41,23 @@ class Guard:
         pad_ragged: bool = True,
         repeat_entries: bool = True,
         restore_eos: bool = True,
+        apply_masks: bool = True,
+        single_bos: bool = True,
+        train_data: Any = None,
     ) -> None:
         self.collate_fn = collate_fn
         self._facts = facts
         self._notify = _Once(notify)
         self._pad_ragged = pad_ragged
         self._restore_eos = restore_eos
+        self._apply_masks = apply_masks
+        self._single_bos = single_bos
         self._retry = Retry(collate_fn, facts, self._notify, repeat_entries)
         self._find_eos = Finder(facts)
+        self._search = TargetSearch(train_data)
+        # TRL's collators can be told to train on the prompt too.
+        whole = any(getattr(c, "completion_only_loss", None) is False for c in layers(collate_fn))
+        self._masks = [key for key in TARGET_MASKS if not (whole and "completion" in key)]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "collate_fn":
@@ -52,16 +68,31 @@ class Guard:
         with listening(self._notify):
             if not isinstance(samples, list | tuple) or not samples:
                 return self.collate_fn(samples)
-            # The collator may change its samples. Arrays are copied only if a retry is possible.
-            first = outline(samples[0])
-            uneven = any(outline(sample) != first for sample in samples[1:])
-            before = [copied(sample, arrays=uneven) for sample in samples]
             try:
-                batch = self._naming_missing_keys(samples, before)
-                return self._with_eos(batch, before)
+                batch = self._collate(samples)
             except FixkitError as error:
                 self._say("stopped", str(error), "", "collate")
                 raise
+            try:
+                self._search(batch, len(samples), self._collate)
+            except FixkitError as error:
+                self._say("stopped", str(error), "", "collate.require_targets")
+                raise
+            return batch
+
+    def _collate(self, samples: Any) -> Any:
+        try:
+            check_samples(samples)
+        except FixkitError as error:  # The user's collator may well cope.
+            batch = self.collate_fn(samples)
+            self._say("warning", str(error), "Such a batch is not checked.", "collate")
+            return batch
+        # The collator may change its samples. Arrays are copied only if a retry is possible.
+        first = outline(samples[0])
+        uneven = any(outline(sample) != first for sample in samples[1:])
+        before = [copied(sample, arrays=uneven) for sample in samples]
+        batch = self._with_eos(self._naming_missing_keys(samples, before), before)
+        return self._with_one_bos(self._with_masks(batch, before))
 
     def _naming_missing_keys(self, samples: Any, before: list[Any]) -> Any:
         try:
@@ -124,6 +155,36 @@ class Guard:
             return batch
         self._say("fixed", seen, "It is restored by position, so the model learns to stop.")
         return hidden.restored(batch)
+
+    def _with_masks(self, batch: Any, samples: list[Any]) -> Any:
+        facts = self._facts
+        labelled = isinstance(batch, Mapping) and LABELS in batch
+        if not labelled or facts.masked_lm or facts.encoder_decoder:
+            return batch
+        if not (keys := mask_keys(samples, self._masks)):
+            return batch
+        wrong = wrongly_trained(batch, samples, keys)
+        if wrong is None:
+            seen = f"The samples have {keys[0]!r}, but their tokens cannot be found in 'labels'."
+            self._say("warning", seen, "Make sure that the collator applies it.", _MASKS)
+        elif wrong.any():
+            seen = f"The labels held tokens that the samples' {keys[0]!r} rules out."
+            if self._apply_masks:
+                self._say("fixed", seen, "Those are no longer trained.", _MASKS)
+                return with_members(batch, {LABELS: overwritten(batch[LABELS], wrong, IGNORE)})
+            self._say("warning", seen, "Applying it is turned off.", _MASKS)
+        return batch
+
+    def _with_one_bos(self, batch: Any) -> Any:
+        if not (rows := doubled_rows(batch, self._facts)):
+            return batch
+        seen = "Samples start with two BOS tokens: one from their text, one from the tokenizer."
+        mended = with_one_bos(batch, rows, self._facts) if self._single_bos else None
+        if mended is None:
+            self._say("warning", seen, "Tokenize with add_special_tokens=False.", _BOS)
+            return batch
+        self._say("fixed", seen, "One is dropped.", _BOS)
+        return mended
 
     def _say(self, status: Status, seen: str, done: str, setting: str = _EOS) -> None:
         self._notify(Finding("collate", status, seen, done, setting))

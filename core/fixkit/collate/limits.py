@@ -52,8 +52,8 @@ def _measure(
     """Return the depth of ``value`` and its number of values. A list may occur in it many times."""
     named = members(value)
     objects = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim > 0
-    if named is None and not (objects or isinstance(value, list | tuple)):
-        return 0, len(value) if isinstance(value, range) else 1
+    if named is None and not (objects or isinstance(value, list | tuple | range)):
+        return 0, 1
     depth, size, _ = seen.get(id(value), (1, -1, None))
     where = f"Row {row}, key {dotted(path)}," if path else f"Row {row}"
     if level + depth - 1 > MAX_DEPTH:
@@ -64,7 +64,7 @@ def _measure(
     if size < 0:
         items = value if named is None else named.values()
         size = len(items)
-        if not _is_flat(items):
+        if size <= MAX_VALUES and not _is_flat(items):
             keys = [None] * size if named is None or path else named
             for key, item in zip(keys, items, strict=True):
                 below = _measure(item, level + 1, row, path if key is None else (key,), seen)

@@ -1,15 +1,20 @@
 """Finds out, by running a model on a few tokens, which padding leaves its output alone."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from fixkit.collate.facts import Facts
 from fixkit.collate.names import IDS, MASK, POSITIONS
+from fixkit.collate.trial import (
+    cannot_run,
+    distance,
+    main_output,
+    ordinary_ids,
+    rounding,
+    undisturbed,
+)
 
 _TOKENS = 8
 _PADDING = 5
@@ -39,8 +44,11 @@ def probe(model: nn.Module, facts: Facts) -> Tolerance:
     untested = "The tokenizer did not pad on the left when the Collator was built."
     if not facts.accepts(IDS) or (facts.causal and not facts.left):
         return Tolerance(not_left=untested if facts.accepts(IDS) else "")
+    if obstacle := cannot_run(model):
+        reason = f"The model {obstacle}, so it could not be run to test its padding."
+        return Tolerance(reason, "" if facts.causal else reason)
     try:
-        with _undisturbed(model) as cleanup:
+        with undisturbed(model) as cleanup:
             trial = _Trial(model, facts)
             cleanup.callback(trial.restore_weights)
             right = "" if trial.unchanged(left=False) else _CHANGES
@@ -51,7 +59,7 @@ def probe(model: nn.Module, facts: Facts) -> Tolerance:
                 return Tolerance("Padding on the left changes this model's output.", right)
             needed = first is not None and trial.needs_positions(first)
             return Tolerance("", right, first, needed, not facts.causal and trial.looks_ahead())
-    except Exception as error:  # Any model may be passed: on meta, or in need of other inputs.
+    except Exception as error:  # Any model may be passed, and may need other inputs.
         reason = f"The model could not be run to test its padding ({type(error).__name__})."
         return Tolerance(reason, "" if facts.causal else reason)
 
@@ -67,13 +75,8 @@ class _Trial:
         self._facts = facts
         parameters = list(model.parameters())
         self._device = parameters[0].device if parameters else torch.device("cpu")
-        size = min(facts.vocabulary or _smallest_table(model), 1000)
-        ordinary = [i for i in range(size) if i != facts.pad_id and i not in facts.eos_ids]
-        self._ids = [ordinary[(len(ordinary) // 3 + 7 * i) % len(ordinary)] for i in range(_TOKENS)]
-        coarse = [torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()]
-        if self._device.type == "cuda":  # Matmuls may be rounded to TF32.
-            coarse.append(torch.finfo(torch.float16).eps)
-        self._rounding = min(max([1.25e-5, *coarse]), torch.finfo(torch.bfloat16).eps)
+        self._ids = ordinary_ids(model, facts, _TOKENS)
+        self._rounding = rounding(model)
         self._versions = [parameter._version for parameter in parameters]
         self._alone = self._run(self._ids, [1] * _TOKENS, None)
 
@@ -90,24 +93,24 @@ class _Trial:
         for first in dict.fromkeys((0, self._facts.pad_id + 1, 1, 2)):
             if first < 8:  # A larger one could be past the table, which a GPU does not survive.
                 given = self._run(self._ids, [1] * _TOKENS, first)
-                if _distance(given, self._alone) < 1e-6:
+                if distance(given, self._alone) < 1e-6:
                     return first
         return None
 
     def unchanged(self, *, left: bool, first: int | None = None) -> bool:
         """Whether the padded sample gives what it gives alone, to rounding."""
         padded = self._padded(left, first, self._facts.pad_id)
-        if not _distance(padded, self._alone) <= 8 * self._rounding:
+        if not distance(padded, self._alone) <= 8 * self._rounding:
             return False
         if not self._facts.causal:  # Other heads may look for the pad id itself.
             return True
         # Equal shapes round alike, so this shows a leak that half precision would hide above.
-        return _distance(self._padded(left, first, self._ids[0]), padded) <= self._rounding
+        return distance(self._padded(left, first, self._ids[0]), padded) <= self._rounding
 
     def needs_positions(self, first: int) -> bool:
         """Whether left padding without position ids is clearly further off than with them."""
         given, omitted = (
-            _distance(self._padded(True, start, self._facts.pad_id), self._alone)
+            distance(self._padded(True, start, self._facts.pad_id), self._alone)
             for start in (first, None)
         )
         return not omitted <= max(4 * given, 2 * self._rounding)
@@ -138,46 +141,10 @@ class _Trial:
             inputs[POSITIONS] = positions(torch.tensor([mask]), first)
         if self._facts.encoder_decoder:
             inputs["decoder_input_ids"] = torch.tensor([self._ids[:3]])
-        output: Any = self._model(**{key: value.to(self._device) for key, value in inputs.items()})
-        if isinstance(output, Mapping):
-            output = output["logits"] if "logits" in output else list(output.values())
-        if isinstance(output, list | tuple):
-            output = next(item for item in output if isinstance(item, torch.Tensor) and item.ndim)
-        result: torch.Tensor = output.float().cpu()
-        return result
+        inputs = {key: value.to(self._device) for key, value in inputs.items()}
+        return main_output(self._model(**inputs))
 
 
 def positions(mask: torch.Tensor, first: int) -> torch.Tensor:
     """Number the real tokens of ``mask``, ``[..., S]``, from ``first``."""
     return (mask.ne(0).cumsum(-1) - 1).clamp(min=0) + first
-
-
-def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
-    finite = expected.abs() < 1e30  # Some heads rule tokens out with -inf.
-    return float((found - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30))
-
-
-def _smallest_table(model: nn.Module) -> int:
-    tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
-    return min((size for size in tables if size > 4), default=16)
-
-
-@contextlib.contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[contextlib.ExitStack]:
-    """Evaluate without gradients, then put back the modes, the layers and the random state."""
-    states = [(module, dict(vars(module)), dict(module._modules)) for module in model.modules()]
-    devices = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
-    with torch.random.fork_rng(devices=sorted(devices)), torch.no_grad():
-        for module, _, _ in states:
-            module.training = False
-        try:
-            with contextlib.ExitStack() as cleanup:
-                yield cleanup
-        finally:
-            # Some models swap their layers for good when they meet a short input.
-            rebuilt = any(module._modules != children for module, _, children in states)
-            for module, attributes, children in states:
-                module.training = attributes["training"]
-                if rebuilt:
-                    vars(module).update(attributes)
-                    module._modules.update(children)

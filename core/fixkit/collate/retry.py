@@ -75,7 +75,7 @@ class Retry:
             seen = f"Samples hold different numbers of entries in {dotted(lists[0].path)}."
             self._say("warning", seen, "Filling such lists is turned off.", _REPEAT)
             return None
-        with _same_randomness():
+        with same_randomness():
             try:
                 marked = self._collate_fn(plan.samples(fields, marker_for(self._facts)))
             except Exception as error:
@@ -98,7 +98,7 @@ class Retry:
 
     def _attempt(self, plan: Plan, fields: list[Field]) -> Any:
         """Try the collator out. An error that is not about shapes is the user's to see."""
-        with _same_randomness():
+        with same_randomness():
             try:
                 return self._collate_fn(plan.samples(fields))
             except Exception as error:
@@ -173,7 +173,7 @@ class Retry:
             except Exception:  # A collator may need several samples, and then cannot be checked.
                 return None
 
-        with _same_randomness():
+        with same_randomness():
             expected = alone()
             if expected is None or any(_trained(found) == expected for found in labels):
                 return
@@ -226,7 +226,7 @@ def labels_fall_short(batch: Any, facts: Facts) -> bool:
 
 
 @contextlib.contextmanager
-def _same_randomness() -> Iterator[None]:
+def same_randomness() -> Iterator[None]:
     """Leave the global random states as they were, so that the next call draws the same."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:

@@ -43,14 +43,19 @@ def with_labels(columns: Columns, facts: Facts, *, always: bool) -> Columns:
     return {**columns, LABELS: labels}
 
 
-def without_second_bos(columns: Columns, bos: int) -> Columns | None:
-    """Drop the first token of the samples that start with two BOS. None if there are none."""
+def doubled_bos(columns: Columns, bos: int) -> list[int]:
+    """Return the samples that start with two BOS."""
     rows = [row for row, ids in enumerate(columns[IDS]) if len(ids) > 1 and ids[0] == bos == ids[1]]
-    if _along_ids(columns, MASK):
-        rows = [row for row in rows if columns[MASK][row][0]]
-    if not rows or POSITIONS in columns:
+    return [row for row in rows if columns[MASK][row][0]] if _along_ids(columns, MASK) else rows
+
+
+def without_first_token(columns: Columns, rows: list[int]) -> Columns | None:
+    """Drop the first token of ``rows``. None if another field may count tokens from the start."""
+    keys = _token_keys(columns)
+    others = [key for key in columns if key not in (*keys, LABELS, "label")]
+    if POSITIONS in columns or any(not isinstance(first_leaf(columns[k]), str) for k in others):
         return None
-    return _sliced(columns, dict.fromkeys(rows, slice(1, None)), _token_keys(columns))
+    return _sliced(columns, dict.fromkeys(rows, slice(1, None)), keys)
 
 
 def truncated(columns: Columns, facts: Facts, length: int) -> tuple[Columns, list[int]]:

@@ -69,4 +69,5 @@ def _double_bos(vocabulary: Vocabulary, text: str, plain: list[int]) -> list[Fin
     if plain[:2] == [bos, bos] or vocabulary.tokenizer.encode(text)[:2] != [bos, bos]:
         return []
     seen = "The chat template and the tokenizer both add BOS, so rendered text gets two."
-    return [warning(seen, "Tokenize rendered text with add_special_tokens=False.")]
+    advice = "Batches keep one. To generate, tokenize rendered text with add_special_tokens=False."
+    return [warning(seen, advice)]

@@ -182,11 +182,6 @@ def test_bad_input_is_named(rows, message):
         Collator()(rows)
 
 
-def test_packing_is_refused():
-    with pytest.raises(FixkitError, match="not available in this release"):
-        Collator(pack=True)
-
-
 def nested(rng, axes):
     """Return random ragged numbers, and the same in a random mix of containers."""
     if axes == 0:

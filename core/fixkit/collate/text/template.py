@@ -46,12 +46,12 @@ class Template:
             for prompt in (False, True)
         )
         if prompted != asked:
-            gap = commonprefix([gap, prompted])
+            gap = shared_start(gap, prompted)
             gap = gap.removeprefix(asked) or gap
         self.header = gap
 
         added = {t: n for t, n in tokenizer.get_added_vocab().items() if t.strip()}
-        shared = commonprefix([between, tail])
+        shared = shared_start(between, tail)
         end, token = _first_token(tail, added)
         self.terminator = added.get(token)
         self.last_closing = (tail[:end] if token else tail).strip()
@@ -89,6 +89,11 @@ class Template:
             return False
         printed_as_list = any(f"text{q}: {q}{own}" in text for q in "'\"" for own in _TEXTS)
         return all(own in text for own in _TEXTS) and not printed_as_list
+
+
+def shared_start(one: str, other: str) -> str:
+    """Return the longest text that both start with."""
+    return commonprefix([one, other])  # noqa: RUF071
 
 
 def _in_parts(message: Message) -> Message:

@@ -8,11 +8,10 @@ rendering the conversation up to it.
 """
 
 import re
-from os.path import commonprefix
 from typing import Any
 
 from fixkit.collate.text.messages import Message, text_of
-from fixkit.collate.text.template import Template
+from fixkit.collate.text.template import Template, shared_start
 from fixkit.errors import FixkitError
 
 Span = tuple[int, int]
@@ -80,7 +79,7 @@ class Turns:
         before = self._messages[:number]
         if before:
             prompt = self._template.render(before, self._tools, prompt=True)
-            start = len(commonprefix([prompt, self.text]))
+            start = len(shared_start(prompt, self.text))
             asked = len(self._template.render(before, self._tools))
             # A prompt may go on past the header, to open the reasoning, or stop short of it.
             at = self.text.find(header, max(0, min(asked, start) - len(header)), limit)
@@ -102,7 +101,7 @@ class Turns:
         if number in self._closes and self.text.startswith(closing, written) and closing:
             return written + len(closing)
         so_far = self._template.render(self._messages[: number + 1], self._tools).rstrip()
-        end = len(commonprefix([so_far, self.text]))
+        end = len(shared_start(so_far, self.text))
         if closing and (at := self.text.rfind(closing, written, end)) >= 0:
             return at + len(closing)
         if end == len(so_far) and end >= written:

@@ -1,0 +1,66 @@
+"""Brings a mask of targets, such as ``assistant_masks``, into labels that were made without it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fixkit.collate.eos import Sample, matrix
+from fixkit.collate.names import IDS, IGNORE, LABELS, MASK
+from fixkit.collate.values import members
+
+
+def mask_keys(samples: Sequence[Any], names: Sequence[str]) -> list[str]:
+    """Return those of ``names`` that some sample has."""
+    rows = [members(sample) or {} for sample in samples]
+    return [name for name in names if any(row.get(name) is not None for row in rows)]
+
+
+def wrongly_trained(
+    batch: Mapping[Any, Any], samples: Sequence[Any], keys: Sequence[str]
+) -> np.ndarray[Any, Any] | None:
+    """Return the labels, ``[B, S]``, that the masks rule out. None if that cannot be told."""
+    ids, labels, mask = (matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
+    if ids is None or labels is None or ids.shape != labels.shape:
+        return None
+    own = [Sample(sample) for sample in samples]
+    ruled_out = [_ruled_out(sample, keys) for sample in own]
+    if any(row is None for row in ruled_out):
+        return None
+    ignored = labels == IGNORE
+    shift = 0 if ((labels == ids) | ignored).all() else 1
+    if shift and not ((labels[:, :-1] == ids[:, 1:]) | ignored[:, :-1]).all():
+        return None
+    # With shifted labels, a token's mask applies to the label before it.
+    marks = [np.append(row[shift:], [False] * shift) for row in ruled_out if row is not None]
+
+    result = np.zeros(ids.shape, dtype=bool)
+    if len(ids) == 1 < len(own):  # The collator has joined the samples.
+        joined = np.concatenate([sample.ids for sample in own if sample.ids is not None])
+        if not np.array_equal(ids[0, : len(joined)], joined):
+            return None
+        result[0, : len(joined)] = np.concatenate(marks)
+        return np.asarray(result & ~ignored)
+    if len(ids) != len(own):
+        return None
+    for row, sample in enumerate(own):
+        kept = mask[row] if mask is not None and mask.shape == ids.shape else None
+        place, flags = sample.place_in(ids[row], kept), marks[row]
+        if place is None and shift and sample.ids is not None:  # The ids have lost their last.
+            place, flags = Sample(sample.ids[:-1]).place_in(ids[row], kept), flags[:-1]
+        if place is None:
+            return None
+        result[row, place[0]] = flags[place[1]]
+    return np.asarray(result & ~ignored)
+
+
+def _ruled_out(sample: Sample, keys: Sequence[str]) -> np.ndarray[Any, Any] | None:
+    if sample.ids is None:
+        return None
+    result = np.zeros(len(sample.ids), dtype=bool)
+    for key in keys:
+        if sample.fields.get(key) is not None:
+            if (values := sample.beside_ids(key)) is None:
+                return None
+            result |= values == 0
+    return result

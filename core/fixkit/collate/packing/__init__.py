@@ -1,0 +1,1 @@
+"""Several samples in one row, kept apart from each other."""

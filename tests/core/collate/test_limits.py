@@ -1,0 +1,64 @@
+"""Past a limit a batch is refused before any memory is taken for it."""
+
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from fixkit import Collator, FixkitError
+from tests.core.collate.helpers import guarded, said
+
+
+def nested(levels, wrap):
+    value = 1
+    for _ in range(levels):
+        value = wrap(value)
+    return value
+
+
+def holding_itself():
+    value = [1]
+    value += [value, 1]
+    return value
+
+
+@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: {"k": v}], ids=["lists", "dicts"])
+def test_the_limit_on_nesting(wrap):
+    assert "a" in Collator()([{"a": nested(31, wrap)}] * 2)
+    for levels in (32, 1000):
+        with pytest.raises(FixkitError, match="Row 1, key 'a', is nested more than 32"):
+            Collator()([{"a": 1}, {"a": nested(levels, wrap)}])
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (holding_itself(), "holds itself"),
+        (nested(30, lambda v: [v, v]), "more than 268,435,456 values"),
+        (range(10**12), "more than 268,435,456 values"),
+    ],
+    ids=["cycle", "shared lists", "range"],
+)
+def test_a_small_sample_that_unfolds_is_refused(value, message):
+    with pytest.raises(FixkitError, match=f"Row 0, key 'a', .*{message}"):
+        Collator()([{"a": value}])
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("input_ids", [[1]] * 600 + [[1] * 500_000]),
+        ("audio", [torch.ones(1)] * 600 + [torch.ones(500_000)]),
+        ("grid", [torch.ones(1, 30_000), torch.ones(30_000, 1)]),
+    ],
+)
+def test_the_limit_on_padding(key, values):
+    rows = [{key: value} for value in values]
+    for collate in (Collator(), guarded(default_collate)[0]):
+        with pytest.raises(FixkitError, match=f"key '{key}' .* Row {len(rows) - 1} is the longest"):
+            collate(rows)
+
+
+def test_the_guard_leaves_a_deep_sample_to_a_collator_that_takes_it():
+    guard, report = guarded(len)
+    assert guard([{"tree": nested(40, lambda v: [v])}]) == 1
+    assert "not checked" in said(report, "warning")
