@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from composer import Algorithm, Callback, ComposerModel, Evaluator, Event
+from composer.algorithms import EMA
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from torch import nn
 from torch.testing import assert_close
@@ -65,7 +66,7 @@ MODELS = {
 }
 
 
-def measured(model, config):
+def measured(model, config, **arguments):
     metrics = Metrics()
     trainer = trainer_for(
         model,
@@ -75,6 +76,7 @@ def measured(model, config):
         eval_interval="2ba",
         max_duration="2ba",
         callbacks=metrics,
+        **arguments,
     )
     with Meter() as meter:
         trainer.fit()
@@ -142,6 +144,29 @@ def test_a_second_fit_brings_a_new_loader():
     trainer.fit(train_dataloader=loader(ragged), eval_dataloader=loader(ragged), duration="1ep")
     right = plain_loop(Job(rows=samples.rows() + ragged, steps=6))
     assert_same_weights(outcome_of(trainer), right)
+
+
+def test_a_callback_may_bring_a_new_loader():
+    ragged = samples.rows(8, ragged=True)
+
+    class Curriculum(Callback):
+        def epoch_end(self, state, logger):
+            state.set_dataloader(loader(ragged), "train")
+
+    trainer = trainer_for(wrap(samples.llama()), CHUNKED, callbacks=Curriculum())
+    trainer.fit(train_dataloader=loader(), duration="2ep")
+    right = plain_loop(Job(rows=samples.rows() + ragged, steps=6))
+    assert_same_weights(outcome_of(trainer), right)
+
+
+def test_an_average_of_the_weights_is_evaluated_as_without_fixkit():
+    (stock, expected, _), (fixed, found, _) = (
+        measured(wrap(samples.llama()), config, algorithms=[EMA("1ba", update_interval="1ba")])
+        for config in (None, CHUNKED)
+    )
+    assert_close(found, expected, rtol=1e-5, atol=1e-5)
+    assert_same_weights(fixed, stock)
+    assert not fixed.messages("warning")
 
 
 def divergence(student, teacher, batch):

@@ -3,6 +3,7 @@
 FSDP runs through the shims ``cuda_is_the_cpu`` and ``make_gloo_average``.
 """
 
+import warnings
 from functools import partial, wraps
 
 import pytest
@@ -48,6 +49,11 @@ def saved(tied=False):
     folder = f"weights-{tied}-{dist.get_global_rank()}"
     samples.llama(tie_word_embeddings=tied).save_pretrained(folder)
     return {**CHUNKED, "init": {"weights": folder}}
+
+
+def at_random(module):
+    for parameter in module.parameters(recurse=False):
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.1)
 
 
 def conformance(check):
@@ -102,9 +108,10 @@ def metrics_are_the_stock_ones(version):
 
 @scenario(2, 1)
 def weights_that_did_not_arrive_stop_the_run(version):
-    for arguments in ({}, {"autoresume": True, "save_folder": f"empty{version}"}):
-        model = on_meta()
-        with pytest.warns(UserWarning, match="no-op"):
+    nothing_to_resume = {"autoresume": True, "save_folder": f"empty{version}"}
+    for model, arguments in ((on_meta(), nothing_to_resume), (on_meta(False, at_random), {})):
+        with warnings.catch_warnings():
+            warnings.simplefilter("default")  # As in a script.
             model.load_state_dict(samples.llama().state_dict())
         trainer = sharded(model, version, CHUNKED, **arguments)
         with pytest.raises(fixkit.FixkitError, match=r"did not arrive.*init\.weights"):
@@ -114,11 +121,7 @@ def weights_that_did_not_arrive_stop_the_run(version):
 
 @scenario(2, 1)
 def training_from_scratch_is_allowed(version):
-    def initialise(module):
-        for parameter in module.parameters(recurse=False):
-            torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.1)
-
-    trainer = sharded(on_meta(initialiser=initialise), version, CHUNKED)
+    trainer = sharded(on_meta(initialiser=at_random), version, CHUNKED)
     twin = samples.llama()
     twin.load_state_dict(driver.weights_of(trainer))
     trainer.fit(train_dataloader=loader(), duration="2ba")
@@ -157,7 +160,7 @@ def rank_0_may_be_the_only_one_with_memory(version):
 @scenario(2, 1)
 def a_checkpoint_that_only_rank_0_reads_is_kept(version):
     """Composer then shards after the checkpoint is read, not before."""
-    first = driver.train(Job(steps=2, save_to=f"whole{version}"))
+    first = driver.train(Job(CHUNKED, steps=2, save_to=f"whole{version}"))
     options = {"load_monolith_rank0_only": True, "state_dict_type": "full"}
     options.update({"sync_module_states": True} if version == 1 else {})
     resume = {"load_path": first.checkpoint, "load_weights_only": True}

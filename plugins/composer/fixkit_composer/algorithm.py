@@ -36,8 +36,8 @@ class FixKit(Algorithm):  # type: ignore[misc, unused-ignore]
 
     def match(self, event: Event, state: State) -> bool:
         """Take the events of the timetable, unless another ``FixKit`` does."""
-        first = next((each for each in state.algorithms if isinstance(each, FixKit)), self)
-        return event in MOMENTS and first is self
+        ours = (each for each in state.algorithms if isinstance(each, FixKit))
+        return event in MOMENTS and next(ours, self) is self
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         """Call the hooks that are due at ``event``."""

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from composer import DataSpec, State, Trainer
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 TESTED = "Composer 0.32.1"
 LOOP, MICROBATCH = "_train_loop", "_train_microbatch"
@@ -51,6 +52,24 @@ def surround(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(earlier or getattr(type(alive), name).__get__(alive), *args, **kwargs)
 
     setattr(owner, name, call)
+
+
+def take_sync_hook_off_head(state: State) -> None:
+    """Remove the backward hook with which ranks tell each other that they ran out of memory.
+
+    Composer puts one on every module while it looks for a microbatch size, and a head that has one
+    cannot defer its logits. The next module's hook comes before the next collective.
+    """
+    if not (handles := getattr(state, "automicrobatch_fsdp_hook_handles", ())):
+        return
+    modules = list(state.model.modules())
+    units = [module.module for module in modules if isinstance(module, FullyShardedDataParallel)]
+    for head in modules:
+        homes = (type(hook).__module__ for hook in head._forward_pre_hooks.values())
+        if any(home.startswith("fixkit.loss.") for home in homes) and head not in units:
+            for handle in handles:
+                if handle.id in head._backward_hooks:
+                    handle.remove()
 
 
 def train_spec(trainer: Any) -> DataSpec | None:

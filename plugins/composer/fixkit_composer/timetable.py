@@ -23,7 +23,8 @@ class Timetable:
         self._training = not arguments or facts.will_train(state, arguments)
         self._resuming = bool(arguments.get("load_path") or arguments.get("autoresume"))
         self._tokenizer = facts.tokenizer_of(state.model, arguments.get("train_dataloader"))
-        self._prepared = self._fitted = False
+        self._prepared = False
+        self._train_loader: object = None
         self._trainer: Callable[[], Any] = lambda: None
         self._calls: StepCalls | None = None
         self._find_trainer(arguments)
@@ -51,17 +52,28 @@ class Timetable:
             self._tokenizer = tokenizer
         self._find_trainer(seams.running(state, "fit"))
         run = self._describe(state)
-        self._session.fix(run, *("init", "precision", "loss") if state.fsdp_enabled else ())
-        self._prepared = self._fitted = True
+        settled = self._prepared and state.fsdp_enabled  # Neither head nor embeddings can change.
+        self._session.fix(run, *("init", "precision") if settled else ())
+        self._prepared, self._train_loader = True, None
         for evaluator in state.evaluators:  # Their workers may start before they are used.
             self._wrap(state, evaluator.dataloader.dataloader, evaluator.dataloader)
-        self._wrap(state, state.dataloader, seams.train_spec(self._trainer()), training=True)
+        self.epoch_start(state)
         if self._calls is not None:
             self._calls.start(self._session.watch_steps(run))
         else:
             self._step_aside("loss", "Microbatches are not weighted by their targets.")
             self._step_aside("health", "The first steps are not checked.")
             run.report.publish()
+
+    def epoch_start(self, state: State) -> None:
+        """A callback, such as llm-foundry's curriculum, may have brought another loader."""
+        if state.dataloader is not self._train_loader:
+            self._wrap(state, state.dataloader, seams.train_spec(self._trainer()), training=True)
+            self._train_loader = state.dataloader
+
+    def before_train_batch(self, state: State) -> None:
+        """The search for a microbatch size under FSDP must see the memory that chunks need."""
+        seams.take_sync_hook_off_head(state)
 
     def eval_start(self, state: State) -> None:
         """One evaluator starts, during training or outside it."""
@@ -91,8 +103,7 @@ class Timetable:
             self.prepare(state)
         run = self._describe(state)
         run.model = facts.batch_reader(run.model)
-        # A loader that serves both ends keeps its guard for training.
-        if training or loader is not state.train_dataloader or not self._fitted:
+        if loader is not self._train_loader:  # One that also evaluates keeps its guard.
             self._session.wrap_loader(run, loader, training=training)
         for spec in specs if run.config.collate.enabled else ():
             if spec is None:
@@ -120,6 +131,8 @@ MOMENTS: dict[Event, Callable[[Timetable, State], None]] = {
     Event.BEFORE_LOAD: Timetable.before_load,
     Event.AFTER_LOAD: Timetable.after_load,
     Event.FIT_START: Timetable.fit_start,
+    Event.EPOCH_START: Timetable.epoch_start,
+    Event.BEFORE_TRAIN_BATCH: Timetable.before_train_batch,
     Event.EVAL_START: Timetable.eval_start,
     Event.PREDICT_START: Timetable.predict_start,
     Event.EVAL_STANDALONE_END: Timetable.publish,

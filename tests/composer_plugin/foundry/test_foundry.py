@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import datasets
 import pytest
 from llmfoundry.command_utils import train
 from llmfoundry.utils.builders import build_algorithm
 from omegaconf import OmegaConf
+from torch.testing import assert_close
 
 import fixkit
 import fixkit_composer
@@ -82,7 +84,8 @@ python_log_level: error
 """
 
 
-def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch():
+def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # It would count the download.
     tokenizer = samples.tokenizer()
     tokenizer.save_pretrained("model")
     samples.llama().save_pretrained("model")
@@ -100,6 +103,8 @@ def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch():
     outcome = outcome_of(fixed)
     assert_same_weights(outcome, outcome_of(stock))
     assert len(stock.state.train_metric_values) >= 2
-    assert fixed.state.train_metric_values == pytest.approx(stock.state.train_metric_values, 1e-4)
+    assert_close(
+        fixed.state.train_metric_values, stock.state.train_metric_values, rtol=1e-5, atol=1e-5
+    )
     assert "chunks of 8 tokens" in outcome.messages("fixed")
     assert not outcome.messages("warning")
