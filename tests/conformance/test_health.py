@@ -1,9 +1,188 @@
-"""The health check's alarms, and the cases that raise none."""
+"""The health check's alarms, the cases that raise none, and what is done about bf16 updates."""
+
+import importlib.util
+import math
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from fixkit import FixkitError
+from tests.conformance import samples
+from tests.conformance.job import Job, assert_same_weights, differ
+
+QUIET = {"report": False}
+ADAM = {"optimizer": "adamw", "lr": 1e-2}
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+def filled(value, part=""):
+    model = samples.llama()
+    for name, parameter in model.named_parameters():
+        if part in name:
+            parameter.data.fill_(value)
+    return model
+
+
+def with_lora():
+    """The model, frozen but for two low-rank matrices in its block. The second starts at zero."""
+    model = samples.llama().requires_grad_(False)
+    mlp = model.model.layers[0].mlp
+    mlp.lora = nn.Sequential(nn.Linear(16, 2, bias=False), nn.Linear(2, 16, bias=False))
+    nn.init.zeros_(mlp.lora[1].weight)
+    mlp.register_forward_hook(lambda mlp, args, output: output + mlp.lora(*args))
+    return model
+
+
+class NeverMoved(nn.Linear):
+    """Slips past a trainer's ``to()``, as a layer does that a sharding wrapper ignores."""
+
+    def _apply(self, *args, **kwargs):
+        return self
+
+
+def is_calm(outcome):
+    return outcome.statuses("health") == {"not_needed"}
 
 
 class HealthChecks:
-    pass
+    def test_nan_weights_stop_the_run_and_the_first_is_named(self):
+        with pytest.raises(FixkitError, match=r"NaN.*before training: \S*embed_tokens\.weight"):
+            self.train(Job(QUIET, filled(math.nan)))
+
+    def test_weights_of_zero_give_no_gradient_and_stop_the_run(self):
+        stock = self.train(Job(None, filled(0)))
+        assert stock.losses == pytest.approx([math.log(samples.VOCAB)] * 4)
+        with pytest.raises(FixkitError, match="Every gradient was zero"):
+            self.train(Job(QUIET, filled(0)))
+
+    def test_a_pretrained_model_that_only_guesses_is_suspect(self):
+        filled(0, "lm_head").save_pretrained("guesser")
+        model = transformers.AutoModelForCausalLM.from_pretrained("guesser").train()
+        assert "ln(vocabulary) = 5.545" in self.train(Job(QUIET, model)).messages("warning")
+
+    def test_weights_that_do_not_move_are_reported(self):
+        assert "no weight moved" in self.train(Job(QUIET, lr=1e-30)).messages("warning")
+
+    def test_a_learning_rate_of_zero_is_innocent(self):
+        assert is_calm(self.train(Job(QUIET, lr=0.0)))
+
+    def test_idle_experts_are_innocent(self):
+        settings = {**samples.llama().config.to_diff_dict(), "num_key_value_heads": 2}
+        del settings["model_type"]
+        config = transformers.MixtralConfig(**settings, num_local_experts=16, num_experts_per_tok=2)
+        model = transformers.MixtralForCausalLM(config)
+        router = next(p for name, p in model.named_parameters() if name.endswith("gate.weight"))
+        router.data.zero_()  # Every token goes to the same two.
+        assert is_calm(self.train(Job(QUIET, model, steps=1)))
+
+    def test_8_bit_state_trains_alike_and_resumes_without_fixkit(self):
+        config = {**QUIET, "precision": {"optimizer_state": "8bit"}}
+        if importlib.util.find_spec("torchao") is None:
+            with pytest.raises(FixkitError, match="needs torchao"):
+                self.train(Job(config, **ADAM))
+            return
+        first = self.train(Job(config, save_to="saved", **ADAM))
+        assert "Those of 8,192 are in 8 bits" in first.messages("fixed")
+        resumed = self.train(Job(None, steps=8, resume_from=first.checkpoint, **ADAM))
+        stock, start = self.train(Job(None, steps=8, **ADAM)), samples.llama().state_dict()
+        for name, weight in stock.weights.items():
+            assert (resumed.weights[name] - weight).norm() < 0.1 * (weight - start[name]).norm()
 
 
 class OwnStepHealthChecks:
-    pass
+    def test_a_meta_tensor_stops_the_run(self):
+        model = samples.llama()
+        model.extra = NeverMoved(2, 2, device="meta")
+        with pytest.raises(FixkitError, match=r"Tensors are on the meta device.*extra\.weight"):
+            self.train(Job({**QUIET, "init": False}, model))
+
+    def test_an_orphaned_optimizer_stops_the_run(self):
+        def job(config):
+            return Job(config, held=list(samples.llama().parameters()))
+
+        stock = self.train(job(None))
+        torch.testing.assert_close(stock.weights, samples.llama().state_dict(), rtol=0, atol=0)
+        with pytest.raises(FixkitError, match="holds none of the parameters that get gradients"):
+            self.train(job({**QUIET, "init": False}))
+
+    def test_missing_gradients_stop_the_run(self):
+        def cut(model, batch):
+            return own_loss(model, batch).detach().requires_grad_() * 1
+
+        with pytest.raises(FixkitError, match="No parameter got a gradient"):
+            self.train(Job(QUIET, loss=cut))
+
+    @pytest.mark.filterwarnings("ignore:None of the inputs")
+    @pytest.mark.parametrize("head_trains", [False, True])
+    def test_reentrant_checkpointing_cuts_loras_gradients(self, head_trains):
+        def job(config):
+            model = with_lora()
+            model.lm_head.requires_grad_(head_trains)
+            model.gradient_checkpointing_enable({"use_reentrant": True})
+            model.get_input_embeddings()._forward_hooks.clear()  # transformers 5 adds a cure.
+            return Job(config, model, steps=1)
+
+        if head_trains:
+            assert not self.train(job(None)).weights["model.layers.0.mlp.lora.1.weight"].any()
+        with pytest.raises(FixkitError, match=r"lora\.0\.weight.*use_reentrant=False"):
+            self.train(job(QUIET))
+
+    def test_a_model_in_eval_mode_is_named_unless_the_trainer_wakes_it(self):
+        modes = []
+
+        def noting(model, batch):
+            modes.append(model.training)
+            return own_loss(model, batch)
+
+        for step in (noting, lambda model, batch: noting(model.eval(), batch)):
+            model = samples.llama(attention_dropout=0.1).eval()
+            model.gradient_checkpointing_enable()
+            said = self.train(Job(QUIET, model, loss=step, steps=1)).messages("warning")
+            assert ("turns off dropout and activation checkpointing" in said) != modes[-1]
+
+    def test_a_late_loss_that_is_not_finite_is_reported(self):
+        extras = iter([0.0] * 5 + [math.inf])
+        job = Job(QUIET, loss=lambda *both: own_loss(*both) + next(extras), steps=6)
+        assert "loss was not finite" in self.train(job).messages("warning")
+
+    def test_steps_that_a_scaler_skips_are_innocent(self):
+        model, factors = samples.llama(), iter([math.inf] * 4)
+        model.lm_head.weight.register_hook(lambda gradient: gradient * next(factors, 1))
+        outcome = self.train(Job(QUIET, model, scaler=True, steps=6, lr=0.1))
+        assert is_calm(outcome)
+        assert differ(outcome, self.train(Job(None, steps=1, lr=0.0)))
+
+    def test_loras_zero_matrix_is_innocent(self):
+        stock, watched = (self.train(Job(config, with_lora(), steps=1)) for config in (None, QUIET))
+        assert is_calm(watched)
+        assert_same_weights(watched, stock)
+
+    def test_training_from_scratch_is_innocent(self):
+        outcome = self.train(Job(QUIET, filled(0, "lm_head")))
+        assert outcome.losses[0] == pytest.approx(math.log(samples.VOCAB))
+        assert is_calm(outcome)
+
+    def test_lost_bf16_updates_are_measured_and_cured(self):
+        def run(cure):
+            config = {**QUIET, "precision": {"bf16_updates": cure}}
+            return self.train(Job(config, samples.llama().bfloat16(), optimizer="adamw", lr=2e-5))
+
+        def moved(outcome):
+            start = samples.llama().bfloat16().state_dict()
+            return torch.cat([(outcome.weights[k].float() - start[k]).flatten() for k in start])
+
+        kept, wide = run("keep"), run("fp32")
+        assert int(re.search(r"lost (\d+)% of", kept.messages("warning"))[1]) > 90
+        assert wide.statuses("precision") == {"fixed"}
+        exact = moved(wide)
+        assert moved(kept) @ exact < 0.2 * (exact @ exact)
+        if importlib.util.find_spec("torchao") is not None:
+            rounded = run("stochastic")
+            assert rounded.statuses("precision") == {"fixed"}
+            assert 0.85 < moved(rounded) @ exact / (exact @ exact) < 1.15

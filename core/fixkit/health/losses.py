@@ -93,7 +93,8 @@ def is_at(reading: Reading, level: float | None) -> bool:
 
 
 def was_loaded(model: nn.Module) -> bool:
-    return any(mark in vars(module) for module in model.modules() for mark in _LOADED_MARKS)
+    named = (vars(module) for module in model.modules() if "name_or_path" in vars(module))
+    return any(mark in attributes for attributes in named for mark in _LOADED_MARKS)
 
 
 def guessing_warning(model: nn.Module, readings: list[Reading]) -> list[Finding]:
