@@ -5,6 +5,7 @@ from tests.conformance.job import CHUNKED, Job, assert_same_weights, differ
 from tests.conformance.reference import plain_loop
 from tests.conformance.test_accumulation import mean_loss
 from tests.conformance.test_healthy import ADAM
+from tests.conformance.test_packing import packed_ranks_give_the_update_of_one_batch
 
 
 def unequal_ranks_give_the_update_of_one_batch(train, sharding):
@@ -31,4 +32,8 @@ def checkpoints_resume_with_and_without_fixkit(train, sharding):
         assert_same_weights(resumed, right)
 
 
-CHECKS = (unequal_ranks_give_the_update_of_one_batch, checkpoints_resume_with_and_without_fixkit)
+CHECKS = (
+    unequal_ranks_give_the_update_of_one_batch,
+    checkpoints_resume_with_and_without_fixkit,
+    packed_ranks_give_the_update_of_one_batch,
+)

@@ -8,10 +8,33 @@ from typing import Any
 
 from torch import nn
 
+from fixkit import Finding
+from fixkit_hf.columns import Unseen, needed_columns
+
+TESTED = "transformers 4.53.3 and 5.27.1"
+SEAMS = {
+    "_move_model_to_device": ("init", "loading a meta model inside the constructor"),
+    "_load_from_checkpoint": ("precision", "rereading a checkpoint after a late upcast"),
+    "_get_dataloader": ("collate", "keeping text and mask columns"),
+    "_set_signature_columns_if_needed": ("collate", "keeping text and mask columns"),
+}
+
+
+def moved(trainer: Any) -> list[Finding]:
+    """Return a warning for each private name that this release lacks."""
+    return [
+        Finding(
+            fix, "warning", f"Trainer.{name} is gone, so {use} is off.", f"Tested: {TESTED}.", fix
+        )
+        for name, (fix, use) in SEAMS.items()
+        if not hasattr(trainer.__class__, name)
+    ]
+
 
 def before_moving_model(trainer_class: Any, callback: Callable[[Any, nn.Module], None]) -> None:
     """Call back where the constructor first needs the model's values, and a meta model raises."""
-    move = trainer_class._move_model_to_device
+    if (move := getattr(trainer_class, "_move_model_to_device", None)) is None:
+        return
 
     @functools.wraps(move)
     def call_back_and_move(trainer: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -26,4 +49,22 @@ def reload_checkpoint(trainer: Any, checkpoint: str | bool) -> None:
     from transformers.trainer_utils import get_last_checkpoint
 
     folder = get_last_checkpoint(trainer.args.output_dir) if checkpoint is True else checkpoint
-    trainer._load_from_checkpoint(folder)
+    if hasattr(trainer, "_load_from_checkpoint"):
+        trainer._load_from_checkpoint(folder)
+
+
+def loader_with_columns(trainer: Any, get: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands around ``_get_dataloader``, which drops the columns that ``forward`` does not name."""
+    wanted = trainer.args.remove_unused_columns and trainer._fixkit.session.config.collate.enabled
+    if not (wanted and hasattr(trainer, "_set_signature_columns_if_needed")):
+        return get(*args, **kwargs)
+    trainer._set_signature_columns_if_needed()
+    kept, collator = trainer._signature_columns, trainer.data_collator
+    extra = needed_columns(collator, args[0] if args else kwargs.get("dataset"), kept)
+    if not extra:
+        return get(*args, **kwargs)
+    trainer._signature_columns, trainer.data_collator = [*kept, *extra], Unseen(collator, extra)
+    try:
+        return get(*args, **kwargs)
+    finally:
+        trainer._signature_columns, trainer.data_collator = kept, collator

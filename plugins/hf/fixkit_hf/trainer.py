@@ -125,6 +125,7 @@ class _Timetable(Overrides):
     get_train_dataloader = Around(_new_train_loader)
     get_eval_dataloader = Around(_new_loader)
     get_test_dataloader = Around(_new_loader)
+    _get_dataloader = Around(seams.loader_with_columns)
     evaluate = Around(_evaluate)
     predict = Around(_evaluate)
 
@@ -155,6 +156,7 @@ def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
     if fix_now:
         _prepare(trainer, state, trainer.model, training=trainer.train_dataset is not None)
     if not attached:
+        session.report.add(*seams.moved(trainer))
         trainer._fixkit = state
         _Timetable.put_on(trainer)
         trainer.add_callback(_Events(state))
