@@ -15,10 +15,16 @@ nox.options.download_python = "never"
 nox.options.error_on_missing_interpreters = True
 
 ROOT = Path(__file__).parent
-ENV = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-TESTING = ["pytest", "pytest-xdist", "hypothesis"]
+ENV = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PYTHONDONTWRITEBYTECODE": "",  # Tests start many processes, and each imports a framework.
+}
+TESTING = ["pytest", "pytest-xdist", "hypothesis", "hatchling"]
 HF_TESTING = [*TESTING, "peft", "trl", "datasets"]
-NEWEST_ONLY = ["--ignore=tests/core/current", "--ignore=tests/hf/current"]
+LIGHTNING = ["pytorch-lightning", "jsonargparse[signatures]"]
 
 
 def python(*versions: str) -> str:
@@ -39,13 +45,13 @@ def python(*versions: str) -> str:
 
 
 MISSING: set[str] = set()
-NEW, OLD = python("3.11", "3.12", "3.13"), python("3.10")
+NEW, OLD, LUDWIG = python("3.11", "3.12", "3.13"), python("3.10"), python("3.12")
 for missing in sorted(MISSING):
     print(f"No Python {missing} was found. If a session needs it: uv python install {missing}")
 
 
 def install(session: nox.Session, stack: str, *packages: str) -> None:
-    session.install("--compile-bytecode", "-c", f"constraints/{stack}.txt", *packages)
+    session.install("-c", f"constraints/{stack}.txt", *packages)
 
 
 def pytest(session: nox.Session, *paths: str) -> None:
@@ -53,15 +59,17 @@ def pytest(session: nox.Session, *paths: str) -> None:
     session.run("pytest", "-q", "-n2", "--dist=loadfile", *paths, *session.posargs, env=env)
 
 
-def install_newest(session: nox.Session) -> None:
-    install(session, "hf", "-e", ".[hf]", *HF_TESTING, "bitsandbytes", "triton")
+def newest(session: nox.Session, *options: str) -> None:
+    extras = ".[hf,lightning,optim]"
+    install(session, "hf", "-e", extras, *HF_TESTING, *LIGHTNING, "bitsandbytes", "triton")
+    pytest(session, "tests/core", "tests/hf", "tests/lightning_plugin", "tests/manual", *options)
 
 
 @nox.session(python=NEW)
 def lint(session: nox.Session) -> None:
     """ruff on everything; mypy and the import rules on the source."""
-    session.install("-c", "constraints/hf.txt", "-e", ".[hf]", "ruff", "mypy", "types-PyYAML")
-    session.install("-c", "constraints/hf.txt", "import-linter")
+    tools = ["ruff", "mypy", "types-PyYAML", "import-linter"]
+    install(session, "hf", "-e", ".[hf,lightning,testing]", "peft", *LIGHTNING, *tools)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -70,23 +78,45 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(python=NEW)
 def hf(session: nox.Session) -> None:
-    """Every test, on the newest stack."""
-    install_newest(session)
-    pytest(session)
+    """The core, the manual, and the HF and Lightning plugins, on the newest stack."""
+    newest(session)
 
 
 @nox.session(python=NEW)
-def hf4(session: nox.Session) -> None:
-    """The plugin on the oldest transformers that it supports."""
-    install(session, "hf4", "-e", ".[hf]", *HF_TESTING)
-    pytest(session, "tests/hf", *NEWEST_ONLY)
+def composer(session: nox.Session) -> None:
+    """The Composer plugin, and the HF plugin on the oldest transformers that it supports."""
+    install(session, "composer", "-e", ".[hf,composer]", *HF_TESTING)
+    left_out = ["tests/hf/current", "tests/composer_plugin/foundry"]
+    pytest(session, "tests/composer_plugin", "tests/hf", *(f"--ignore={p}" for p in left_out))
+
+
+@nox.session(python=NEW)
+def foundry(session: nox.Session) -> None:
+    """The Composer plugin in llm-foundry, which needs another transformers."""
+    session.install("-e", ".", "llm-foundry==0.22.0", "setuptools<81", "pytest")
+    session.run("pytest", "-q", "tests/composer_plugin/foundry", *session.posargs, env=ENV)
+
+
+@nox.session(python=LUDWIG)
+def ludwig(session: nox.Session) -> None:
+    """The Ludwig plugin on 0.17."""
+    install(session, "ludwig", "-e", ".[ludwig]", *TESTING, "bitsandbytes")
+    pytest(session, "tests/ludwig_plugin")
+
+
+@nox.session(python=OLD)
+def ludwig10(session: nox.Session) -> None:
+    """The Ludwig plugin on 0.10, with the packages of its day."""
+    session.install("--exclude-newer=2024-08-01", "-r", "constraints/ludwig10.txt", "setuptools")
+    session.install("-r", "constraints/ludwig10.txt", "-e", ".", *TESTING)
+    pytest(session, "tests/ludwig_plugin", "tests/core/test_config.py")
 
 
 @nox.session(python=OLD)
 def oldest(session: nox.Session) -> None:
     """The core, with no framework, at the lower bound of each dependency."""
     install(session, "oldest", "-e", ".", *TESTING, "setuptools")  # For torch.compile.
-    pytest(session, "tests/core", *NEWEST_ONLY)
+    pytest(session, "tests/core", "--ignore=tests/core/current")
 
 
 @nox.session(python=NEW, reuse_venv=False)
@@ -108,8 +138,7 @@ def package(session: nox.Session) -> None:
 @nox.session(python=NEW, default=False)
 def quick(session: nox.Session) -> None:
     """The tests that start no process and download nothing."""
-    install_newest(session)
-    pytest(session, "-m", "not slow")
+    newest(session, "-m", "not slow")
 
 
 @nox.session(python=NEW, default=False)
