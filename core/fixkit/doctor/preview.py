@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -33,8 +32,12 @@ def show_model(page: Page, source: str, config: Config | None) -> bool:
         model, tokenizer=tokenizer, training=True, optimizer_class=torch.optim.AdamW
     )
     for fix in ("tokenizer", "precision", "loss"):
-        with contextlib.suppress(FixkitError):  # It is in the report, as "stopped".
+        try:
             session.fix(run, fix)
+        except FixkitError:
+            pass  # It is in the report, as "stopped".
+        except Exception as error:  # Of a tokenizer or a plugin. A run would end with it too.
+            run.report.add(Finding(fix, "stopped", f"{type(error).__name__}: {error}"))
     for finding in _needing_a_run(run):
         off = Finding(finding.fix, "not_needed", "Turned off in the config.")
         run.report.add(finding if getattr(run.config, finding.fix).enabled else off)
@@ -47,9 +50,10 @@ def show_model(page: Page, source: str, config: Config | None) -> bool:
     findings = [_with_weights(finding, session.config) for finding in run.report.findings]
     title = "What the fixes would do, with every weight trained by AdamW"
     print_findings(findings, title=title, stderr=False)
-    if tokenizer is not None:
+    stopped = {finding.fix for finding in findings if finding.status == "stopped"}
+    if tokenizer is not None and "tokenizer" not in stopped:
         show_example(page, tokenizer)
-    return all(finding.status != "stopped" for finding in findings)
+    return not stopped
 
 
 def _load_tokenizer(session: Session, source: str) -> Any:

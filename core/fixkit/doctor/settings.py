@@ -7,7 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fixkit.config.extensions import plugin_sections
+from fixkit.config.model import fields_of
 from fixkit.config.schema import Config
+from fixkit.config.section import Section
 from fixkit.config.sources import ENV_VARIABLE, find_config_file, load_config
 from fixkit.errors import FixkitError
 from fixkit.render import Page
@@ -23,23 +26,24 @@ def show_config(page: Page, given: Path | None) -> Config | None:
     except FixkitError as error:
         page.paragraph(str(error), "red", label="  broken  ")
         return None
-    defaults = Config().model_dump()
-    for section, values in config.model_dump().items():
-        label = f"  {section:11}"
-        for key, value in values.items() if values["enabled"] else [("enabled", False)]:
-            usual = defaults[section][key]
-            if value != usual:
-                page.paragraph(
-                    f"{key}: {_yaml(value)} (default: {_yaml(usual)})", "bold", label=label
-                )
-                label = " " * len(label)
-        rest = [
-            f"{key}={_yaml(value)}"
-            for key, value in values.items()
-            if values["enabled"] and value == defaults[section][key]
-        ]
-        page.paragraph(" ".join(rest), "dim", label=label)
+    for name in dict.fromkeys([*config.model_dump(), *plugin_sections()[0]]):
+        _show_section(page, name, getattr(config, name))
     return config
+
+
+def _show_section(page: Page, name: str, section: Section) -> None:
+    """Give each key that was changed a line of its own, and the others one together."""
+    label, unchanged = f"  {name:10} ", []
+    for key, field in fields_of(type(section)).items():
+        value, usual = _yaml(getattr(section, key)), _yaml(field.default)
+        if not section.enabled and key != "enabled":
+            continue
+        if value == usual:
+            unchanged.append(f"{key}={value}")
+        else:
+            page.paragraph(f"{key}: {value} (default: {usual})", "bold", label=label)
+            label = " " * len(label)
+    page.paragraph(" ".join(unchanged), "dim", label=label)
 
 
 def _origin(file: Path | None, given: Path | None) -> str:

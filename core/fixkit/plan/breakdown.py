@@ -6,7 +6,6 @@ import contextlib
 import traceback
 from collections.abc import Iterable, Mapping
 
-import torch
 from torch import Tensor, nn
 
 from fixkit.loss.deferred.attach import find_heads
@@ -14,6 +13,7 @@ from fixkit.plan import state
 from fixkit.plan.recorder import ACTIVATIONS, LOGITS, WORKSPACE
 from fixkit.plan.trace import Step, trace
 from fixkit.plan.view import size
+from fixkit.precision.policy import innermost, is_quantised
 from fixkit.run import Run
 
 
@@ -32,8 +32,8 @@ def breakdown(run: Run, error: BaseException) -> str:
     unknown = "the batch was not found" if shape is None else "this model cannot be traced"
     if shape is not None:
         options = f" --batch {shape[0]} --length {shape[1]}"
-        with contextlib.suppress(Exception):  # As with quantised or flattened weights.
-            rows += _traced_rows(run, *shape)
+        with contextlib.suppress(Exception):  # The model's own code runs, and may raise anything.
+            rows += _traced_rows(run, *shape) if _is_safe_to_trace(run) else []
     lines = [f"  {name:16}{size(count):>10}  {note}".rstrip() for name, count, note in rows]
     if len(rows) == 3:
         lines.append(f"  activations and logits are not known: {unknown}")
@@ -43,9 +43,7 @@ def breakdown(run: Run, error: BaseException) -> str:
 
 def _optimizer_row(run: Run) -> tuple[str, int, str]:
     made = expected = 0
-    for optimizer in run.optimizers:
-        while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-            optimizer = inner
+    for optimizer in map(innermost, run.optimizers):
         values = (value for entry in optimizer.state.values() for value in entry.values())
         present = _size(value for value in values if isinstance(value, Tensor))
         groups = optimizer.param_groups
@@ -54,10 +52,19 @@ def _optimizer_row(run: Run) -> tuple[str, int, str]:
         kind = "sgd-momentum" if groups[0].get("momentum") else "sgd"
         if "adam" in name:
             few_bits = "bit" in name or getattr(getattr(optimizer, "args", 0), "optim_bits", 0) == 8
-            kind = "adamw-8bit" if few_bits else "adamw"
+            packs = run.config.precision.enabled and run.config.precision.optimizer_state == "8bit"
+            kind = "adamw-8bit" if few_bits or packs else "adamw"
         made += present
         expected += max(present, state.optimizer_state(kind, held))
     return "optimizer state", expected, f"{size(made)} made so far"
+
+
+def _is_safe_to_trace(run: Run) -> bool:
+    """A copy of these would talk to the other ranks, or hand fake tensors to a native kernel."""
+    return run.sharding != "deepspeed" and not any(
+        is_quantised(module) or type(module).__name__ == "FullyShardedDataParallel"
+        for module in run.model.modules()
+    )
 
 
 def _traced_rows(run: Run, batch: int, length: int) -> list[tuple[str, int, str]]:

@@ -20,7 +20,8 @@ from fixkit.plan.trace import Step, Trace, trace
 PROCESS = 3 * GIB // 4
 """The CUDA context with its libraries' workspaces, or on a CPU the process with torch in it."""
 COLLECTIVES = GIB // 2
-FRAGMENTATION = 0.05
+FRAGMENTATION = {"cuda": 0.05, "cpu": 0.2}
+"""Freed memory that the allocator cannot reuse, as a share of the peak."""
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -101,6 +102,7 @@ class Estimator:
         elif live[moment, LOGITS] > most[LOGITS] / 2:
             phase = "loss"
         peak = weights + kept + max(passing, gradients + updating)
+        wasted = int(FRAGMENTATION[setup.device] * peak)
         return Estimate(
             weights=weights,
             gradients=gradients,
@@ -110,7 +112,7 @@ class Estimator:
             workspace=max(int(most[WORKSPACE]), updating),
             peak=peak,
             peak_in=phase,
-            reserve=PROCESS + COLLECTIVES * (setup.devices > 1) + int(FRAGMENTATION * peak),
+            reserve=PROCESS + COLLECTIVES * (setup.devices > 1) + wasted,
         )
 
     def _parameters(self, setup: Setup) -> tuple[int, list[Tensor]]:

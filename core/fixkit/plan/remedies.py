@@ -46,9 +46,9 @@ def find_remedies(estimator: Estimator, setup: Setup) -> list[Remedy]:
     search = _Search(estimator, setup)
     options = list(_options(setup))
     found: list[Sequence[Change]] = []
-    # If all of them together are not enough, no need to trace each choice among them.
-    hopeless = (search.total(options) or 0) > setup.memory
-    for changes in () if hopeless else _subsets(options):
+    for changes in _subsets(options):
+        if not found and len(changes) > 2 and (search.total(options) or 0) > setup.memory:
+            break  # All of them together are not enough, so no need to trace each choice.
         if len(found) < _MOST and not any({*known} <= {*changes} for known in found):
             found += [changes] if search.fits(changes) else []
     if found:
