@@ -131,3 +131,15 @@ def test_applying_after_setup_is_reported():
     report = fixkit.apply(fabric, CHUNKED)
     fabric.backward(model(**samples.stack(job.rows)).loss)
     assert statuses(report, "loss") == {"warning"}
+
+
+def test_the_scripts_own_hooks_may_have_the_names_of_a_trainers():
+    class Own:
+        def on_train_batch_end(self, loss):
+            seen.append(loss)
+
+    seen = []
+    fabric = make(callbacks=[FixKit(), Own()])
+    fabric.call("on_train_batch_end", loss=1)
+    fabric.call("setup", stage="fit")
+    assert seen == [1]

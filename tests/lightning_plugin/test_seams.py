@@ -2,10 +2,8 @@
 
 import lightning as L
 import pytest
-import torch
 
 from fixkit_lightning import FixKit, seams
-from tests.conformance import samples
 from tests.conformance.job import CHUNKED, Job, assert_same_weights
 from tests.lightning_plugin import driver, test_fabric
 
@@ -15,17 +13,14 @@ MOVED = "Lightning has moved a private name: see {} in fixkit_lightning/seams.py
 def test_the_seams_of_a_trainer():
     class Probe(L.Callback):
         def setup(self, trainer, *_, **__):
-            assert seams.will_resume() is bool(job.resume_from), MOVED.format("will_resume")
             assert loader in seams.given_loaders(trainer), MOVED.format("given_loaders")
 
         def on_before_backward(self, trainer, *_):
             closes.append(seams.closes_window(trainer))
 
-    closes, job = [], Job(accumulate=3, steps=2, save_to="saved")
-    first = driver.train(job, data=(loader := driver.loader(job)), callbacks=[Probe()])
+    closes, job = [], Job(accumulate=3, steps=2)
+    driver.train(job, data=(loader := driver.loader(job)), callbacks=[Probe()])
     assert closes == [False, False, True, True], MOVED.format("closes_window")
-    job = Job(steps=2, resume_from=first.checkpoint)
-    driver.train(job, data=loader, callbacks=[Probe()])
 
 
 def test_the_seam_of_a_fabric(monkeypatch):
@@ -40,16 +35,6 @@ def test_without_the_end_of_a_window_the_gradients_are_left_alone(monkeypatch):
     stock, fixed = (driver.train(Job(config, accumulate=2)) for config in (None, CHUNKED))
     assert_same_weights(fixed, stock)
     assert "not weighted by their tokens. Lightning 2.6 is tested." in fixed.messages("warning")
-
-
-def test_without_the_checkpoint_path_a_meta_model_is_still_loaded(monkeypatch):
-    monkeypatch.setattr(seams, "will_resume", lambda: None)
-    samples.llama().save_pretrained("base")
-    with torch.device("meta"):
-        model = samples.llama()
-    fixed = driver.train(Job({**CHUNKED, "init": {"weights": "base"}}, model))
-    assert_same_weights(fixed, driver.train(Job()))
-    assert "Lightning 2.6 is tested." in fixed.messages("warning")
 
 
 @pytest.mark.parametrize("fix", ["init", "precision", "collate"])

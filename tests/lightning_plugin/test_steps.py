@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.conformance import samples
 from tests.conformance.job import CHUNKED, Job, Outcome, assert_same_weights, differ
+from tests.conformance.reference import plain_loop
 from tests.lightning_plugin import driver
 
 
@@ -118,3 +119,20 @@ def test_an_optimizer_that_runs_its_closure_many_times():
     stock, fixed = (driver.train(Job(c, steps=1), Searching) for c in (None, {"report": False}))
     assert_same_weights(fixed, stock)
     assert not fixed.messages("warning")
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_module_that_clears_its_own_gradients(keeps):
+    class Clearing(driver.Module):
+        def optimizer_zero_grad(self, epoch, index, optimizer):
+            if not keeps:
+                optimizer.zero_grad(set_to_none=False)
+
+    def job(config):  # Only the second window is uneven.
+        rows = samples.rows(8, targets=[9, 9, 9, 9, 2, 2, 20, 20])
+        return Job(config, rows=rows, batch_size=2, accumulate=2, steps=2)
+
+    fixed = driver.train(job(CHUNKED), Clearing)
+    right = driver.train(job(None), Clearing) if keeps else plain_loop(job(None))
+    assert_same_weights(fixed, right)
+    assert ("keeps gradients" in fixed.messages("warning")) == keeps

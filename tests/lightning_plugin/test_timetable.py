@@ -20,6 +20,7 @@ from tests.conformance.reference import plain_loop
 from tests.conformance.test_healthy import ADAM
 from tests.core.loss.support import Meter
 from tests.lightning_plugin import driver
+from tests.lightning_plugin.bigram import Bigram
 from tests.lightning_plugin.driver import outcome, ragged, statuses
 
 
@@ -40,7 +41,7 @@ class Evaluated(driver.Module):
 
     test_step = validation_step
 
-    def predict_step(self, batch):
+    def predict_step(self, batch, index, dataloader_idx=0):
         return self.model(**batch).logits
 
 
@@ -190,18 +191,26 @@ def test_fp16_layers_that_are_unfrozen_later_are_upcast():
     assert not any(torch.equal(weights[name], start[name]) for name in weights)
 
 
-def test_a_compiled_module():
-    job = ragged(batch_size=2, accumulate=2, steps=2, collate_fn=samples.stack)
-    job.rows = samples.rows()
-    module = driver.Module(job)
-    report = fixkit.apply(compiled := torch.compile(module, backend="eager"), CHUNKED)
-    module.training_step = lambda batch: module.loss(batch)  # Without item(), a graph break.
+@pytest.mark.parametrize("config", [CHUNKED, {"report": False}], ids=["chunked", "whole"])
+def test_a_compiled_module(config):
+    """Where the logits are too small to chunk, the compiled graph hides the count of targets."""
+
+    class Compiled(driver.Module):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+    def job():
+        return Job(model=Bigram(), batch_size=2, accumulate=2, steps=2)
+
+    module = Compiled(job())
+    report = fixkit.apply(compiled := torch.compile(module, backend="aot_eager"), config)
     try:
-        driver.trainer(job).fit(compiled, driver.loader(job))
+        driver.trainer(job()).fit(compiled, driver.loader(job()))
     finally:
         torch.compiler.reset()
-    assert_same_weights(outcome(module), plain_loop(Job(batch_size=2, accumulate=2, steps=2)))
-    assert statuses(report, "loss") == {"fixed"}
+    right = plain_loop(job()) if config is CHUNKED else driver.train(job())
+    assert_same_weights(outcome(module), right)
+    assert statuses(report, "loss") == {"fixed" if config is CHUNKED else "warning"}
 
 
 def test_the_tuner_runs_its_trials_and_leaves_no_trace():

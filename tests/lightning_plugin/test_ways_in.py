@@ -183,3 +183,15 @@ def test_a_trainer_pickles_while_it_runs_and_is_unwrapped_afterwards():
     trainer.fit(driver.Module(job), driver.loader(job))
     assert copies[0].process_dataloader("loader") == "loader"
     assert not {"setup", "backward", "training_step"} & vars(trainer.strategy).keys()
+
+
+def test_applying_in_the_middle_of_a_run_is_not_silent():
+    class Late(driver.Module):
+        def setup(self, stage):
+            self.report = fixkit.apply(self, CHUNKED)
+            fixkit.apply(self.trainer)
+
+    module = Late(job := Job())
+    with pytest.raises(fixkit.FixkitError, match="Call it before fit"):
+        driver.trainer(job).fit(module, driver.loader(job))
+    assert "warning" in statuses(module.report, "collate")

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fixkit import Report, Session
+from fixkit import FixkitError, Report, Session
 from fixkit_lightning import checkpoints, seams, spawn
 from fixkit_lightning.choice import Request, choose
-from fixkit_lightning.packages import callback_classes
-from fixkit_lightning.trainer import Timetable
+from fixkit_lightning.packages import callback_classes, is_a
+from fixkit_lightning.trainer import Timetable, is_too_late
 from fixkit_lightning.wrapping import is_spawning
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
 else:
-    _Callback = type("_Callback", callback_classes(), {"__module__": __name__})
+    # Under Fabric the user calls hooks of these names, with any arguments.
+    _bases = callback_classes()
+    _hooks = [name for name in dir(_bases[0]) if name.startswith("on_") or name == "teardown"]
+    _Callback = type("_Callback", _bases, dict.fromkeys(_hooks, lambda *args, **kwargs: None))
 
 
 class FixKit(_Callback):
@@ -47,7 +50,7 @@ class FixKit(_Callback):
     @property
     def report(self) -> Report:
         """What each fix saw and did. It goes on collecting findings while the run lasts."""
-        session = self._request.session or self._used
+        session = self._used or self._request.session
         if session is None:
             self._request = Request(session := Session())
         return session.report
@@ -57,8 +60,10 @@ class FixKit(_Callback):
         """Lightning refuses two with one key if its two packages differ in version."""
         return f"FixKit{id(self)}"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any = None, pl_module: Any = None, stage: str = "") -> None:
         """Start the timetable, once however many of these the trainer has."""
+        if not is_a(trainer, "Trainer"):
+            return
         callbacks = [each for each in trainer.callbacks if isinstance(each, FixKit)]
         if self is not callbacks[0]:
             return
@@ -93,6 +98,16 @@ def bound_to(session: Session | None) -> FixKit:
 def requests_among(callbacks: list[Any]) -> list[Request]:
     """Return what the ``FixKit`` callbacks ask for."""
     return [callback._request for callback in callbacks if isinstance(callback, FixKit)]
+
+
+def attach(trainer: Any, session: Session) -> None:
+    """Do ``fixkit.apply`` for a trainer."""
+    if is_too_late(trainer):
+        raise FixkitError(
+            "fixkit.apply came after this Trainer had started. Call it before fit, or return "
+            "fixkit_lightning.FixKit() from the module's configure_callbacks."
+        )
+    add_to_trainer(trainer, session)
 
 
 def add_to_trainer(trainer: Any, session: Session, *, first: bool = True) -> None:

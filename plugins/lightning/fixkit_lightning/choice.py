@@ -49,6 +49,7 @@ def deliver(session: Session, requests: Sequence[Request]) -> None:
         send = other.report.relay()
         for finding in findings:
             send(finding)
+    session.report.collect()  # A worker reads back what it sent: now, before any of it is outdated.
 
 
 def _has_own_config(session: Session | None) -> bool:

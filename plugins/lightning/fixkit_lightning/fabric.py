@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fixkit import Finding, Run, Session, Steps
-from fixkit_lightning import seams, tokenizers
+from fixkit import Finding, FixkitError, Run, Session, Steps
+from fixkit_lightning import facts, seams, tokenizers
 from fixkit_lightning.choice import Request, choose, deliver
 from fixkit_lightning.fabric_parts import Parts
 from fixkit_lightning.wrapping import Method, Wrapped
@@ -57,6 +57,11 @@ class _Timetable:
     def _setup(self, setup: Method, /, module: Any, *args: Any, **kwargs: Any) -> Any:
         model = getattr(module, "_orig_mod", module)  # Under torch.compile.
         self._meet(model, *args)
+        strategy, on_meta = self._fabric.strategy, facts.on_meta(model)
+        if facts.sharding_of(strategy) == "fsdp":  # The ranks must take the same path.
+            on_meta = strategy.reduce_boolean_decision(on_meta, all=False)
+        if on_meta:
+            self._parts.from_meta.add(model)
         self._fix(model, "init", "tokenizer", "loss")
         result = setup(module, *args, **kwargs)
         self._parts.set_up.add(model)
@@ -117,8 +122,9 @@ class _Timetable:
         try:
             if wanted := [fix for fix in fixes if self._parts.is_due(fix, run)]:
                 self._session().fix(run, *wanted)
-        finally:
+        except FixkitError:
             self._deliver()
+            raise
 
     def _wrap_loaders(self) -> None:
         model = self._parts.main()
@@ -148,7 +154,8 @@ class _Timetable:
         session.adopt(self._fabric)
         if model is not None:
             self._settled = session
-            atexit.register(session.report.publish)  # For a loop that takes no step.
+            if self._fabric.global_rank == 0:  # For a loop that takes no step.
+                atexit.register(_publish, session, self.requests)
         return session
 
     def _describe(self, model: nn.Module) -> Run:
@@ -180,6 +187,11 @@ def _timetable_of(fabric: Any) -> _Timetable | None:
     wrapper = getattr(vars(fabric).get("setup"), "wrapper", None)
     timetable = getattr(wrapper, "__self__", None)
     return timetable if isinstance(timetable, _Timetable) else None
+
+
+def _publish(session: Session, requests: list[Request]) -> None:
+    session.report.publish()
+    deliver(session, requests)
 
 
 def _guarded(steps: Steps, method: Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,13 +20,14 @@ class Parts:
 
     Attributes:
         set_up: The models that Fabric has wrapped.
+        from_meta: The models that came on the meta device, on any rank.
         restored: The modules that ``fabric.load`` has read a checkpoint into.
     """
 
     def __init__(self) -> None:
         self.set_up: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.restored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._from_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.from_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._given: list[weakref.ref[Any]] = []
 
     def add(self, items: Iterable[object]) -> None:
@@ -35,8 +36,6 @@ class Parts:
             is_new = not any(reference() is item for reference in self._given)
             if is_new and isinstance(item, nn.Module | Optimizer | DataLoader):
                 self._given.append(weakref.ref(item))
-            if isinstance(item, nn.Module) and facts.on_meta(item):
-                self._from_meta.add(item)
 
     def all(self, kind: type) -> list[Any]:
         """Return those of one kind."""
@@ -66,7 +65,7 @@ class Parts:
             optimizers=[each for each in self.all(Optimizer) if _holds(each, model)],
             tokenizer=tokenizers.held_by(model, *reversed(self.all(DataLoader))),
             wrapped=wrapped,
-            materializes=known["sharding"] == "fsdp" and not wrapped and facts.on_meta(model),
+            materializes=known["sharding"] == "fsdp" and not wrapped,
             resuming=model in self.restored,
             **known,
         )
@@ -74,13 +73,14 @@ class Parts:
     def is_due(self, fix: str, run: Run) -> bool:
         """Whether a fix may run now. Some wait for an optimizer, and the report says so."""
         if run.name:  # Across ranks precision cannot wait: the model is about to be wrapped.
-            return fix == "loss" or (fix == "precision" and run.sharding != "none")
+            due = {"init": run.config.init.weights is None, "precision": run.sharding != "none"}
+            return due.get(fix, fix == "loss")
         if fix == "init" and run.config.init.weights is not None:
             if run.resuming:
                 seen = "The script has loaded a checkpoint, so init.weights is not read again."
                 run.report.add(Finding("init", "not_needed", seen, topic="waiting"))
                 return False
-            waits = run.model not in self._from_meta
+            waits = run.model not in self.from_meta
         elif fix == "precision":
             half = (p.requires_grad and p.dtype == torch.float16 for p in run.model.parameters())
             waits = run.sharding == "none" and any(half)

@@ -34,6 +34,11 @@ def sharding_of(strategy: Any) -> str:
     return next((_SHARDING[name] for name in names if name in _SHARDING), spread)
 
 
+def materializes_before_cast(strategy: Any) -> bool:
+    """Whether the model is sharded and has memory by the time that the precision plugin gets it."""
+    return any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
+
+
 def on_meta(model: nn.Module) -> bool:
     """Whether any tensor of the model has yet to get memory."""
     return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
@@ -47,3 +52,8 @@ def has_values(model: nn.Module) -> bool:
 def has_language_model(module: nn.Module) -> bool:
     """Whether a model with a vocabulary is among the module's parts."""
     return any(hasattr(part, "get_input_embeddings") for part in module.modules())
+
+
+def overrides(module: nn.Module, hook: str) -> bool:
+    """Whether the user's class has its own version of one of Lightning's hooks."""
+    return sum(hook in vars(kind) for kind in type(module).__mro__) > 1

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 def fixkit_adapt(target: object, session: Session) -> bool | None:
     """Attach to a ``Trainer``, a ``Fabric`` or a ``LightningModule``."""
     if is_a(target, "Trainer"):
-        from fixkit_lightning.callback import add_to_trainer
+        from fixkit_lightning import callback
 
-        add_to_trainer(target, session)
+        callback.attach(target, session)
         return True
     if is_a(target, "Fabric", FABRICS):
         from fixkit_lightning.choice import Request
@@ -30,11 +30,10 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
         return True
     module = getattr(target, "_orig_mod", target)  # Under torch.compile.
     if is_a(module, "LightningModule"):
-        from fixkit_lightning.module import follow, is_unfinished
+        from fixkit_lightning.module import follow
 
-        follow(module, session)
-        # A finished one is a model like any other, which the core fixes at once.
-        return True if is_unfinished(module) else None
+        # One that need not wait is a model like any other, which the core fixes at once.
+        return follow(module, session) or None
     return None
 
 

@@ -29,15 +29,6 @@ def closes_window(trainer: Any) -> bool | None:
     return None if accumulates is None else not accumulates()
 
 
-def will_resume() -> bool | None:
-    """Whether the run in progress has a checkpoint to read. None if the seam has moved.
-
-    ``trainer.ckpt_path`` is set only as it is read, which for a sharded model is after its set-up.
-    """
-    arguments = _call_in_progress("trainer.trainer", "_run")
-    return bool(arguments["ckpt_path"]) if "ckpt_path" in arguments else None
-
-
 def given_loaders(trainer: Any) -> list[Any]:
     """Return what was passed to ``fit`` and its like, before Lightning has looked at it."""
     loops = (trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)

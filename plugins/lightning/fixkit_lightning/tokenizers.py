@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from fixkit_lightning import seams
 _NAMES = ("tokenizer", "_tokenizer", "tok", "processor", "processing_class")
 _HOLDERS = ("hparams", "collate_fn", "collator", "data_collator", "__self__", "dataset")
 _DEPTH = 4
+_WIDTH = 16  # A longer list is more likely to be of batches than of loaders.
 
 
 def of_trainer(trainer: Any) -> Any:
@@ -23,7 +25,7 @@ def of_trainer(trainer: Any) -> Any:
 
 
 def held_by(*holders: object) -> Any:
-    """Return the first tokenizer that a holder has, or its hyperparameters, collator or data set."""
+    """Return the first tokenizer of a holder, or of its hparams, collator or data set."""
     found = [each for holder in holders for each in _candidates(holder, _DEPTH)]
     usable = (each for each in found if hasattr(getattr(each, "tokenizer", each), "get_vocab"))
     # Any other kind still goes to the core, which says that it cannot check it.
@@ -54,7 +56,7 @@ def _loaders(given: object) -> Iterator[object]:
         yield given
     elif isinstance(given, Mapping | list | tuple):
         parts: Iterable[object] = given.values() if isinstance(given, Mapping) else given
-        for part in parts:
+        for part in itertools.islice(parts, _WIDTH):
             yield from _loaders(part)
     elif type(given).__name__ == "CombinedLoader":
         yield from _loaders(getattr(given, "flattened", None))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fixkit import Run, Session
-from fixkit_lightning import facts, seams, tokenizers
+from fixkit_lightning import facts, tokenizers
 from fixkit_lightning.choice import Request, deliver
 from fixkit_lightning.spawn import Homecoming
 from fixkit_lightning.training import Training
@@ -34,9 +34,8 @@ class Timetable:
         self._keeps_weights = keeps_weights
         self._fitting = trainer.state.fn == "fit"
         self._sharding = facts.sharding_of(strategy := trainer.strategy)
-        self._resuming = seams.will_resume()
         self._tokenizer: Any = None
-        self._prepared = self._was_on_meta = self._set_up = False
+        self._resuming = self._prepared = self._spread = self._set_up = False
         self._restore: Callable[[], object] | None = None
         self._training: Training | None = None
         self._wrapped = [
@@ -53,7 +52,8 @@ class Timetable:
         self._callbacks = list(trainer.callbacks)
         session.adopt(trainer)
         if self._fitting and hasattr(strategy.launcher, "get_extra_results"):
-            Wrapped(strategy.launcher, "get_extra_results", self._get_extra_results)
+            wrapper = functools.partial(_with_extra, Homecoming(trainer.lightning_module))
+            Wrapped(strategy.launcher, "get_extra_results", wrapper)
 
     def _before_configure_model(self, context: Method, /, *args: Any, **kwargs: Any) -> Any:
         # The user's configure_model may shard a model that exists, and then its shapes are final.
@@ -75,7 +75,7 @@ class Timetable:
     def _setup(self, setup: Method, /, *args: Any, **kwargs: Any) -> None:
         self._prepare()
         setup(*args, **kwargs)
-        self._set_up = True
+        self._spread = self._set_up = True
         self._fix("init")
         # On one device it waits until now, since only the optimizers tell what is trained.
         self._set_precision()
@@ -83,8 +83,9 @@ class Timetable:
 
     def _convert_module(self, convert: Method, /, *args: Any, **kwargs: Any) -> Any:
         module = convert(*args, **kwargs)
-        if self._sharding == "fsdp" and self._was_on_meta and not facts.on_meta(module):
-            self._fix("init", wrapped=True)  # Ties must be whole before the optimizers are built.
+        if facts.materializes_before_cast(self._trainer.strategy):
+            self._spread = True
+            self._fix("init")  # Before the optimizers are built, which may copy the weights.
         if self._sharding != "none":
             self._set_precision()
         return module
@@ -94,7 +95,7 @@ class Timetable:
         if self._tokenizer is None and (found := tokenizers.held_by(loader)) is not None:
             self._tokenizer = found
             self._fix("tokenizer")
-        self._session.wrap_loader(self._describe(), loader)
+        self._session.wrap_loader(self._describe(), loader, training=self._trainer.training)
         return loader
 
     def _on_train_start(self, start: Method, /) -> None:
@@ -121,18 +122,11 @@ class Timetable:
                 wrapped.remove()
             teardown()
 
-    def _get_extra_results(self, get: Method, /, trainer: Any) -> dict[str, Any]:
-        return {**get(trainer), "fixkit": Homecoming(self._session, trainer.lightning_module)}
-
     def _prepare(self) -> None:
         """Runs once the model is built, before it is resumed, moved or wrapped."""
         if self._prepared:
             return
         self._prepared = True
-        self._was_on_meta = facts.on_meta(self._trainer.lightning_module)
-        if self._resuming is None and self._was_on_meta:
-            seen = "It is not known whether a checkpoint will be read, so none is counted on."
-            self._session.report.add(seams.moved("init", seen))
         self._fix("init", "tokenizer", "loss")
 
     def _set_precision(self) -> None:
@@ -147,23 +141,32 @@ class Timetable:
         if training is not None:
             training.close()
 
-    def _fix(self, *fixes: str, **known: Any) -> None:
+    def _fix(self, *fixes: str) -> None:
         if self._tokenizer is None:
             self._tokenizer = tokenizers.of_trainer(self._trainer)
         if wanted := [fix for fix in fixes if fix != "init" or not self._keeps_weights]:
             with torch.inference_mode(False):  # Evaluation makes its loaders in that mode.
-                self._session.fix(self._describe(**known), *wanted)
+                self._session.fix(self._describe(), *wanted)
 
-    def _describe(self, **known: Any) -> Run:
+    def _describe(self) -> Run:
         trainer, module = self._trainer, self._trainer.lightning_module
         known = {
             **facts.of_strategy(trainer.strategy, trainer.precision_plugin),
             "training": self._fitting,
-            "resuming": bool(self._resuming),
+            "resuming": self._resuming,
             "tokenizer": self._tokenizer,
             "optimizers": trainer.optimizers if self._set_up and self._fitting else (),
-            "wrapped": self._set_up and self._sharding != "none",
-            "materializes": self._sharding == "fsdp" and not self._set_up and facts.on_meta(module),
-            **known,
+            "wrapped": self._spread and self._sharding != "none",
+            "materializes": self._sharding == "fsdp" and not self._spread,
         }
         return self._session.describe(trainer.strategy.model if self._set_up else module, **known)
+
+
+def is_too_late(trainer: Any) -> bool:
+    """Whether the trainer is in the middle of a run that has no timetable."""
+    followed = isinstance(vars(trainer.strategy).get("teardown"), Wrapped)
+    return trainer.state.status == "running" and not followed
+
+
+def _with_extra(extra: Homecoming, get_results: Method, /, trainer: Any) -> dict[str, Any]:
+    return {**get_results(trainer), "fixkit": extra}

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fixkit import Session, Steps
-from fixkit_lightning import seams
+from fixkit import Finding, Session, Steps
+from fixkit_lightning import facts, seams
 from fixkit_lightning.wrapping import Method, Wrapped
 
 
@@ -18,11 +18,14 @@ class Training:
     def __init__(
         self, trainer: Any, steps: Steps, session: Session, on_unfreeze: Callable[[], None]
     ) -> None:
-        self.steps = steps
+        self.steps, self._report = steps, session.report
         self._trainer, self._on_unfreeze = trainer, on_unfreeze
         self._automatic = trainer.lightning_module.automatic_optimization
         self._groups = self._count_groups()
         self._loss: Any = None
+        self._owned = self._automatic and not trainer.strategy.handles_gradient_accumulation
+        self._clears_itself = facts.overrides(trainer.lightning_module, "optimizer_zero_grad")
+        self._is_first = False
         if self._automatic and seams.closes_window(trainer) is None:
             seen = "It is not known which microbatch is the last of an update."
             done = "Microbatches are not weighted by their tokens."
@@ -47,7 +50,8 @@ class Training:
             self._groups = groups
             self._on_unfreeze()
         # Lightning clears the gradients on this batch, even if the last window had no update.
-        if self._share() is not None and index % self._trainer.accumulate_grad_batches == 0:
+        self._is_first = index % self._trainer.accumulate_grad_batches == 0
+        if self._is_first and self._share() is not None:
             self.steps.begin_window()
 
     def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,6 +66,11 @@ class Training:
     def _backward(self, backward: Method, /, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         # The loss is replaced here, so that callbacks and logs see the step's own.
         own, self._loss = self._loss, None
+        if self._owned and self._is_first and self._clears_itself and self._has_gradients():
+            self._owned = False
+            seen = "The module's optimizer_zero_grad keeps gradients from one window to the next."
+            done = "From there on, microbatches are not weighted by their tokens."
+            self._report.add(Finding("loss", "warning", seen, done, "loss.weigh_by_tokens"))
         if own is None:
             self.steps.before_backward(loss, share=None, last=True)
         else:
@@ -82,12 +91,15 @@ class Training:
     def _share(self) -> float | None:
         """Return the weight of a microbatch, or None where Lightning does not own the window."""
         trainer = self._trainer
-        owned = self._automatic and not trainer.strategy.handles_gradient_accumulation
-        known = owned and seams.closes_window(trainer) is not None
+        known = self._owned and seams.closes_window(trainer) is not None
         return 1 / trainer.accumulate_grad_batches if known else None
 
     def _is_last(self) -> bool:
         return seams.closes_window(self._trainer) is not False
+
+    def _has_gradients(self) -> bool:
+        groups = self._trainer.optimizers[0].param_groups
+        return any(p.grad is not None and p.grad.any() for each in groups for p in each["params"])
 
     def _count_groups(self) -> int:
         return sum(len(optimizer.param_groups) for optimizer in self._trainer.optimizers)
