@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run(*launcher(), two_ranks.__file__, cwd=folder, env={"NODE_RANK": "0"}, check=False)
+    result = run(*launcher(), two_ranks.__file__, cwd=folder, env={"NODE_RANK": "0"}, check=False)
+    assert (folder / "rank0.json").exists(), result.stderr[-6000:]
     return folder
 
 
