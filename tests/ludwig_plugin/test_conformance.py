@@ -1,9 +1,13 @@
 """The gradient scaler runs through the shim in ``driver.Shims``."""
 
 from tests.conformance.suite import Suite
-from tests.ludwig_plugin import driver
+from tests.ludwig_plugin import driver, tiny
 
 
 class TestLudwig(Suite):
     train = staticmethod(driver.train)
     immune = ("precision", "collate")
+
+    def metered(self, job):
+        with tiny.metering() as meter:
+            return self.train(job), meter.largest

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import fixkit
 import fixkit_ludwig
-from tests.core.loss.support import Meter
 from tests.ludwig_plugin import tiny
 from tests.ludwig_plugin.tiny import QUIET, ROWS
 
@@ -45,7 +44,7 @@ def test_loss_metrics_and_weights_are_the_stock_ones_without_full_logits(base, m
     results = []
     for fixes in (None, CHUNKED):
         model, report = tiny.build(tiny.config(base("healthy"), **more), fixes)
-        with Meter() as meter:
+        with tiny.metering() as meter:
             stats, *_ = tiny.train(model, rows, validation_set=ROWS.copy())
         results.append(([stats.training, stats.validation], tiny.weights(model), meter.largest))
     (stock, before, all_logits), (fixed, after, largest) = results

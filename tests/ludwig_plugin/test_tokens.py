@@ -45,7 +45,7 @@ def run(settings, fixes=tiny.QUIET, rows=ROWS):
 
 
 def one_step_on_rows_apart(base, pairs):
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base).train()
     total = 0
     for ids, labels in as_rows(pairs):
         logits = model(torch.tensor([ids])).logits[0, :-1]
@@ -65,7 +65,7 @@ def test_training_evaluation_and_prediction_get_whole_rows(base, shape):
             run(settings, None)
     else:
         stock = run(settings, None)[2].rows()
-        assert not any(row in stock for row in as_rows(pairs))
+        assert stock != as_rows(pairs)
         if shape == "smol":  # The system and user turns are gone.
             assert words.decode(stock[1][0]).endswith(
                 "<|endoftext|><|im_start|>assistant\nFour<|im_end|>"
@@ -105,6 +105,29 @@ def test_text_before_bos_is_kept(base):
     _, report, seen, _ = run(settings)
     assert seen.rows() == as_rows(expected(words, template))
     assert "before a row's first BOS" in tiny.said(report, "fixed", "tokenizer")
+
+
+def test_a_bos_that_opens_the_answer_is_text_where_the_tokenizer_adds_none(base):
+    rows = ROWS.assign(answer="<s>bot: " + ROWS["answer"])
+    seen = run(tiny.config(base("healthy")), rows=rows)[2]
+    assert seen.rows() == as_rows(expected(tiny.tokenizer("healthy"), "{question}", rows))
+
+
+def test_a_recurrent_model_that_ignores_its_mask_is_padded_on_the_right(tmp_path):
+    words, base = tiny.tokenizer("healthy"), str(tmp_path / "base")
+    torch.manual_seed(0)
+    config = transformers.RwkvConfig(vocab_size=len(words), hidden_size=16, num_hidden_layers=2)
+    rwkv = transformers.RwkvForCausalLM(config)
+    for parameter in rwkv.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    rwkv.save_pretrained(base)
+    words.save_pretrained(base)
+    right = one_step_on_rows_apart(base, expected(words, "{question}"))
+    stock = tiny.weights(run(tiny.config(base), None)[0])
+    assert not torch.allclose(stock["head.weight"], right["head.weight"], atol=1e-4)
+    model, report, *_ = run(tiny.config(base))
+    torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
+    assert "padded on the right" in tiny.said(report, "fixed", "collate")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from dataclasses import dataclass, field
+from unittest import mock
 
 import ludwig
 import pandas as pd
@@ -11,9 +12,11 @@ import torch
 import transformers
 from ludwig.api import LudwigModel
 from ludwig.modules.loss_modules import NextTokenSoftmaxCrossEntropyLoss
+from ludwig.trainers.trainer import Trainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import fixkit
+from tests.core.loss.support import Meter
 
 IS_OLD = ludwig.__version__.startswith("0.10")
 QUIET = {"report": False}
@@ -141,6 +144,19 @@ def weights(model):
 def said(report, status, fix=None):
     found = (f for f in report.findings if f.status == status and fix in (None, f.fix))
     return " ".join(finding.message for finding in found)
+
+
+@contextlib.contextmanager
+def metering():
+    """Meter the trainer's loop alone: older releases read weights as tensors of single bytes."""
+    meter, train = Meter(), Trainer.train
+
+    def metered(*args, **kwargs):
+        with meter:
+            return train(*args, **kwargs)
+
+    with mock.patch.object(Trainer, "train", metered):
+        yield meter
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from ludwig.utils.llm_utils import generate_merged_ids
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fixkit import Collator, Run, Session
+from fixkit import Collator, Finding, Run, Session
 from fixkit_ludwig import notes, seams
 from fixkit_ludwig.patching import stock_view
 from fixkit_ludwig.rows import Reader, padded, special_ids
@@ -24,26 +25,32 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Collation:
-    """The collate fix's function, and whether the model's positions are absolute."""
+    """The collate fix's function, and what to report if it has to pad."""
 
     collate: Callable[[Any], Any]
-    needs_positions: bool
+    if_padded: Finding | None
 
 
 def make_collation(session: Session, run: Run) -> Collation:
     """Return what pads the batches: on the left, as Ludwig does, if the model allows."""
-    collator: Any = None
-    needs_positions = False
-    if run.config.collate.enabled:
-        ids = {name: getattr(run.tokenizer, name) for name in ("pad_token_id", "eos_token_id")}
-        # The Collator runs the model. Casts that autocast cached then would take no gradient.
-        with torch.autocast(next(run.model.parameters()).device.type, enabled=False):
-            collator = Collator(SimpleNamespace(**ids, padding_side="left"), model=run.model)
-        needs_positions = "position_ids" in collator([{"input_ids": [0]}, {"input_ids": [0, 0]}])
+    collator, finding = _collator(run) if run.config.collate.enabled else (None, None)
     nothing: Any = []
     loader: DataLoader[Any] = DataLoader(nothing, collate_fn=collator)
     session.wrap_loader(run, loader)
-    return Collation(loader.collate_fn, needs_positions)
+    return Collation(loader.collate_fn, finding)
+
+
+def _collator(run: Run) -> tuple[Any, Finding | None]:
+    ids = {name: getattr(run.tokenizer, name) for name in ("pad_token_id", "eos_token_id")}
+    # The Collator runs the model. Casts that autocast cached then would take no gradient.
+    with torch.autocast(next(run.model.parameters()).device.type, enabled=False):
+        left = Collator(SimpleNamespace(**ids, padding_side="left"), model=run.model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns if it turns to the right, which is no fault.
+        sample = left([{"input_ids": [0]}, {"input_ids": [0, 0]}])
+    if "attention_mask" in sample and sample["attention_mask"][0].tolist() == [0, 1]:
+        return left, notes.SHIFTED if "position_ids" in sample else None
+    return Collator(SimpleNamespace(**ids), model=run.model), notes.ON_THE_RIGHT
 
 
 def whole(reader: Reader, how: Collation, prompts: Tensor, targets: Tensor, limit: int) -> Batch:
@@ -56,8 +63,8 @@ def whole(reader: Reader, how: Collation, prompts: Tensor, targets: Tensor, limi
     if len({len(sample["input_ids"]) for sample in samples}) > 1:
         if reader.frame.pad != 0:
             reader.say(notes.UNMASKED)
-        if how.needs_positions:
-            reader.say(notes.SHIFTED)
+        if how.if_padded is not None:
+            reader.say(how.if_padded)
     return {
         key: value.to(prompts.device) if isinstance(value, Tensor) else value
         for key, value in batch.items()

@@ -11,7 +11,7 @@ from ludwig.accounting.used_tokens import get_used_tokens_for_llm
 from torch import Tensor
 
 from fixkit import FixkitError, Session
-from fixkit_ludwig import batches, generation, metrics, notes, seams
+from fixkit_ludwig import batches, checkpoints, generation, metrics, notes, seams
 from fixkit_ludwig.patching import Overrides, stock_view
 from fixkit_ludwig.rows import LEADING_PAD, Frame
 from fixkit_ludwig.state import State, saves_only_adapter
@@ -58,6 +58,13 @@ class FixedLLM(Overrides, Stock):  # type: ignore[misc]
         super().save(save_path)
         if kept and self.model.generation_config is self.generation:
             state.session.report.add(notes.NO_STOP)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        session = self._fixkit.session
+        if session.config.init.enabled and (left := checkpoints.orphaned_scales(self, state_dict)):
+            session.report.add(notes.ORPHANED_SCALES)
+            state_dict = {key: value for key, value in state_dict.items() if key not in left}
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def forward(self, inputs: Any, mask: Tensor | None = None) -> Any:
         if self.output_feature_type != "text":  # Such a model only generates.

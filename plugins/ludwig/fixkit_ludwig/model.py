@@ -134,7 +134,7 @@ def _take_up(model: Any) -> None:
     if model.model is not None:
         state = llm.attach(model.model, own.session)
         if own.calls:
-            state.travels = model.backend.BACKEND_TYPE != "local"
+            state.travels = model.backend.BACKEND_TYPE == "ray"
             state.fix_base(model.model, training=own.training)
 
 
@@ -144,7 +144,7 @@ def _call(model: Any, *, training: bool = False) -> Iterator[None]:
     report, was_training = own.session.report, own.training
     own.calls, own.training = own.calls + 1, training
     try:
-        if model.backend.BACKEND_TYPE != "local":
+        if model.backend.BACKEND_TYPE == "ray":
             report.add(_ON_RAY)
         _take_up(model)
         yield

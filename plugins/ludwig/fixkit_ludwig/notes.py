@@ -1,4 +1,4 @@
-"""What the report says about each change to Ludwig's tokens."""
+"""What the report says about each change to what Ludwig does."""
 
 from __future__ import annotations
 
@@ -55,6 +55,10 @@ SHIFTED = _collate(
     "Padding moves this model's positions away from those that it predicts with.",
     "Each row has the positions that it has alone.",
 )
+ON_THE_RIGHT = _collate(
+    "Ludwig pads on the left, which was not shown to leave this model's output alone.",
+    "Batches are padded on the right.",
+)
 CROWDED = _collate(
     "A prompt left its target too little of global_max_sequence_length, or of the context.",
     "Such a prompt loses its start, and the target is trained.",
@@ -70,6 +74,15 @@ GENERATED_PADDING = _collate(
 MISALIGNED = _collate(
     "Ludwig compares answers with targets that are padded on the other side.",
     "Both start at the first token.",
+)
+
+ORPHANED_SCALES = Finding(
+    "init",
+    "fixed",
+    "Ludwig's checkpoint has the scales of the quantised weights but not the weights, and "
+    "bitsandbytes does not take them alone.",
+    "The model keeps its own, which are the same.",
+    "init",
 )
 
 NO_ROOM = Finding(

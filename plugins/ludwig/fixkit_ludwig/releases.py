@@ -32,7 +32,7 @@ def remedy() -> str:
     """Say how this Python gets a supported release."""
     if sys.version_info >= (3, 12):
         return "Install 'ludwig>=0.17.10,<0.18'."
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    python = f"{sys.version_info[0]}.{sys.version_info[1]}"
     return (
         f"Ludwig 0.17 cannot be installed on this Python {python}, where an installer picks an "
         "old release without a word. Use Python 3.12, or ludwig==0.10.4 on Python 3.10."

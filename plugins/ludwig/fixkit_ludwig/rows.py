@@ -85,7 +85,8 @@ class Reader:
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         before = self.frame.before
         start = len(before) if ids[: len(before)] == before else 0
-        while ids[start : start + 1] == [bos]:
+        # Where the tokenizer adds none, BOS may open a turn of the chat, and so is text.
+        while bos in before and ids[start : start + 1] == [bos]:
             start += 1
         if start:
             self.say(notes.BOS_IN_TARGET)

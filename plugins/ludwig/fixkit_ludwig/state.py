@@ -64,7 +64,9 @@ class State:
         """Run what has not run yet, before the model is called."""
         self.fix_base(llm, training=False)
         if collates and self.collate is None:
-            self.collate = batches.make_collation(self.session, self.describe(llm))
+            self.collate = batches.make_collation(
+                self.session, self.describe(llm, training=llm.training)
+            )
         if self.chunked is None or self.chunked() is not llm.model:
             self.session.fix(self.describe(llm), "loss")
             self.chunked = weakref.ref(llm.model)
