@@ -113,11 +113,51 @@ def test_a_new_head_gets_the_models_initialiser():
     assert torch.equal(model.model(IDS)[0], reference.model(IDS)[0])
 
 
-def test_adapters_are_added_after_loading():
-    reference = saved()
-    lora = peft.LoraConfig(target_modules=["q_proj"])
-    with pytest.raises(FixkitError, match="before adding adapters"):
-        load_weights(peft.get_peft_model(build(reference.config, "meta"), lora), "saved")
+def adapted(model, **options):
+    torch.manual_seed(1)
+    options = {"target_modules": ["q_proj"], "init_lora_weights": False, **options}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|tied)")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"target_modules": ["embed_tokens", "lm_head"]}, {"modules_to_save": ["lm_head"]}],
+)
+def test_a_base_checkpoint_goes_under_lora(tied, options):
+    reference = saved(tie_word_embeddings=tied)
+    model = adapted(AutoModelForCausalLM.from_config(reference.config), **options)
+    findings = load_weights(model, "saved")
+    assert {finding.status for finding in findings} == {"fixed"}
+    expected = adapted(reference, **options)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert len(list(model.parameters())) == len(list(expected.parameters()))
+
+
+def test_a_trained_copy_in_modules_to_save_is_left():
+    reference = saved(tie_word_embeddings=False)
+    model = adapted(AutoModelForCausalLM.from_config(reference.config), modules_to_save=["lm_head"])
+    model.lm_head.modules_to_save["default"].weight.data.fill_(2)
+    load_weights(model, "saved")
+    assert (model.lm_head.modules_to_save["default"].weight == 2).all()
+    assert torch.equal(model.lm_head.original_module.weight, reference.lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "cause"),
+    [
+        ("meta", {}, "adapters have no values"),
+        ("cpu", {"use_dora": True}, "use_dora"),
+        ("cpu", {"init_lora_weights": "pissa"}, "pissa"),
+    ],
+)
+def test_adapters_that_need_the_base_weights_are_refused(device, options, cause):
+    config = saved().config
+    with torch.device(device):
+        model = adapted(AutoModelForCausalLM.from_config(config), **options)
+    with pytest.raises(FixkitError, match=f"{cause}.*before adding adapters"):
+        load_weights(model, "saved")
 
 
 def test_an_offloaded_model_is_not_taken_for_an_empty_one():

@@ -27,6 +27,11 @@ def base_name(name: str) -> str:
     return _BASE.sub("", name)
 
 
+def original_name(name: str) -> str:
+    """Return the name of the weight that a ``modules_to_save`` weight is a copy of."""
+    return _COPY.sub("original_module.", name)
+
+
 def base_names(
     model: nn.Module, slots: Sequence[Slot], keys: Iterable[str], early: bool
 ) -> dict[str, str]:
@@ -38,10 +43,10 @@ def base_names(
         return {slot.name: slot.name for slot in slots}
     if (reason := _depends_on_base(model)) is not None:
         raise FixkitError(f"A base checkpoint cannot go under these adapters: {reason}. {_REMEDY}")
-    if bare := [slot.name for slot in slots if _OWN.search(slot.name) and _is_bare(slot)]:
+    if bare := [slot.name for slot in slots if _OWN.search(slot.name) and ledger.is_bare(slot)]:
         raise FixkitError(
             f"The adapters have no values ({listed(bare)}), and the checkpoint has none for them. "
-            f"{_REMEDY} Or add the adapters outside the meta device's context."
+            + _REMEDY
         )
     by_name = {slot.name: slot for slot in slots}
     return {
@@ -52,14 +57,10 @@ def base_names(
     }
 
 
-def _is_bare(slot: Slot) -> bool:
-    return slot.tensor.is_meta or slot.attr in ledger.record_of(slot.module).reinitialised
-
-
 def _is_fresh_copy(slot: Slot, by_name: dict[str, Slot], early: bool) -> bool:
     """Whether a ``modules_to_save`` copy still equals its original. If not, it was trained."""
-    original = by_name.get(_COPY.sub("original_module.", slot.name))
-    if _is_bare(slot) or original is None:
+    original = by_name.get(original_name(slot.name))
+    if ledger.is_bare(slot) or original is None:
         return True
     if early or not (slot.whole and original.whole):
         raise FixkitError(

@@ -1,8 +1,11 @@
 """Establishes, before the first step, that the weights that were meant to be loaded arrived."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -10,9 +13,12 @@ from torch import nn
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
 from fixkit.init import emptying, ledger, marks, names, ranks, shards
+from fixkit.init.repair import BUFFER_REMEDY
 from fixkit.init.slots import Slot, by_tensor, slots_of
 from fixkit.init.wording import listed, tensors
-from fixkit.run import Run
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
 
 TOPIC = "arrival"
 _VANISHED = re.compile(r"for (\S+): copying from a non-meta parameter")
@@ -55,6 +61,8 @@ def expect(slots: Sequence[Slot], owed: Sequence[str], unwritten: Sequence[str])
 def check(run: Run) -> None:
     """Raise ``FixkitError`` on every rank if training would start without its weights."""
     model, settings = run.model, run.config.init
+    if shards.unfamiliar(model):  # The report says so already.
+        return
     records = ledger.records_in(model)
     by_framework = any(record.awaited for record in records)
     groups = ranks.world() if by_framework else shards.groups_of(model)
@@ -74,6 +82,11 @@ def check(run: Run) -> None:
     # A script that calls to_empty() itself may know that a part of the model is never used.
     if not by_framework and not {s.name for s in slots if is_matrix(s)} <= set(unwritten):
         unwritten = []
+    if unwritten and not owed and not any(s.saved and s.name in unwritten for s in slots):
+        raise FixkitError(
+            f"{listed(unwritten)} has had no values since the model left the meta device, and no "
+            f"checkpoint holds it. {BUFFER_REMEDY}"
+        )
     if owed or unwritten:
         switch = "load_into_meta" if owed else "repair"
         raise FixkitError(

@@ -68,7 +68,7 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def put_back(slots: Sequence[Slot]) -> list[str]:
-    """Undo what the framework's initialiser did to tensors that had values. Return their names."""
+    """Undo what the framework's initialiser did to tensors with values. Name the parameters."""
     restored = []
     for slot in slots:
         values = ledger.record_of(slot.module).rescued.pop(slot.attr, None)
@@ -81,7 +81,7 @@ def put_back(slots: Sequence[Slot]) -> list[str]:
             local.copy_(shards.local_of(values).flatten()[start : start + len(local)])
         else:
             parts.write(stored.of_tensor(slot.name, values), slot)
-        restored += [slot.name] if slot.saved else []
+        restored += [slot.name] if slot.kind == "parameter" else []
     return restored
 
 

@@ -1,6 +1,9 @@
 """The two calls around a framework's own ``to_empty()`` and initialiser. All ranks make both."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -23,7 +26,9 @@ from fixkit.init.plan import make_plan
 from fixkit.init.slots import Slot, by_tensor, obstacle, slots_of
 from fixkit.init.sources import describe, name_of
 from fixkit.init.wording import listed, tensors
-from fixkit.run import Run
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
 
 _WAITING = "The model is on the meta device, and the framework will give it memory."
 
@@ -32,6 +37,8 @@ def before(run: Run) -> bool:
     """Check the source and note what the model has. Return whether any rank is on meta."""
     model, settings, groups = run.model, run.config.init, ranks.world()
     if shards.is_sharded(model):  # Ranks that differ would now take different paths.
+        shards.reshard(model)
+        shards.refresh(model)
         lacking = [slot.name for slot in slots_of(model) if slot.saved and slot.tensor.is_meta]
         ledger.note(model, handover.hand_over(model, groups, lacking))
         handover.release(model)
@@ -51,7 +58,7 @@ def before(run: Run) -> bool:
             record = ledger.record_of(slot.module)
             record.awaited = True
             record.shapes.setdefault(slot.attr, tuple(slot.shape))
-            if not slot.tensor.is_meta:
+            if not slot.tensor.is_meta and (settings.repair or ledger.was_loaded(slot)):
                 record.valued.add(slot.attr)
             if slot.attr in record.held and slot.whole:  # The script may have changed it since.
                 record.held[slot.attr] = slot.tensor.detach()
@@ -74,7 +81,7 @@ def restore(run: Run) -> None:
         slots = slots_of(model)
         if kept := emptying.put_back(slots):
             seen = f"The framework initialised {listed(kept)}, which had their weights already."
-            ledger.note(model, [Finding("init", "fixed", seen, "Put those back.", "init")])
+            ledger.note(model, [Finding("init", "fixed", seen, "Put those back.", repair.SETTING)])
         lacking = [slot.name for slot in slots if slot.saved and _is_reinitialised(slot)]
     ledger.note(model, handover.hand_over(model, groups, lacking))
     handover.release(model)
@@ -140,7 +147,9 @@ def _set_skipped(model: nn.Module, slots: Sequence[Slot], skipped: list[str]) ->
     # A matrix without values means that a load is missing, which an initialiser would hide.
     from_scratch = not any(arrival.is_matrix(slot) and slot.name in skipped for slot in slots)
     blueprint = Blueprint(model)
-    buffers, vectors, unknown = [], [], []
+    buffers: list[str] = []
+    vectors: list[str] = []
+    unknown: list[str] = []
     for slot in slots:
         unmarkable = _is_reinitialised(slot) and not (slot.saved or slot.tensor.is_floating_point())
         if not (unmarkable or (slot.name in skipped and (from_scratch or not slot.saved))):

@@ -1,13 +1,23 @@
 """The order in which the init fix works on a run."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fixkit.errors import FixkitError
 from fixkit.findings import Finding
-from fixkit.init import checks, framework, handover, ledger, once, ranks
+from fixkit.init import checks, framework, handover, ledger, once, ranks, shards
 from fixkit.init.wording import tensors
-from fixkit.run import Run
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
 
 
 def give_weights(run: Run) -> None:
     """Load ``init.weights`` once, repair what other loads left, and stop a model with no values."""
+    if (reason := shards.unfamiliar(run.model)) is not None:
+        _step_aside(run, reason)
+        return
     if run.materializes and framework.before(run):
         run.report.add(*_history(run))
         return
@@ -25,12 +35,21 @@ def give_weights(run: Run) -> None:
         handover.release(run.model)
 
 
+def _step_aside(run: Run, reason: str) -> None:
+    loaded = any(record.source for record in ledger.records_in(run.model))
+    if framework.is_pending(run.model) or not (loaded or run.config.init.weights is None):
+        raise FixkitError(f"Cannot give the model its weights: {reason}. Build it in memory.")
+    run.report.add(Finding("init", "warning", f"{reason}.", "Nothing was checked.", "init"))
+
+
 def _check(run: Run) -> None:
     settings = run.config.init
     if settings.repair:
         once.repair_once(run.model)
     run.report.add(*_history(run))
-    findings = checks.check_values(run.model, run.sharding == "fsdp", run.rank, run.resuming)
+    # Rank 0 sends its weights only while the model is being sharded.
+    rank = 0 if shards.is_sharded(run.model) else run.rank
+    findings = checks.check_values(run.model, run.sharding == "fsdp", rank, run.resuming)
     if settings.check_optimizer and run.sharding in ("none", "ddp"):
         findings += checks.check_optimizers(run.model, run.optimizers)
     run.report.add(*findings or [Finding("init", "not_needed", "The model has its weights.")])

@@ -88,6 +88,12 @@ def is_unwritten(slot: Slot) -> bool:
     return slot.tensor.is_inference() or slot.tensor._version == 0
 
 
+def is_bare(slot: Slot) -> bool:
+    """Whether this tensor is on the meta device, or has had no load since it left it."""
+    reinitialised = slot.module in _records and slot.attr in _records[slot.module].reinitialised
+    return slot.tensor.is_meta or reinitialised or is_unwritten(slot)
+
+
 def was_loaded(slot: Slot) -> bool:
     """Whether this tensor has its values only because fixkit loaded them."""
     record = _records.get(slot.module)

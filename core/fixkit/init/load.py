@@ -53,6 +53,8 @@ def load(
     groups: ranks.Groups | None = None,
 ) -> list[Finding]:
     """Do what ``load_weights`` says, with the ranks of ``groups``, or else the model's own."""
+    if (reason := shards.unfamiliar(model)) is not None:
+        raise FixkitError(f"Cannot load weights into shards: {reason}. Load them before sharding.")
     shards.reshard(model)
     groups = shards.groups_of(model) if groups is None else groups
     random_state = ranks.random_state(groups if initialize else [])
@@ -65,7 +67,7 @@ def load(
                 )
             homes = Homes(model, None if device is None else _usable(device))
             origin, slots = name_of(source), slots_of(model)
-            empty = any(slot.tensor.is_meta or _was_meta(slot) for slot in slots if slot.saved)
+            empty = any(ledger.is_bare(slot) for slot in slots if slot.saved)
             entries = describe(source)
             plan = make_plan(model, entries, origin, initialize)
         with ranks.together(groups):
@@ -112,10 +114,6 @@ class Homes:
             return exchange(group, torch.empty(like.shape, dtype=like.dtype, device=place))
         offloaded = self.device is None and id(like) in self._offloaded
         return exchange(group, torch.empty_like(like, device="cpu" if offloaded else place))
-
-
-def _was_meta(slot: Slot) -> bool:
-    return slot.attr in ledger.record_of(slot.module).reinitialised
 
 
 def _usable(device: torch.device | str | int) -> torch.device:

@@ -1,6 +1,9 @@
 """Loads ``init.weights`` into a run's model, and repairs what other loads left: each only once."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -11,7 +14,9 @@ from fixkit.init.blueprint import Blueprint
 from fixkit.init.load import load
 from fixkit.init.slots import is_plain, obstacle, slots_of
 from fixkit.init.sources import name_of
-from fixkit.run import Run
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
 
 _LEFT = "weights left"
 _HAS_WEIGHTS = Finding("init", "not_needed", "The model has its weights.", topic=_LEFT)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
-from fixkit.init import adapters, ledger, marks, names, parts, repair, ties
+from fixkit.init import adapters, fit, ledger, marks, names, parts, repair, shards, ties
 from fixkit.init.blueprint import Blueprint
 from fixkit.init.slots import Slot, by_tensor, slots_of
 from fixkit.init.stored import Stored
@@ -25,11 +25,13 @@ class Plan:
         loads: The slots of each tensor that comes from the source, and its entry there.
         values: The slots of each tensor that the model's own code made, and its values.
         findings: What the user should know, once it is done.
+        unused: The keys of the source that have no place in the model.
     """
 
     loads: list[tuple[list[Slot], Stored]] = field(default_factory=list)
     values: list[tuple[list[Slot], torch.Tensor]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
 
 
 def make_plan(
@@ -44,7 +46,44 @@ def make_plan(
     An ``early`` plan is a check before sharding. It leaves out what needs every value read, and
     the buffers, which the framework's initialiser may yet set.
     """
-    every = slots_of(model)
+    slots = slots_of(model)
+    try:
+        return _plan(model, slots, source, origin, initialize, early)
+    except FixkitError as error:
+        if not (left := _frozen_children(model, slots)):
+            raise
+        rest = [slot for slot in slots if slot.name.partition(".")[0] not in left]
+        try:
+            plan = _plan(model, rest, source, origin, initialize, early)
+        except FixkitError:
+            raise error from error.__cause__
+        if plan.unused:  # The source is more likely the frozen part's.
+            raise
+    seen = f"{origin} fits the model without its frozen {listed(left)}."
+    done = "That keeps the weights that it has. Check that they are the right ones."
+    plan.findings.append(Finding("init", "warning", seen, done, "init.weights"))
+    return plan
+
+
+def _frozen_children(model: nn.Module, slots: Sequence[Slot]) -> list[str]:
+    """Return the children that may be a teacher: they have values, and only others are trained."""
+    bare = {slot.name.partition(".")[0] for slot in slots if slot.saved and ledger.is_bare(slot)}
+    return [
+        name
+        for name, child in shards.unwrapped(model).named_children()
+        if name not in bare and any(p.requires_grad for p in model.parameters())
+        if {p.requires_grad for p in child.parameters()} == {False} and any(child.children())
+    ]
+
+
+def _plan(
+    model: nn.Module,
+    every: Sequence[Slot],
+    source: Mapping[str, Stored],
+    origin: str,
+    initialize: Sequence[str],
+    early: bool,
+) -> Plan:
     called = adapters.base_names(model, every, source, early)
     slots = [slot for slot in every if slot.name in called]
     keys = names.match(source, dict.fromkeys(called.values()), origin)
@@ -54,14 +93,14 @@ def make_plan(
         if called[slot.name] in keys
     }
     pairs = [(slot, entries[slot.name]) for slot in slots if slot.saved and slot.name in entries]
-    _check_fit(pairs, origin)
+    fit.check_kinds(pairs, origin)
     if not early:
-        _check_range(pairs, origin)
+        fit.check_range(pairs, origin)
     used = set(keys.values())
     dropped = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     unused = [key for key in source if key not in used and not names.is_stale(key, dropped)]
 
-    plan, blueprint = Plan(), Blueprint(model)
+    plan, blueprint = Plan(unused=unused), Blueprint(model)
     missing, retied = [], []
     for family in ties.families(slots, _declared_ties(slots, blueprint, called)):
         for group, entry in _assign(family, entries, origin, plan):
@@ -71,6 +110,11 @@ def make_plan(
                 plan.loads.append((group, entry))
             if len(by_tensor(group)) > 1:
                 retied.append(ties.spelt(group))
+    # A copy of a tied head has no key, as the head has none.
+    loaded = {slot.name: entry for group, entry in plan.loads for slot in group}
+    copies = [(group, loaded.get(adapters.original_name(group[0].name))) for group in missing]
+    plan.loads += [(group, entry) for group, entry in copies if entry is not None]
+    missing = [group for group, entry in copies if entry is None]
     if retied:
         plan.findings.append(repair.tied(retied, "init.weights"))
     if not plan.loads:
@@ -107,50 +151,6 @@ def _declared_ties(
     wrapped = {adapters.base_name(name): name for name in called}
     declared = [[wrapped.get(name, name) for name in group] for group in blueprint.ties()]
     return [*declared, *ledger.known_ties(slots)]
-
-
-def _check_fit(pairs: Sequence[tuple[Slot, Stored]], origin: str) -> None:
-    for slot, entry in pairs:
-        wanted = slot.tensor.dtype
-        if entry.dtype != wanted and (
-            entry.dtype.is_complex != wanted.is_complex
-            or (slot.kind == "parameter" and min(entry.dtype.itemsize, wanted.itemsize) == 1)
-            or (
-                slot.kind == "parameter"
-                and entry.dtype.is_floating_point != wanted.is_floating_point
-            )
-        ):
-            raise FixkitError(
-                f"{entry.key} is {entry.dtype} in {origin} and {wanted} in the model. One of them "
-                "is quantised, so a cast would give wrong weights. Use the quantiser's own loader."
-            )
-    if wrong := [
-        f"{slot.name} ({list(entry.shape)} saved, {list(slot.shape)} in the model)"
-        for slot, entry in pairs
-        if entry.shape != slot.shape
-    ]:
-        raise FixkitError(
-            f"Shapes in {origin} do not fit the model: {listed(wrong)}. Build the model from the "
-            "checkpoint's config, and resize embeddings only after loading."
-        )
-
-
-def _check_range(pairs: Sequence[tuple[Slot, Stored]], origin: str) -> None:
-    for slot, entry in pairs:
-        narrows = slot.tensor.dtype == torch.float16 and entry.dtype != torch.float16
-        if narrows and slot.kind == "parameter" and _overflows_fp16(entry, slot):
-            raise FixkitError(
-                f"{entry.key} in {origin} has values beyond 65,504, which float16 cannot hold. "
-                "Build the model in bfloat16 or float32."
-            )
-
-
-def _overflows_fp16(entry: Stored, slot: Slot) -> bool:
-    values = torch.empty(slot.local.shape, dtype=entry.dtype, device="cpu")
-    parts.read(entry, slot.part, values)
-    return values.numel() > 0 and any(
-        bool(end.isfinite() and end.half().isinf()) for end in torch.aminmax(values)
-    )
 
 
 def _assign(

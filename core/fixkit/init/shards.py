@@ -13,6 +13,13 @@ from fixkit.errors import FixkitError
 
 FLAT_PARAMETER = "_flat_param"
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_FSDP2_NAMES = (
+    "_setattr_on_modules",
+    "mesh_info",
+    "offload_to_cpu",
+    "reset_sharded_param",
+    "sharded_param",
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,20 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
+def unfamiliar(model: nn.Module) -> str | None:
+    """Say so if this torch's FSDP lacks a private name that this file needs for ``model``."""
+    try:
+        for flats in flats_in(model).values():
+            for flat in flats.values():
+                _ = flat.shape, flat.local
+        for parameter in _fsdp2_parameters(model):
+            for name in _FSDP2_NAMES:
+                getattr(parameter, name)
+    except AttributeError as error:
+        return f"FSDP has changed in torch {torch.__version__} ({error}; tested: 2.7 and 2.13)"
+    return None
+
+
 def own_class(module: nn.Module) -> type[nn.Module]:
     """Return the class that ``module`` had before FSDP2 gave it another."""
     return next(kind for kind in type(module).__mro__ if not hasattr(kind, "_get_fsdp_state"))
@@ -151,6 +172,8 @@ def refresh(model: nn.Module) -> None:
     with torch.no_grad():
         for parameter in _fsdp2_parameters(model):
             parameter.reset_sharded_param()
+            if not parameter.sharded_param.is_meta:  # Mends a tie that assign=True has broken.
+                parameter._setattr_on_modules(parameter.sharded_param)
 
 
 def offloaded_shards(model: nn.Module) -> set[int]:

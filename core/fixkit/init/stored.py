@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from fixkit.errors import FixkitError
 from fixkit.init.slots import is_plain, memory_of
@@ -154,6 +153,8 @@ def _load_torch_file(path: Path, zipped: bool) -> object:
 
 
 def _describe_safetensors(path: Path) -> dict[str, Stored]:
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(str(path), framework="numpy"):  # Checks every offset against the size.
             pass

@@ -1,4 +1,4 @@
-"""Loads sharded models on two gloo ranks. Each case asserts for itself, and its outcome is saved.
+"""Loads sharded models on two gloo ranks.
 
 `materialize` does what Lightning and Composer do. FSDP1 runs on the CPU with no shim, given
 `device_id="cpu"`.
@@ -7,9 +7,6 @@
 import contextlib
 import datetime
 import functools
-import json
-import sys
-import traceback
 import warnings
 from pathlib import Path
 
@@ -18,6 +15,7 @@ import torch
 from safetensors.torch import save_model
 from torch import distributed, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -29,21 +27,11 @@ import fixkit
 from fixkit import FixkitError, load_weights
 from fixkit.init import stored
 from fixkit.init.plugin import fixkit_watch_imports
-from tests.core.init.models import IDS, Rotary, said, without
+from tests.cases import Cases
+from tests.core.init.models import IDS, Forgetful, Rotary, said, without
+from tests.core.init.test_plugin import run_init
 
-CASES = {}
-FOLDER = Path(sys.argv[-1])
-
-
-def case(*variants):
-    def register(function):
-        for variant in variants or [()]:
-            arguments = variant if isinstance(variant, tuple) else (variant,)
-            name = " ".join(map(str, [function.__name__, *arguments]))
-            CASES[name] = functools.partial(function, *arguments)
-        return function
-
-    return register
+case = Cases()
 
 
 class Block(nn.Module):
@@ -89,7 +77,7 @@ def on_meta(tied=True):
 
 
 def saved(model, name="model.safetensors"):
-    path = FOLDER / f"{distributed.get_rank()}-{name}"
+    path = Path(f"{distributed.get_rank()}-{name}")
     save_model(model, path) if name.endswith("tensors") else torch.save(model.state_dict(), path)
     return path
 
@@ -309,6 +297,35 @@ def the_scripts_load_after_sharding_arrives(how):
     assert_trains_as(model, reference)
 
 
+@case()
+def torchs_own_load_into_shards_survives():
+    reference, model = normal(), shard(on_meta(), "fsdp2")
+    options = StateDictOptions(full_state_dict=True)
+    set_model_state_dict(model, normal().state_dict(), options=options)
+    model, findings = start(model, "")
+    assert not said(findings, "warning"), findings
+    assert_trains_as(model, reference)
+
+
+@case("fsdp2", "fsdp1")
+def a_buffer_that_nothing_can_compute_stops(layout):
+    model = on_meta()
+    with torch.device("meta"):
+        model.extra = Forgetful()
+    weights = {**normal().state_dict(), "extra.weight": torch.ones(4)}
+    with pytest.raises(FixkitError, match=r"extra\.table has had no values.*reset_parameters"):
+        start(model, layout, {"weights": weights})
+
+
+@case()
+def a_name_that_torch_has_moved_is_reported():
+    model = shard(normal(), "fsdp1")
+    del model._handle.flat_param._shard_param_infos
+    assert "FSDP has changed" in said(run_init(model), "warning")
+    with pytest.raises(FixkitError, match="FSDP has changed"):
+        run_init(model, {"init": {"weights": normal().state_dict()}})
+
+
 @case(*FLOWS)
 def an_idle_initialiser_stops(layout):
     with pytest.raises(FixkitError, match=r"did not arrive.*Nothing has written.*embed\.weight"):
@@ -392,19 +409,6 @@ def a_rank_that_fsdp_will_fill_stays_on_meta():
     assert model.embed.weight.is_meta if rank else torch.equal(model(IDS), reference(IDS))
 
 
-def main():
-    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
-    outcomes = {}
-    for name, run in CASES.items():
-        try:
-            run()
-            outcomes[name] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        (FOLDER / f"{distributed.get_rank()}.json").write_text(json.dumps(outcomes))
-        distributed.barrier()
-    distributed.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main()
+    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    case.run()

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from torch import distributed, nn
@@ -10,22 +8,19 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fixkit.init import parts, stored
 from fixkit.init.slots import slots_of
+from tests.cases import launch
 from tests.core.current import loading_ranks
-from tests.processes import run, two_ranks
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    run(*two_ranks(), "-m", loading_ranks.__name__, folder)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+def check(tmp_path_factory):
+    return launch(loading_ranks.__name__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", loading_ranks.CASES)
-def test_on_two_ranks(outcomes, case):
-    for rank in outcomes:
-        assert rank[case] == "passed", rank[case]
+@pytest.mark.parametrize("case", loading_ranks.case)
+def test_on_two_ranks(check, case):
+    check(case)
 
 
 @pytest.mark.parametrize("rank", range(8))

@@ -78,6 +78,19 @@ def test_an_optimizer_follows_a_restored_tie(reference):
     assert optimizer.param_groups[0]["params"][0] is model.head.weight
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_frozen_teacher_beside_the_student_is_left(reference, order):
+    teacher, config = Tiny().requires_grad_(False), {"init": {"weights": reference.state_dict()}}
+    before = teacher.embed.weight.clone()
+    model = nn.ModuleDict([("student", on_meta()), ("teacher", teacher)][::order])
+    assert "without its frozen teacher" in said(run_init(model, config), "warning")
+    assert same(model.student, reference)
+    assert torch.equal(teacher.embed.weight, before)
+    model = nn.ModuleDict({"student": on_meta(), "teacher": on_meta().requires_grad_(False)})
+    with pytest.raises(FixkitError, match="cannot be found"):
+        run_init(model, config)
+
+
 def test_master_copies_only_warn():
     model = Tiny().bfloat16()
     optimizer = torch.optim.SGD([p.detach().float() for p in model.parameters()], lr=0.1)
