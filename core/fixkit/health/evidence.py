@@ -34,7 +34,8 @@ class Evidence:
         masters: The optimizers train tensors outside the model, which may be master copies.
         reentrant: Trained parameters that reentrant checkpointing may cut off.
         missing: Trainable parameters that have had no gradient on any rank.
-        unheld: Trainable parameters that no optimizer holds, and that have not changed.
+        unheld: Trainable parameters that no optimizer holds.
+        still: Those of them that have not changed on any rank.
     """
 
     blind: str = ""
@@ -58,6 +59,7 @@ class Evidence:
     reentrant: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list, metadata=_AGREED)
     unheld: list[str] = field(default_factory=list, metadata=_AGREED)
+    still: list[str] = field(default_factory=list, metadata=_AGREED)
 
 
 def pooled(own: Evidence) -> Evidence:

@@ -93,8 +93,12 @@ def is_at(reading: Reading, level: float | None) -> bool:
 
 
 def was_loaded(model: nn.Module) -> bool:
-    named = (vars(module) for module in model.modules() if "name_or_path" in vars(module))
-    return any(mark in attributes for attributes in named for mark in _LOADED_MARKS)
+    """Whether ``from_pretrained`` made the model. In old releases its name is the only sign."""
+    return any(
+        any(mark in vars(module) for mark in _LOADED_MARKS) or not hasattr(module, "_tp_plan")
+        for module in model.modules()
+        if vars(module).get("name_or_path")
+    )
 
 
 def guessing_warning(model: nn.Module, readings: list[Reading]) -> list[Finding]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from fixkit.findings import Finding
 from fixkit.health.wording import listed, warning
+from fixkit.module_hooks import TransientHook
 
 _RATES = ("dropout", "attention_dropout", "hidden_dropout", "activation_dropout")
 
@@ -51,13 +52,17 @@ def behind_reentrant(model: nn.Module) -> list[str]:
     embedding = next((m for m in model.modules() if isinstance(m, nn.Embedding)), model)
     if any(parameter.requires_grad for parameter in embedding.parameters(recurse=False)):
         return []
+    if _marks_its_inputs(model):
+        return []
     inside = {id(p) for block in _reentrant_blocks(model) for p in block.parameters()}
     return [name for name, p in model.named_parameters() if p.requires_grad and id(p) in inside]
 
 
-def marks_its_inputs(model: nn.Module) -> bool:
+def _marks_its_inputs(model: nn.Module) -> bool:
     """Whether a hook may make the output of frozen embeddings require a gradient."""
-    return any(isinstance(m, nn.Embedding) and m._forward_hooks for m in model.modules())
+    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    hooks = (hook for module in embeddings for hook in module._forward_hooks.values())
+    return not all(isinstance(hook, TransientHook) for hook in hooks)
 
 
 def _reentrant_blocks(model: nn.Module) -> Iterator[nn.Module]:

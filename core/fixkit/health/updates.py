@@ -81,8 +81,8 @@ class Updates:
         evidence.stale = len(strays) == len(held) > 0 and _are_lookalikes(strays, own)
         evidence.missing = [name for name in self._trainable if name not in self._reached]
         left_out = {name for name, parameter in own.items() if id(parameter) not in held}
-        unheld = left_out - moved
-        evidence.unheld = [name for name in self._trainable if name in unheld]
+        evidence.unheld = [name for name in self._trainable if name in left_out]
+        evidence.still = [name for name in evidence.unheld if name not in moved]
         evidence.reentrant = [n for n in modes.behind_reentrant(self._model) if n not in left_out]
 
     def _held(self) -> list[Tensor]:

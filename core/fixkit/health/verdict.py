@@ -12,6 +12,8 @@ PATIENCE = 3
 
 _MOST_STEPS = 20
 _MOST_UPDATES = 100  # Counting those that a scaler skipped.
+# Rows for new tokens, and experts, learn only from the batches that use them.
+_WAITS_FOR_ITS_TURN = re.compile("embed|wte|token|expert", re.IGNORECASE)
 _OVERRULE = "If that is meant, set health to false."
 _CUTS = "Look for detach(), item() or no_grad() between the weights and the loss"
 
@@ -131,6 +133,8 @@ class Verdict:
         is_cut = seen.reentrant and set(seen.reentrant) <= set(seen.missing)
         if is_cut and seen.gradients and (seen.targets or seen.differentiable):
             raise cut_by_checkpointing(seen.reentrant)
+        if seen.trainable and all(map(_WAITS_FOR_ITS_TURN.search, seen.trainable)):
+            return
         if not seen.gradients and not seen.moved:
             self._without_gradients += seen.differentiable
         elif seen.gradients and not seen.nonzero:
@@ -172,7 +176,7 @@ class Verdict:
         seen = self._seen
         if not seen.nonzero or seen.consumed:
             return []
-        excused = set(seen.unheld) if self._moving_steps and not seen.masters else set()
+        excused = set(seen.unheld)
         busy = {_family(name) for name in set(seen.trainable).difference(seen.missing)}
         return [
             name
@@ -185,7 +189,7 @@ class Verdict:
         if seen.masters or seen.consumed or not self._moving_steps:
             return []
         missing = set(seen.missing)
-        return [name for name in seen.unheld if name not in missing]
+        return [name for name in seen.still if name not in missing]
 
 
 def _family(name: str) -> str:

@@ -108,6 +108,7 @@ class HealthWatcher(StepWatcher):
             self._settle()
         with self._looking():
             self._warn_of_loss()
+        self._say_if_blind(self._blind)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         with self._looking():
@@ -116,8 +117,7 @@ class HealthWatcher(StepWatcher):
     def _stop_if_cut(self) -> None:
         """The backward pass is about to fail, on each rank that gets here."""
         model = self._run.model
-        is_excused = updates.are_gradients_used(model) or modes.marks_its_inputs(model)
-        if not is_excused and (names := modes.behind_reentrant(model)):
+        if not updates.are_gradients_used(model) and (names := modes.behind_reentrant(model)):
             raise verdict.cut_by_checkpointing(names)
 
     def _judge(self) -> None:
@@ -151,8 +151,7 @@ class HealthWatcher(StepWatcher):
         if seen.bad_loss:
             self._say_loss()
         if seen.blind:
-            done = "The rest of the first steps is not checked."
-            report.add(warning(f"The health check failed: {seen.blind}", done, "blind"))
+            self._say_if_blind(seen.blind)
             self._verdict = verdict.Verdict()
         if seen.blind or self._verdict.settled or not self._sees_gradients:
             self._settle()
@@ -190,6 +189,11 @@ class HealthWatcher(StepWatcher):
         finding, report = losses.non_finite_warning(max(self._count, 1)), self._run.report
         if all((f.fix, f.topic) != (finding.fix, finding.topic) for f in report.findings):
             report.add(finding)
+
+    def _say_if_blind(self, reason: str) -> None:
+        if reason:
+            done = "Training goes on without it."
+            self._run.report.add(warning(f"The health check failed: {reason}.", done, "blind"))
 
     def _pooled(self, own: Evidence) -> Evidence:
         own.blind = self._blind

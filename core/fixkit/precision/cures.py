@@ -39,12 +39,14 @@ def apply(run: Run) -> list[Finding]:
     packed: list[Tensor] = []
     converted: list[Tensor] = []
     for optimizer in map(policy.innermost, run.optimizers):
+        hooks = Takeover.of(optimizer)
+        if hooks is None and not keys:
+            continue
         trained = [
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
         ]
         has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in trained)
         wanted = [key for key in keys if key == STATE or has_bf16]
-        hooks = Takeover.of(optimizer)
         if wanted and hooks is None:
             if (reason := takeover.obstacle(optimizer)) is not None:
                 findings += [_not_applied(key, reason) for key in wanted]

@@ -57,3 +57,9 @@ def test_8_bit_shards_are_saved_as_plain_ones(on_both):
     distance, packed = on_both("eight_bit_resumed_without")
     assert packed
     assert distance < 0.03
+
+
+def test_a_mix_of_dtypes_is_explained_before_fsdp1_refuses_it(on_both, layout):
+    early, late = on_both("fp32_adapter_in_a_bf16_block")
+    assert ["one dtype in each unit" in text for text in early] == [True] * (layout != "ddp")
+    assert ["Must flatten tensors" in text for text in late] == [True] * ("fsdp1" in layout)

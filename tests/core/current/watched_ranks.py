@@ -143,12 +143,28 @@ def fp16_with_a_frozen_part(layout):
     return said(train(wrapped, AdamW(wrapped.parameters()), steps=2))
 
 
+@case
+def fp32_adapter_in_a_bf16_block(layout):
+    """Returns what fixkit says before the wrapping, and after it or its failure."""
+    model = Model().bfloat16().requires_grad_(False)
+    model.body.adapter = nn.Identity()
+    model.body.adapter.weight = nn.Parameter(torch.ones(2))
+    session = fixkit.Session({"report": False})
+    session.fix(session.describe(model, training=True, sharding=layout[:4]), "precision")
+    early = said(session.report, "precision")
+    try:
+        session.watch_steps(session.describe(wrap(model, layout))).close()
+    except ValueError as error:
+        return early, [str(error)]
+    return early, said(session.report, "precision")
+
+
 def main(folder):
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     outcomes = {}
     # A CPU shim: FSDP1 asks for the current GPU.
-    with mock.patch.object(torch.cuda, "current_device", lambda: torch.device("cpu")):
+    with mock.patch.object(torch.cuda, "current_device", return_value=torch.device("cpu")):
         for layout in LAYOUTS:
             for name, function in CASES.items():
                 try:

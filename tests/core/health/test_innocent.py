@@ -109,6 +109,13 @@ def test_idle_experts(name):
     assert_trains(train(model))
 
 
+def test_rows_for_new_tokens_that_the_first_batches_lack():
+    model = Model().requires_grad_(False)
+    arrived = iter([0] * 6)
+    model.embed.requires_grad_().weight.register_hook(lambda grad: grad * next(arrived, 1))
+    assert_trains(train(model, steps=8))
+
+
 def test_training_from_scratch_with_a_zero_head():
     model = Model()
     for parameter in model.head.parameters():

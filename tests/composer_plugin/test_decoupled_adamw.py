@@ -1,0 +1,20 @@
+"""Composer's own AdamW, whose weight decay is not scaled by the size of the learning rate."""
+
+from composer.optim import DecoupledAdamW, LinearScheduler
+
+from tests.composer_plugin import driver
+from tests.conformance import samples
+from tests.conformance.job import Job
+
+
+def test_8_bit_state_keeps_its_weight_decay():
+    def run(config, decay):
+        job = Job(config)
+        optimizer = DecoupledAdamW(job.model.parameters(), 1e-3, eps=1e-4, weight_decay=decay)
+        outcome = driver.train(job, optimizers=optimizer, schedulers=LinearScheduler())
+        return outcome.weights["lm_head.weight"] - samples.llama().lm_head.weight, outcome
+
+    stock, _ = run(None, 9e-4)
+    ours, outcome = run({"report": False, "precision": {"optimizer_state": "8bit"}}, 9e-4)
+    assert "are in 8 bits" in outcome.messages("fixed")
+    assert (ours - stock).norm() < 0.03 * stock.norm() < 0.2 * (run(None, 0)[0] - stock).norm()
