@@ -53,10 +53,10 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
     setup = Setup(**case, precision="fp32", device=device, fixes=Fixes(chunked=fixed))
     estimate = Estimator(load_plugins()).estimate(setup)
 
-    def train() -> None:
+    def train(profiled: bool = False) -> None:
         model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32)
-        for parameter in model.parameters():  # The allocator does not see a mapped file.
-            parameter.data = parameter.data.clone()
+        for parameter in model.parameters() if profiled else ():
+            parameter.data = parameter.data.clone()  # The allocator does not see a mapped file.
         model.config.use_cache = False
         if setup.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -71,8 +71,10 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
         ids = torch.randint(model.config.vocab_size, (setup.batch, setup.length), device=device)
         mask = torch.ones_like(ids)
         mask[-1, -1] = 0  # A padded batch.
-        for _ in range(2):
-            model(input_ids=ids, attention_mask=mask, labels=ids).loss.backward()
+        # To the allocator's record, all that matters of the first step is the optimizer's state.
+        for stop in (8 if profiled else None, None):
+            rows = ids[:, :stop].contiguous()
+            model(input_ids=rows, attention_mask=mask[:, :stop], labels=rows).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -81,9 +83,11 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
         tensors = peak_above_rest(train, device)
         free, size = torch.cuda.mem_get_info()  # torch has given nothing back yet.
         return [(estimate.peak, tensors), (estimate.total, size - free)]
+    peak_above_rest(train)
+    resident = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    # In a second run, since the profiler takes memory too.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        peak_above_rest(train)
-        resident = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+        train(profiled=True)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     tensors = max(itertools.accumulate(event.nbytes() for event in events))

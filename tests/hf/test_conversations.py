@@ -79,9 +79,21 @@ def test_reasoning_is_trained_only_where_the_template_keeps_it():
     assert answers("forgets", messages) == ["one<|end|>", "<think>b</think>two<|end|>"]
 
 
-@pytest.mark.parametrize(("name", "end"), [("tools", "<|end|>"), ("tools end apart", "<|more|>")])
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("tools", "<|end|>"), ("tools end apart", "<|more|>")],
+)
 def test_a_tool_call_is_trained_and_its_result_is_not(name, end):
     assert answers(name, WITH_CALL) == [WRITTEN_CALL + end, "one<|end|>"]
+
+
+def test_each_kind_of_turn_may_have_its_own_terminator():
+    ends = "'<|more|>' if m.tool_calls else '</s>' if loop.last and m.role == 'assistant'"
+    template = chats.turns(
+        chats.CALLS, "<|open|>system<|end|>", "{{ " + ends + " else '<|end|>' }}"
+    )
+    found = answers(template, [*chat("q", ""), *WITH_CALL])
+    assert found == ["<|end|>", WRITTEN_CALL + "<|more|>", "one</s>"]
 
 
 def test_tools_and_a_system_column_reach_the_template():

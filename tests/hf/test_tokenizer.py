@@ -1,6 +1,7 @@
 """The tokenizer fix on tokenizers and models that are built offline."""
 
 import copy
+import random
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ import fixkit
 from fixkit import normalize_tokenizer
 
 WORDS = ["<unk>", "<s>", "</s>", "<end>", "question", "answer", "a", "b"]
+ROLES = ("bos", "eos", "pad", "unk")
 TURNS = "{% for m in messages %}{{ m['content'] }} <end> {% endfor %}"
 SMALL = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1}
 
@@ -300,3 +302,20 @@ def test_a_refusal_changes_nothing():
     with pytest.raises(fixkit.FixkitError, match=r"'<x>'.*differ in size"):
         fixkit.apply(model, tokenizer=tokenizer)
     assert state(tokenizer, model) == before
+
+
+def test_any_mix_of_special_tokens_is_normalised_once_and_keeps_ordinary_text():
+    for seed in range(60):
+        rng = random.Random(seed)
+        extra = rng.sample(["<pad>", "[PAD]", "<eos>", "pad"], rng.randint(0, 2))
+        roles = {role: rng.choice([None, "<s>", "</s>", "<unk>", "<new>"]) for role in ROLES}
+        tokenizer = words(prepend_bos=rng.random() < 0.5, extra=extra, **roles)
+        if rng.random() < 0.3:
+            setattr(tokenizer, f"{rng.choice(ROLES)}_token", "<missing>")
+        tokenizer.chat_template = rng.choice([None, TURNS, "{{ bos_token }} " + TURNS])
+        ids = {f"{role}_token_id": rng.choice([None, 0, 1, 2, 3]) for role in ROLES[:3]}
+        model = build(vocab_size=8 + len(extra), **ids)
+        text = " ".join(rng.choices(["a", "b", "answer", "pad", "unseen"], k=12))
+        before = tokenizer.encode(text, add_special_tokens=False)
+        normalize(tokenizer, model, add_pad_token=rng.random() < 0.3)
+        assert tokenizer.encode(text, add_special_tokens=False) == before, seed

@@ -19,7 +19,10 @@ if __name__ == "__main__":
     from tests.hf import unchanged_script  # noqa: F401  For its shim of "cpu:0".
 
     for averaged in (False, True):
-        settings = {"average_tokens_across_devices": averaged, "ddp_find_unused_parameters": averaged}
+        settings = {
+            "average_tokens_across_devices": averaged,
+            "ddp_find_unused_parameters": averaged,
+        }
         for check in ranks.CHECKS:
             check(functools.partial(driver.train, **settings), "ddp")
     print("every check passed")

@@ -170,7 +170,7 @@ def fp16_weights_train_and_stay_in_step(sharding, precision):
     assert_close(*both, rtol=0, atol=0)
 
 
-@check(["cpu"])
+@check(["cpu"], ["meta"])
 def embeddings_grow_before_configure_model_shards_them(device):
     tokenizer = samples.tokenizer()
     tokenizer.add_tokens(["<turn>"])

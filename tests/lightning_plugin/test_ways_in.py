@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import fixkit
 from fixkit_lightning import FixKit
+from fixkit_lightning.packages import callback_classes
 from tests.conformance import samples
 from tests.conformance.job import CHUNKED, Job, assert_same_weights
 from tests.conformance.reference import plain_loop
@@ -195,3 +196,11 @@ def test_applying_in_the_middle_of_a_run_is_not_silent():
     with pytest.raises(fixkit.FixkitError, match="Call it before fit"):
         driver.trainer(job).fit(module, driver.loader(job))
     assert "warning" in statuses(module.report, "collate")
+
+
+def test_either_package_is_enough(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
+    assert callback_classes() == (pl.Callback,)
+    monkeypatch.setitem(sys.modules, "pytorch_lightning", None)
+    with pytest.raises(fixkit.FixkitError, match="Install lightning or pytorch-lightning"):
+        callback_classes()

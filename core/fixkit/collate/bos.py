@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from fixkit.collate.eos import matrix
@@ -22,11 +21,9 @@ def doubled_rows(batch: Any, facts: Facts) -> dict[int, int]:
     if mask is None or mask.shape != ids.shape:
         mask = ids != facts.pad_id  # Where BOS is also the pad, that hides it, as it must.
     real = mask != 0
-    return {
-        row: int(at)
-        for row, at in enumerate(real.argmax(1))
-        if (real[row, at : at + 2] & (ids[row, at : at + 2] == facts.bos_id)).sum() == 2
-    }
+    bos = real & (ids == facts.bos_id)
+    doubled = (real.cumsum(1) == 1)[:, :-1] & bos[:, :-1] & bos[:, 1:]
+    return dict(doubled.nonzero().tolist())
 
 
 def with_one_bos(batch: Mapping[Any, Any], rows: dict[int, int], facts: Facts) -> Any:
@@ -50,11 +47,14 @@ def with_one_bos(batch: Mapping[Any, Any], rows: dict[int, int], facts: Facts) -
     left = facts.left or any(rows.values())
     left = left or (MASK in fields and not fields[MASK][:, 0].all())
 
-    sources = np.tile(np.arange(width), (count, 1))
-    for row, at in rows.items():
-        rest = np.delete(sources[row], at)
-        sources[row] = np.append(-1, rest) if left and not every else np.append(rest, -1)
-    places = torch.from_numpy(sources[:, :-1] if every else sources)
+    places = torch.arange(width).repeat(count, 1)
+    for row, at in rows.items():  # A place of -1 is padding.
+        if left and not every:
+            places[row, : at + 1] -= 1
+        else:
+            places[row, at:] += 1
+            places[row, -1] = -1
+    places = places[:, :-1] if every else places
     new = {}
     for key, value in fields.items():
         new[key] = value[torch.arange(count)[:, None], places]

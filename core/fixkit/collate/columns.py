@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fixkit.collate.arrays import (
+    as_tensor,
+    is_integer,
+)
 from fixkit.collate.names import IDS, dotted
 from fixkit.collate.values import (
     Path,
-    as_numpy,
     first_leaf,
     is_array,
     is_mixed,
@@ -44,10 +47,7 @@ def top_columns(rows: list[Any]) -> Columns:
     leaf = first_leaf(rows)
     if isinstance(leaf, str):
         return {"text": rows}
-    array = as_numpy(leaf)
-    tokens = is_sequence(first) and (
-        leaf is ... or (array is not None and array.dtype.kind in "iu")
-    )
+    tokens = is_sequence(first) and (leaf is ... or is_integer(as_tensor(leaf)))
     return {IDS if tokens else "values": rows}
 
 

@@ -6,15 +6,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch.nn.functional import pad
 
+from fixkit.collate.arrays import (
+    as_tensor,
+    from_first,
+    same,
+    until_last,
+)
 from fixkit.collate.facts import Facts
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, POSITIONS, Role, role
 from fixkit.collate.tracing import overwritten
-from fixkit.collate.values import as_numpy, is_array, members, with_members
+from fixkit.collate.values import is_array, members, with_members
 
-Array = NDArray[Any]
+Array = torch.Tensor
 
 
 @dataclass
@@ -62,7 +68,11 @@ class Finder:
         if self._eos is None and mask is not None:
             # A collator may pad with EOS whatever the tokenizer says.
             padding = ids[mask == 0]
-            if padding.size and padding[-1] in facts.eos_ids and (padding == padding[-1]).all():
+            if (
+                len(padding)
+                and int(padding[-1]) in facts.eos_ids
+                and (padding == padding[-1]).all()
+            ):
                 self._eos = int(padding[-1])
         eos = self._eos
         if eos is None or (labels == eos).any():
@@ -74,7 +84,7 @@ class Finder:
             return None
 
         positions = matrix(batch.get(POSITIONS))
-        starts = np.zeros(ids.shape, dtype=bool)
+        starts = torch.zeros(ids.shape, dtype=torch.bool)
         if positions is not None and positions.shape == ids.shape:
             starts = positions == 0
         ignored = labels == IGNORE
@@ -84,13 +94,13 @@ class Finder:
             return None
         # The collator shifted the labels. Undo that, with the token that the ids lost.
         width = ids.shape[1]
-        lost = [s.ids[width] if s.ids is not None and len(s.ids) > width else -1 for s in own]
-        last = np.where(ignored[:, -1], np.array(lost or -1), labels[:, -1])
+        lost = [int(s.ids[width]) if s.ids is not None and len(s.ids) > width else -1 for s in own]
+        last = torch.where(ignored[:, -1], torch.tensor(lost or -1), labels[:, -1])
         found = _in_text(
-            np.column_stack([ids, last]),
-            np.pad(~ignored, ((0, 0), (1, 0))),
-            None if mask is None else np.pad(mask, ((0, 0), (0, 1))),
-            np.pad(starts, ((0, 0), (0, 1))),
+            torch.column_stack([ids, last]),
+            pad(~ignored, (1, 0)),
+            None if mask is None else pad(mask, (0, 1)),
+            pad(starts, (0, 1)),
             own,
             eos,
         )
@@ -108,7 +118,7 @@ class Sample:
         self.ids = self.vector(IDS)
 
     def vector(self, key: str) -> Array | None:
-        array = as_numpy(self.fields.get(key))
+        array = as_tensor(self.fields.get(key))
         return array.reshape(-1) if array is not None and array.ndim else None
 
     def beside_ids(self, key: str) -> Array | None:
@@ -125,13 +135,13 @@ class Sample:
         if mask is not None and mask[-1] and not mask[0]:
             ends.reverse()
         return next(
-            ((at, part) for at in ends for part in ends if np.array_equal(row[at], self.ids[part])),
+            ((at, part) for at in ends for part in ends if same(row[at], self.ids[part])),
             None,
         )
 
     def unwanted(self) -> Array:
         """Return where the sample's labels, or a mask of its targets, rule a token out."""
-        result = np.zeros(0 if self.ids is None else len(self.ids), dtype=bool)
+        result = torch.zeros(0 if self.ids is None else len(self.ids), dtype=torch.bool)
         for key in self.fields:
             is_mask = role(key) is Role.MASK and key not in (MASK, "special_tokens_mask")
             if (is_mask or key == LABELS) and (values := self.beside_ids(key)) is not None:
@@ -145,17 +155,18 @@ def _in_text(
 ) -> Hidden:
     """Look in labels that copy the ids. An EOS counts only if it ends text that is trained."""
     is_eos = ids == eos
-    found = Hidden(eos, np.zeros_like(is_eos), np.zeros_like(is_eos))
-    opens = is_eos & ~starts & np.pad(trained[:, :-1], ((0, 0), (1, 0)))
+    found = Hidden(eos, torch.zeros_like(is_eos), torch.zeros_like(is_eos))
+    opens = is_eos & ~starts & pad(trained[:, :-1], (1, 0))
     if not opens.any():
         return found
     real, unwanted, vouched, known = _positions(ids, mask, own)
     even = len({len(sample.ids) for sample in own if sample.ids is not None}) == 1
 
     runs = []
-    for row, start in zip(*np.nonzero(opens), strict=True):
+    goes_on = (is_eos & real & ~starts).tolist()
+    for row, start in opens.nonzero().tolist():
         end = start
-        while end < ids.shape[1] and is_eos[row, end] and real[row, end] and not starts[row, end]:
+        while end < ids.shape[1] and goes_on[row][end]:
             end += 1
         if end > start:
             runs.append((row, start, end, not real[row, end:].any()))
@@ -173,8 +184,8 @@ def _in_text(
             found.labels[row, start : end if whole else start + 1] = True
     found.labels &= ~unwanted
     if mask is not None and found.labels.any():
-        later = np.maximum.accumulate((trained | found.labels)[:, ::-1], axis=1)[:, ::-1]
-        earlier = np.maximum.accumulate(~is_eos, axis=1) | vouched[:, None]
+        later = until_last(trained | found.labels)
+        earlier = from_first(~is_eos) | vouched[:, None]
         found.attention = is_eos & real & (mask == 0) & later & earlier
     return found
 
@@ -184,10 +195,10 @@ def _positions(ids: Array, mask: Array | None, own: list[Sample]) -> tuple[Array
 
     Also, both ``[B]``: whether a mask vouches for the real ones, and whether they are known at all.
     """
-    real = np.ones(ids.shape, dtype=bool) if mask is None else mask != 0
-    unwanted = np.zeros_like(real)
-    vouched = np.full(len(ids), mask is not None)
-    known = vouched.copy()
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
+    unwanted = torch.zeros_like(real)
+    vouched = torch.full((len(ids),), mask is not None)
+    known = vouched.clone()
     places = [
         s.place_in(ids[row], None if mask is None else mask[row]) for row, s in enumerate(own)
     ]
@@ -208,18 +219,19 @@ def _positions(ids: Array, mask: Array | None, own: list[Sample]) -> tuple[Array
 
 def _in_targets(labels: Array, own: list[Sample], eos: int) -> Hidden:
     """Look in a decoder's labels, which only the samples' own labels can vouch for."""
-    found = Hidden(eos, np.zeros(labels.shape, dtype=bool), np.zeros(0, dtype=bool))
+    nowhere = torch.zeros_like(labels, dtype=torch.bool)
+    found = Hidden(eos, nowhere, nowhere[:0])
     for row, sample in enumerate(own):
         targets = sample.vector(LABELS)
         if targets is None or not (targets == eos).any():
             continue
-        end = int((targets == eos).argmax())
-        if 0 < end < labels.shape[1] and np.array_equal(labels[row, :end], targets[:end]):
+        end = int((targets == eos).nonzero()[0])
+        if 0 < end < labels.shape[1] and same(labels[row, :end], targets[:end]):
             found.labels[row, end] = labels[row, end] == IGNORE
     return found
 
 
 def matrix(value: Any) -> Array | None:
-    """Return ``value`` as an array, if it has two axes and is not empty."""
-    array = as_numpy(value) if is_array(value) and value.ndim == 2 else None
-    return array if array is not None and array.size else None
+    """Return ``value`` as a tensor, if it has two axes and is not empty."""
+    array = as_tensor(value) if is_array(value) and value.ndim == 2 else None
+    return array if array is not None and array.numel() else None

@@ -73,7 +73,7 @@ def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = Non
     if callable(can_generate):
         encoder_only = not can_generate() and not encoder_decoder
     else:
-        encoder_only = all(list(_ids(tokenizers[:1], name)) for name in _ENCODER_TOKENS)
+        encoder_only = bool(tokenizers) and _is_like_berts(tokenizers[0])
     return Facts(
         pad_id=next((pad for pad in pad_ids if vocabulary is None or pad < vocabulary), 0),
         eos_ids=frozenset(eos_ids),
@@ -90,7 +90,6 @@ def read_facts(tokenizer: Any, model: nn.Module | None, collate_fn: object = Non
 
 
 _TOKENIZER_NAMES = ("tokenizer", "processor")
-_ENCODER_TOKENS = ("mask_token_id", "sep_token_id")
 
 
 def text_tokenizer(tokenizer: Any) -> Any:
@@ -121,6 +120,12 @@ def _ids(sources: list[Any], name: str) -> Iterator[int]:
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Integral) and int(item) >= 0:
                 yield int(item)
+
+
+def _is_like_berts(tokenizer: Any) -> bool:
+    """Whether a tokenizer has a mask token, ends texts with its separator, and cannot chat."""
+    mask, sep, eos = (list(_ids([tokenizer], f"{r}_token_id")) for r in ("mask", "sep", "eos"))
+    return bool(mask and sep and eos in ([], sep) and not getattr(tokenizer, "chat_template", None))
 
 
 def _added_bos(tokenizer: Any) -> int | None:

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from fixkit.collate.arrays import (
+    is_ndarray,
+)
 from fixkit.collate.names import dotted
 from fixkit.collate.values import Path, members
 from fixkit.errors import FixkitError
@@ -51,7 +52,7 @@ def _measure(
 ) -> tuple[int, int]:
     """Return the depth of ``value`` and its number of values. A list may occur in it many times."""
     named = members(value)
-    objects = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim > 0
+    objects = is_ndarray(value) and value.dtype.kind == "O" and value.ndim > 0
     if named is None and not (objects or isinstance(value, list | tuple | range)):
         return 0, 1
     depth, size, _ = seen.get(id(value), (1, -1, None))

@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import torch
+from torch.nn.functional import pad
 
+from fixkit.collate.arrays import (
+    same,
+)
 from fixkit.collate.eos import Sample, matrix
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK
 from fixkit.collate.values import members
@@ -18,29 +22,29 @@ def mask_keys(samples: Sequence[Any], names: Sequence[str]) -> list[str]:
 
 def wrongly_trained(
     batch: Mapping[Any, Any], samples: Sequence[Any], keys: Sequence[str]
-) -> np.ndarray[Any, Any] | None:
+) -> torch.Tensor | None:
     """Return the labels, ``[B, S]``, that the masks rule out. None if that cannot be told."""
     ids, labels, mask = (matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
     if ids is None or labels is None or ids.shape != labels.shape:
         return None
     own = [Sample(sample) for sample in samples]
-    ruled_out = [_ruled_out(sample, keys) for sample in own]
-    if any(row is None for row in ruled_out):
+    ruled_out = [out for sample in own if (out := _ruled_out(sample, keys)) is not None]
+    if len(ruled_out) != len(own):
         return None
     ignored = labels == IGNORE
     shift = 0 if ((labels == ids) | ignored).all() else 1
     if shift and not ((labels[:, :-1] == ids[:, 1:]) | ignored[:, :-1]).all():
         return None
     # With shifted labels, a token's mask applies to the label before it.
-    marks = [np.append(row[shift:], [False] * shift) for row in ruled_out if row is not None]
+    marks = [pad(row[shift:], (0, shift)) for row in ruled_out]
 
-    result = np.zeros(ids.shape, dtype=bool)
+    result = torch.zeros(ids.shape, dtype=torch.bool)
     if len(ids) == 1 < len(own):  # The collator has joined the samples.
-        joined = np.concatenate([sample.ids for sample in own if sample.ids is not None])
-        if not np.array_equal(ids[0, : len(joined)], joined):
+        joined = torch.cat([sample.ids for sample in own if sample.ids is not None])
+        if not same(ids[0, : len(joined)], joined):
             return None
-        result[0, : len(joined)] = np.concatenate(marks)
-        return np.asarray(result & ~ignored)
+        result[0, : len(joined)] = torch.cat(marks)
+        return result & ~ignored
     if len(ids) != len(own):
         return None
     for row, sample in enumerate(own):
@@ -51,13 +55,15 @@ def wrongly_trained(
         if place is None:
             return None
         result[row, place[0]] = flags[place[1]]
-    return np.asarray(result & ~ignored)
+        if shift and (start := place[0].indices(ids.shape[1])[0]):  # Padding predicts the first.
+            result[row, start - 1] = ruled_out[row][0]
+    return result & ~ignored
 
 
-def _ruled_out(sample: Sample, keys: Sequence[str]) -> np.ndarray[Any, Any] | None:
+def _ruled_out(sample: Sample, keys: Sequence[str]) -> torch.Tensor | None:
     if sample.ids is None:
         return None
-    result = np.zeros(len(sample.ids), dtype=bool)
+    result = torch.zeros(len(sample.ids), dtype=torch.bool)
     for key in keys:
         if sample.fields.get(key) is not None:
             if (values := sample.beside_ids(key)) is None:

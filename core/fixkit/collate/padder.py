@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
+from fixkit.collate.arrays import (
+    numpy,
+)
 from fixkit.collate.names import IDS, Role, dotted, role
 from fixkit.collate.values import Path, copied, is_array, is_sequence, members, with_items
 from fixkit.errors import FixkitError
@@ -96,8 +98,8 @@ def _padded_array(array: Any, shape: list[int], fill: int) -> Any:
         if array.numel():
             tensor[place] = array
         return tensor
-    holds = array.dtype.kind == "f" or np.array(fill).astype(array.dtype).item() == fill
-    result = np.full(shape, fill, dtype=array.dtype if holds else np.int64)
+    holds = array.dtype.kind == "f" or numpy.array(fill).astype(array.dtype).item() == fill
+    result = numpy.full(shape, fill, dtype=array.dtype if holds else "int64")
     if array.size:
         result[place] = array
     return result

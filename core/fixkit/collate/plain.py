@@ -3,9 +3,11 @@
 from array import array
 from typing import Any
 
-import numpy as np
 import torch
 
+from fixkit.collate.arrays import (
+    is_ndarray,
+)
 from fixkit.collate.limits import check_padding
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, fill_for
 
@@ -40,8 +42,8 @@ def plain_batch(columns: dict[Any, list[Any]], pad_id: int) -> dict[str, Any] | 
 def _as_list(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
         value = value.tolist() if value.dtype == torch.long and value.is_cpu else None
-    elif isinstance(value, np.ndarray):
-        value = value.tolist() if value.dtype == np.int64 else None
+    elif is_ndarray(value):
+        value = value.tolist() if value.dtype == "int64" else None
     return value if type(value) is list else []
 
 
@@ -49,6 +51,6 @@ def _stacked(rows: list[list[int]], fill: int) -> torch.Tensor:
     width = max(map(len, rows))
     flat, padding = array("q"), array("q", [fill])
     for row in rows:
-        flat.fromlist(row)  # Unlike numpy, this refuses floats and strings.
+        flat.fromlist(row)  # This refuses floats and strings.
         flat.extend(padding * (width - len(row)))
-    return torch.from_numpy(np.frombuffer(flat, dtype=np.int64).reshape(len(rows), width))
+    return torch.frombuffer(flat, dtype=torch.long).view(len(rows), width)

@@ -6,6 +6,10 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from fixkit.collate import names
+from fixkit.collate.arrays import (
+    as_tensor,
+    is_integer,
+)
 from fixkit.collate.columns import mismatch
 from fixkit.collate.facts import Facts
 from fixkit.collate.limits import check_padding
@@ -14,7 +18,6 @@ from fixkit.collate.padder import Field, Padder
 from fixkit.collate.ragged import Ragged, holds_numbers
 from fixkit.collate.values import (
     Path,
-    as_numpy,
     copied,
     depth,
     first_leaf,
@@ -106,8 +109,7 @@ class Plan:
             if isinstance(leaf, str):
                 fill = ""
             elif marker is not None and role(field.key) in (Role.TOKENS, Role.OTHER):
-                array = as_numpy(leaf)
-                fill = marker if array is not None and array.dtype.kind in "iu" else fill
+                fill = marker if is_integer(as_tensor(leaf)) else fill
             for row, value in enumerate(field.values):
                 even = Padder(field, row, fill, leaf).pad(copied(value), 0)
                 samples[row] = _replaced(samples[row], field.path, even)
@@ -143,7 +145,7 @@ def _field(path: Path, values: list[Any], spread: list[Any] | None) -> Field:
         ragged = Ragged(flat, path)
         if reshaped and spread is None:
             model = next(new for new, old in zip(flat, values, strict=True) if new is old)
-            arrays = [None if type(v) is type(model) else as_numpy(v) for v in flat]
+            arrays = [None if type(v) is type(model) else as_tensor(v, wide=False) for v in flat]
             flat = [v if a is None else like(model, a) for v, a in zip(flat, arrays, strict=True)]
         return Field(path, flat, ragged.shape[1:], ragged.padded, reshaped)
     shape, uneven, level = [], False, flat

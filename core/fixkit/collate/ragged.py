@@ -5,9 +5,13 @@ from collections.abc import Collection
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 
+from fixkit.collate.arrays import (
+    is_ndarray,
+    numpy,
+    to_tensor,
+)
 from fixkit.collate.columns import mismatch
 from fixkit.collate.limits import check_padding
 from fixkit.collate.names import dotted
@@ -162,20 +166,16 @@ class Ragged:
                 raise self._mismatch(index[0])
             wide = not (value.dtype.is_signed or value.dtype in (torch.uint8, torch.bool))
             return value.long() if wide else value
-        if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        if is_ndarray(value) and value.dtype.kind == "O":
             value = value.tolist()
         try:
-            array = np.array(value)
-        except (TypeError, ValueError, RuntimeError):
-            array = np.array(None)
-        if not is_array(array) or array.ndim != axes:
+            tensor = to_tensor(value)
+        except OverflowError:
+            raise self._too_large(index[0]) from None
+        if tensor is None or tensor.ndim != axes:
             raise self._bad_item(value, index[0], axes)
-        if array.dtype.kind == "u" and array.itemsize > 1:
-            if array.size and int(array.max()) >= 2**63:
-                raise self._too_large(index[0])
-            array = array.astype(np.int64)
-        tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-        from_python = not isinstance(first_leaf(value), np.ndarray | np.floating)
+        floats = () if numpy is None else (numpy.ndarray, numpy.floating)
+        from_python = not isinstance(first_leaf(value), floats)
         if tensor.is_floating_point() and from_python:
             return tensor.to(torch.get_default_dtype())
         return tensor

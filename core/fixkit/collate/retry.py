@@ -6,16 +6,20 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from fixkit.collate import names
+from fixkit.collate.arrays import (
+    as_tensor,
+    numpy,
+    same,
+)
 from fixkit.collate.facts import Facts
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, Role, dotted, role
 from fixkit.collate.padder import Field
 from fixkit.collate.plan import Plan
 from fixkit.collate.tracing import hide_padding, marker_for
-from fixkit.collate.values import Path, as_numpy, copied, is_array, members
+from fixkit.collate.values import Path, copied, is_array, members
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding, Notify
 
@@ -140,8 +144,8 @@ class Retry:
         if kind is Role.MASK:
             return False
         if kind is Role.LABELS:
-            whole = as_numpy(batch.get(field.key, batch.get(LABELS)))
-            floats = whole is not None and whole.dtype.kind == "f"
+            whole = as_tensor(batch.get(field.key, batch.get(LABELS)))
+            floats = whole is not None and whole.is_floating_point()
             return floats or field.key not in (LABELS, "label", "label_ids")
         key = IDS if field.token_axis is not None and kind is Role.INDICES else field.key
         mask = names.mask_key(key)
@@ -161,10 +165,10 @@ class Retry:
             return
         row = min(range(len(samples)), key=lambda row: len(ids.values[row]))
         sample = samples[row]
-        own, stacked = as_numpy(ids.values[row]), as_numpy(named.get(IDS))
+        own, stacked = as_tensor(ids.values[row]), as_tensor(named.get(IDS))
         if own is not None and stacked is not None and stacked.shape == labels.shape:
             # Otherwise the collator may have sorted the rows, and any of them can be this one.
-            in_place = np.array_equal(stacked[row, : len(own)], own)
+            in_place = same(stacked[row, : len(own)], own)
             labels = labels[row : row + 1] if in_place else labels
 
         def alone() -> list[Any] | None:
@@ -228,10 +232,11 @@ def labels_fall_short(batch: Any, facts: Facts) -> bool:
 @contextlib.contextmanager
 def same_randomness() -> Iterator[None]:
     """Leave the global random states as they were, so that the next call draws the same."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = random.getstate(), numpy and numpy.random.get_state(), torch.get_rng_state()
     try:
         yield
     finally:
         random.setstate(states[0])
-        np.random.set_state(states[1])
+        if numpy is not None:
+            numpy.random.set_state(states[1])
         torch.set_rng_state(states[2])

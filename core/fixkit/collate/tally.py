@@ -49,7 +49,8 @@ class Tally:
         """Count one batch, whose samples have lost these numbers of tokens."""
         worker = get_worker_info()
         new = Counts(len(lost), sum(map(bool, lost)), sum(lost), without_target)
-        self._rows.numpy()[0 if worker is None else 1 + worker.id % _WORKERS] += new
+        row = 0 if worker is None else 1 + worker.id % _WORKERS
+        self._rows[row] += self._rows.new_tensor(new)
         total = self.counts
         if new.truncated:
             notices.warn(

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-import numpy as np
+import torch
 
+from fixkit.collate.arrays import (
+    as_tensor,
+)
 from fixkit.collate.columns import Columns
 from fixkit.collate.facts import Facts
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, POSITIONS, TARGET_MASKS
-from fixkit.collate.values import as_numpy, depth, first_leaf, like
+from fixkit.collate.values import depth, first_leaf, like
 from fixkit.errors import FixkitError
 
 
@@ -38,7 +41,7 @@ def with_labels(columns: Columns, facts: Facts, *, always: bool) -> Columns:
             labels.append(own)  # They are shifted, or no copy of the text.
             continue
         for key in masks:
-            array = np.where(_numbers(columns, key, row) == 0, IGNORE, array)
+            array = array.masked_fill(_numbers(columns, key, row) == 0, IGNORE)
         labels.append(like(own, array))
     return {**columns, LABELS: labels}
 
@@ -95,8 +98,8 @@ def _sliced(columns: Columns, cuts: dict[int, slice], keys: list[Any]) -> Column
     return {**columns, **cut}
 
 
-def _numbers(columns: Columns, key: str, row: int) -> np.ndarray[Any, Any]:
-    array = as_numpy(columns.get(key, columns[IDS])[row])
+def _numbers(columns: Columns, key: str, row: int) -> torch.Tensor:
+    array = as_tensor(columns.get(key, columns[IDS])[row])
     if array is None or array.ndim != 1:
         raise FixkitError(f"Row {row}, key {key!r}, is no list of numbers. Give it one a token.")
-    return array if array.dtype.kind == "f" else array.astype(np.int64)
+    return array if array.is_floating_point() else array.long()

@@ -10,13 +10,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from fixkit.collate import names
+from fixkit.collate.arrays import (
+    as_tensor,
+    from_first,
+    is_ndarray,
+    until_last,
+)
 from fixkit.collate.facts import Facts
 from fixkit.collate.names import IGNORE, LABELS, POSITIONS, Role, role
-from fixkit.collate.values import as_numpy, is_array, members, with_items, with_members
+from fixkit.collate.values import is_array, members, with_items, with_members
 from fixkit.errors import FixkitError
 
 
@@ -56,7 +61,7 @@ def hide_padding(batch: Any, marked: Any, facts: Facts, derived: bool, top: bool
 
 def _hide_tokens(
     key: str,
-    padding: np.ndarray[Any, Any],
+    padding: torch.Tensor,
     batch: Mapping[Any, Any],
     facts: Facts,
     can_add: bool,
@@ -68,8 +73,8 @@ def _hide_tokens(
     rows = padding.T if transposed else padding
     own = _own_padding(batch, key, facts.pad_id)
     real = ~(rows | (own.T if transposed else own))
-    before = np.maximum.accumulate(real, axis=-1)
-    after = np.maximum.accumulate(real[..., ::-1], axis=-1)[..., ::-1]
+    before = from_first(real)
+    after = until_last(real)
     packed = names.sibling(key, POSITIONS) in batch and names.mask_key(key) not in batch
     if (rows & before & after).any() and not (packed and _starts_again(batch, key, rows)):
         raise FixkitError(
@@ -78,62 +83,66 @@ def _hide_tokens(
         )
 
     mask_key = names.mask_key(key)
-    if (mask := as_numpy(batch.get(mask_key))) is not None:
+    if (mask := as_tensor(batch.get(mask_key))) is not None:
         if mask.shape == padding.shape:
             new[mask_key] = overwritten(batch[mask_key], padding, 0)
         elif mask.shape == padding.shape[1:] and not is_array(ids):
             new[mask_key] = overwritten(batch[mask_key], padding[-1], 0)
     elif can_add and not packed and is_array(ids) and facts.accepts(mask_key):
-        ones = (~(padding | (own & np.maximum.accumulate(padding, axis=-1)))).astype(np.int64)
+        ones = (~(padding | (own & from_first(padding)))).long()
         is_tensor = isinstance(ids, torch.Tensor)
-        new[mask_key] = torch.from_numpy(ones).to(ids.device) if is_tensor else ones
+        new[mask_key] = ones.to(ids.device) if is_tensor else ones.numpy()
 
     # Labels that are drawn at random, or made from something else, do not carry the marker.
     labels_key = names.sibling(key, LABELS)
-    labels = as_numpy(batch.get(labels_key))
+    labels = as_tensor(batch.get(labels_key))
     if labels is not None and labels.shape == padding.shape and derived:
         new[labels_key] = overwritten(batch[labels_key], padding, IGNORE)
     return new
 
 
-def _own_padding(batch: Mapping[Any, Any], key: str, pad_id: int) -> np.ndarray[Any, Any]:
+def _own_padding(batch: Mapping[Any, Any], key: str, pad_id: int) -> torch.Tensor:
     """Return the pad ids that the collator itself treats as padding, and not as an EOS."""
-    own: np.ndarray[Any, Any] = np.asarray(as_numpy(batch[key]) == pad_id)
+    ids = as_tensor(batch[key])
+    own = torch.tensor(False) if ids is None else ids == pad_id
     for name, ignored in ((names.mask_key(key), 0), (names.sibling(key, LABELS), IGNORE)):
-        marks = as_numpy(batch.get(name))
+        marks = as_tensor(batch.get(name))
         if marks is not None and marks.shape == own.shape:
-            return np.asarray(own & (marks == ignored))
+            return own & (marks == ignored)
     return own
 
 
-def _starts_again(batch: Mapping[Any, Any], key: str, padding: np.ndarray[Any, Any]) -> bool:
+def _starts_again(batch: Mapping[Any, Any], key: str, padding: torch.Tensor) -> bool:
     """Whether a new sample starts after each stretch of padding in a row of joined samples."""
-    positions = as_numpy(batch[names.sibling(key, POSITIONS)])
+    positions = as_tensor(batch[names.sibling(key, POSITIONS)])
     if positions is None or positions.shape != padding.shape:
         return False
     return not positions[..., 1:][padding[..., :-1] & ~padding[..., 1:]].any()
 
 
-def _traced(value: Any, marked: Any, facts: Facts) -> np.ndarray[Any, Any] | None:
+def _traced(value: Any, marked: Any, facts: Facts) -> torch.Tensor | None:
     """Return where ``value`` holds our padding, or None if nowhere."""
-    real, twin = as_numpy(value), as_numpy(marked)
+    real, twin = as_tensor(value), as_tensor(marked)
     if real is None or twin is None or real.shape != twin.shape or not real.ndim:
         return None
-    padding: np.ndarray[Any, Any] = (twin == marker_for(facts)) & np.isin(real, (facts.pad_id, 0))
+    padding = (twin == marker_for(facts)) & ((real == facts.pad_id) | (real == 0))
     return padding if padding.any() else None
 
 
-def overwritten(value: Any, where: np.ndarray[Any, Any], number: int) -> Any:
+def overwritten(value: Any, where: torch.Tensor, number: int) -> Any:
     """Return ``value`` with ``number`` at ``where``. It may share memory, so it is not changed."""
     if not where.any():
         return value
     if isinstance(value, torch.Tensor):
         value = value if number >= 0 or value.dtype.is_signed else value.long()
-        return value.masked_fill(torch.from_numpy(np.array(where)).to(value.device), number)
-    if isinstance(value, np.ndarray):
-        result = value.astype(np.int64 if number < 0 and value.dtype.kind in "bu" else value.dtype)
-        result[where] = number
+        return value.masked_fill(where.to(value.device), number)
+    if is_ndarray(value):
+        result = value.astype("int64" if number < 0 and value.dtype.kind in "bu" else value.dtype)
+        result[where.numpy()] = number
         return result
+    if isinstance(value, list | tuple) and where.ndim == 1 and not any(map(is_array, value)):
+        flags = zip(value, where.tolist(), strict=True)
+        return with_items(value, [number if flag else item for item, flag in flags])
     if isinstance(value, list | tuple):
         pairs = zip(value, where, strict=True)
         return with_items(value, [overwritten(item, at, number) for item, at in pairs])

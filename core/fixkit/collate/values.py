@@ -7,24 +7,30 @@ import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-NUMBERS = (int, float, np.number, np.bool_)
-ARRAYS = (torch.Tensor, np.ndarray)
+from fixkit.collate.arrays import (
+    NDARRAY,
+    NUMPY_NUMBERS,
+    as_tensor,
+    is_ndarray,
+)
+
+NUMBERS: tuple[type[Any], ...] = (int, float, *NUMPY_NUMBERS)
+ARRAYS: tuple[type[Any], ...] = (torch.Tensor, *NDARRAY)
 _ATOMS = (*NUMBERS, str, bytes, type(None))
 
 Path = tuple[Any, ...]
 
 
-def is_number(value: object) -> bool:
+def is_number(value: Any) -> bool:
     """Whether ``value`` is one number, in any wrapping."""
-    return isinstance(value, NUMBERS) or (is_array(value) and np.ndim(value) == 0)  # type: ignore[arg-type]
+    return isinstance(value, NUMBERS) or (is_array(value) and value.ndim == 0)
 
 
-def is_array(value: object) -> bool:
+def is_array(value: Any) -> bool:
     """Whether ``value`` is a tensor, or a numpy array of numbers."""
-    if isinstance(value, np.ndarray):
+    if is_ndarray(value):
         return value.dtype.kind in "biufc"
     return isinstance(value, torch.Tensor)
 
@@ -32,7 +38,7 @@ def is_array(value: object) -> bool:
 def is_sequence(value: object) -> bool:
     """Whether ``value`` has an axis: a list, a plain tuple, or an array that is not one number."""
     if isinstance(value, ARRAYS):
-        return value.ndim > 0
+        return bool(value.ndim)
     return isinstance(value, list | tuple | range) and not hasattr(value, "_fields")
 
 
@@ -129,7 +135,7 @@ def copied(value: Any, *, arrays: bool = True) -> Any:
         return with_items(value, [copied(item, arrays=arrays) for item in value])
     if isinstance(value, torch.Tensor):
         return value.clone() if arrays else value
-    if isinstance(value, np.ndarray):
+    if is_ndarray(value):
         return value.copy() if arrays else value
     if (named := members(value)) is not None:
         return with_members(value, {k: copied(v, arrays=arrays) for k, v in named.items()})
@@ -153,15 +159,6 @@ def _is_flat(items: Sequence[Any]) -> bool:
     return all(isinstance(v, _ATOMS) or (isinstance(v, tuple) and _is_flat(v)) for v in ends)
 
 
-def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
-    """Return ``value`` as a rectangular array of numbers, or None if it is not one."""
-    try:
-        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        return None
-    return array if array.dtype.kind in "biuf" else None
-
-
 def spread_labels(labels: list[Any], masks: list[Any], fill: int) -> list[Any] | None:
     """Where inputs came padded and labels did not, move each label under its token.
 
@@ -173,19 +170,18 @@ def spread_labels(labels: list[Any], masks: list[Any], fill: int) -> list[Any] |
         return None
     result = []
     for own, mask in zip(labels, masks, strict=True):
-        numbers, kept = as_numpy(own), as_numpy(mask)
-        if numbers is None or kept is None or np.count_nonzero(kept) != len(numbers):
+        numbers, kept = as_tensor(own), as_tensor(mask)
+        if numbers is None or kept is None or kept.count_nonzero() != len(numbers):
             return None
-        row = np.full(
-            len(kept), fill, dtype=numbers.dtype if numbers.dtype.kind == "f" else np.int64
-        )
+        numbers = numbers if numbers.is_floating_point() else numbers.long()
+        row = numbers.new_full((len(kept),), fill)
         row[kept != 0] = numbers
         result.append(like(own, row))
     return result
 
 
-def like(model: Any, array: np.ndarray[Any, Any]) -> Any:
+def like(model: Any, array: torch.Tensor) -> Any:
     """Return ``array`` in the kind of container that ``model`` is."""
     if isinstance(model, torch.Tensor):
-        return torch.from_numpy(array).to(model.device)
-    return array if isinstance(model, np.ndarray) else with_items(model, array.tolist())
+        return array.to(model.device)
+    return array.numpy() if is_ndarray(model) else with_items(model, array.tolist())

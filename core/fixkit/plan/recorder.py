@@ -35,14 +35,16 @@ class Recorder(TorchDispatchMode):
     Attributes:
         events: The changes so far, in order.
         kind: What a new tensor counts as.
+        paused: Whether new tensors count for nothing.
         gradient_shapes: Sorted shapes at which a tensor made by a backward pass is workspace: the
             gradient of a weight, on its way to ``grad``.
     """
 
     def __init__(self, existing: Collection[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[Event] = []
         self.kind = ACTIVATIONS
+        self.paused = False
         self.gradient_shapes: set[tuple[int, ...]] = set()
         self._births: dict[int, int | None] = {id(t.untyped_storage()): None for t in existing}
 
@@ -71,8 +73,9 @@ class Recorder(TorchDispatchMode):
     def _note(self, tensor: Tensor, kind: int) -> None:
         storage = tensor.untyped_storage()
         birth = self._births[id(storage)] = len(self.events)
-        self.events.append(Event(kind, storage.nbytes()))
-        weakref.finalize(storage, self._release, id(storage), Event(kind, -storage.nbytes(), birth))
+        size = 0 if self.paused else storage.nbytes()
+        self.events.append(Event(kind, size))
+        weakref.finalize(storage, self._release, id(storage), Event(kind, -size, birth))
 
     def _release(self, key: int, event: Event) -> None:
         del self._births[key]

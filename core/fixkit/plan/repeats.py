@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,7 +123,7 @@ def expand(
     return live, order.index(mark)
 
 
-def _layout(block: nn.Module) -> Hashable:
+def _layout(block: nn.Module) -> object:
     tensors = tuple(
         (name, p.shape, p.dtype, p.requires_grad) for name, p in block.named_parameters()
     )

@@ -135,9 +135,11 @@ def _watch_gradient(parameter: Tensor, recorder: Recorder) -> None:
     """Count a finished gradient apart, since it may be sharded or added to an earlier one."""
 
     def move(parameter: Tensor) -> None:
-        parameter.grad = None
+        parameter.grad, recorder.paused = None, False
         recorder.events.append(Event(GRADIENTS, parameter.numel() * parameter.element_size()))
 
+    # Under a dispatch mode, older torch copies a gradient that it would otherwise just keep.
+    parameter.register_hook(lambda _: setattr(recorder, "paused", True))
     parameter.register_post_accumulate_grad_hook(move)
 
 

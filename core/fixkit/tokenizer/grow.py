@@ -23,7 +23,8 @@ def grow(model: TextModel, size: int, optimizers: Sequence[torch.optim.Optimizer
     shared: dict[Hashable, torch.Tensor] = {}
     stale = []
     for tensor, dim in axes:
-        place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+        place: Hashable = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+        place = id(tensor) if tensor.is_meta else place  # There, every address is 0.
         if place not in shared:
             shared[place] = _extended(tensor, dim, size, mean_row(tensor, dim))
         values.append((tensor, shared[place]))

@@ -85,6 +85,7 @@ class Job:
         optimizers: The optimizers that already exist.
         wrapped: Whether DDP already wraps the model.
         training: Whether the model may be trained.
+        materializes: Whether meta tensors will be sharded as they get memory, and must grow before.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class Job:
         optimizers: Sequence[torch.optim.Optimizer] = (),
         wrapped: bool = False,
         training: bool = True,
+        materializes: bool = False,
     ) -> None:
         tokenizer = find_tokenizer(holder)
         if tokenizer is None:
@@ -107,7 +109,7 @@ class Job:
             raise FixkitError(f"The model is a {type(root).__name__}. Pass a torch.nn.Module.")
         self._holder, self._switches, self._optimizers = holder, switches, optimizers
         self._wrapped = wrapped or isinstance(root, nn.parallel.DistributedDataParallel)
-        self._training = training
+        self._training, self._materializes = training, materializes
         self._findings: list[Finding] = []
         self._vocabulary = Vocabulary(tokenizer)
         self._chat = read_chat(self._vocabulary, holder)
@@ -187,9 +189,10 @@ class Job:
             return
         seen = f"The embeddings had no row for {vocabulary.show(missing)}."
         reason = self._obstacle(model)
+        on_meta = any(p.is_meta for table in model.tables for p in table.parameters())
         if not self._switches.grow_embeddings:
             reason = "the settings forbid it"
-        elif any(p.is_meta for table in model.tables for p in table.parameters()):
+        elif on_meta and not self._materializes:
             reason = "their weights are not loaded"
         if reason is not None:
             advice = f"They cannot grow: {reason}. A batch with such a token will fail."

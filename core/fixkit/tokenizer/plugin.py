@@ -66,4 +66,5 @@ def _job(run: Run) -> Job | None:
         optimizers=run.optimizers,
         wrapped=run.sharding == "ddp" and run.wrapped,
         training=run.training is not False,
+        materializes=run.materializes,
     )

@@ -1,6 +1,7 @@
 """Masks of targets, a second BOS, and data with no target, in the guard and in the Collator."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -153,3 +154,14 @@ def test_training_data_with_no_target_stops(data):
 )
 def test_batches_with_no_target_go_on_otherwise(data, settings):
     assert len(list(wrapped(Collator(), data, **settings)[0])) == 3
+
+
+def test_the_eos_of_a_decoders_labels_is_restored():
+    model = Bag()
+    model.config = SimpleNamespace(is_encoder_decoder=True)
+
+    def collate(samples):
+        return {"input_ids": torch.tensor([[5, 6]]), "labels": torch.tensor([[7, X, X]])}
+
+    batch = guarded(collate, model=model)[0]([{"input_ids": [5, 6], "labels": [7, 2]}])
+    assert batch["labels"].tolist() == [[7, 2, X]]

@@ -121,6 +121,13 @@ def test_a_meta_model_waits_for_its_weights():
     assert statuses(run) == ["fixed"]
 
 
+def test_a_meta_model_that_will_be_sharded_grows_at_once():
+    model = Bigram().to("meta")
+    rows = model.get_input_embeddings().num_embeddings
+    assert statuses(run_of(model, Words("<x>"), materializes=True)) == ["fixed"]
+    assert all(len(p) == rows + 1 and p.is_meta for p in model.parameters())
+
+
 def test_under_ddp_a_token_that_may_be_used_warns_and_one_that_will_be_stops():
     model, tokenizer = Bigram(), Words("<x>")
     run = run_of(model, tokenizer, sharding="ddp", wrapped=True)

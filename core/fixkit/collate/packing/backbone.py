@@ -10,7 +10,6 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -32,12 +31,12 @@ _Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 def find_backbones(model: nn.Module) -> list[nn.Module]:
     """Return the innermost modules that take ids, a mask and positions; trainable ones if any."""
     takers = [m for m in model.modules() if named_arguments(m) >= {IDS, MASK, POSITIONS}]
-    found = []
+    found: list[nn.Module] = []
     for module in takers:
         inner = [other for other in module.modules() if other is not module and other in takers]
         # A multimodal model makes the masks for the text model inside it.
         multimodal = hasattr(getattr(module, "config", None), "text_config")
-        wanted = not inner or (multimodal and LABELS not in named_arguments(module))
+        wanted = not inner or (multimodal and _is_headless(module))
         if wanted and not any(module in outer.modules() for outer in found):
             found.append(module)
     return [m for m in found if any(p.requires_grad for p in m.parameters())] or found
@@ -97,12 +96,14 @@ class _Pack(_PackingHook):
         isolation = self.isolation = self.isolation or self._probe(module, inputs)
         mask = inputs.get(MASK)
         if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-            return self._leave(f"The model is called without a two-dimensional {MASK}.")
-        real = mask.ne(0).cpu().numpy()
+            self._leave(f"The model is called without a two-dimensional {MASK}.")
+            return None
+        real = mask.ne(0).cpu()
         if reason := _obstacle(module, inputs, real, isolation):
-            return self._leave(reason) if torch.is_grad_enabled() else None
+            self._leave(reason)
+            return None
         rows = Rows(real, isolation.group(real), mask.device)
-        if rows.samples.numel() >= real.size:
+        if rows.samples.numel() >= real.numel():
             if "fixed" not in self._said:
                 self._say("not_needed", "No batch so far has had padding that packing would save.")
             return None
@@ -134,7 +135,7 @@ class _Pack(_PackingHook):
             raise
 
     def _leave(self, reason: str) -> None:
-        if reason not in self._said:
+        if torch.is_grad_enabled() and reason not in self._said:  # Generation goes unremarked.
             self._said.add(reason)
             self.notify(
                 Finding("collate", "warning", reason, "Such a call is not packed.", SETTING)
@@ -191,13 +192,13 @@ class _Unpack(_PackingHook):
 
 
 def _obstacle(
-    module: nn.Module, inputs: dict[str, Any], real: np.ndarray[Any, Any], isolation: Isolation
+    module: nn.Module, inputs: dict[str, Any], real: torch.Tensor, isolation: Isolation
 ) -> str:
     """Return why a call must not be packed, if there is a reason."""
     for name, value in inputs.items():
         plain = value is None or isinstance(value, int | float | str)
         plain = plain or (isinstance(value, torch.Tensor) and value.ndim == 0)
-        if name == LABELS and value is not None:
+        if name == LABELS and value is not None and not _is_headless(module):
             return "The model computes its loss in the same forward as its layers."
         if not plain and not _along(value, real.shape):
             return f"The model is called with {name!r}, which has no value for each token."
@@ -209,11 +210,17 @@ def _obstacle(
         return f"A sample has a gap in its {MASK}, or no token."
     if (given := inputs.get(POSITIONS)) is not None:
         own = real.cumsum(1) - 1 + isolation.first_position
-        if not _along(given, real.shape) or (given.cpu().numpy() != own)[real].any():
+        if not _along(given, real.shape) or (given.cpu() != own)[real].any():
             return f"The model is called with {POSITIONS} that do not count each sample's tokens."
     if isolation.outruns_window(real):
         return f"A sample is longer than the model's attention window of {isolation.window}."
     return ""
+
+
+def _is_headless(module: nn.Module) -> bool:
+    """Whether a module says that it has no head, and so makes no use of labels."""
+    head = getattr(module, "get_output_embeddings", None)
+    return callable(head) and head() is None and not hasattr(module, "num_labels")
 
 
 def _along(value: Any, shape: tuple[int, ...]) -> bool:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -57,9 +56,9 @@ def packed(
 ) -> dict[Any, Any]:
     """Return ``batch``, which is padded on the right from ``lengths``, in shared rows."""
     ids = batch[IDS]
-    real = np.arange(ids.shape[1]) < np.array(lengths)[:, None]
+    real = torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]
     if MASK in batch:
-        real &= batch[MASK].ne(0).cpu().numpy()
+        real &= batch[MASK].ne(0).cpu()
     _check(batch, real)
     if isolation.outruns_window(real):
         notices.warn(
@@ -90,18 +89,20 @@ def packed(
     return result
 
 
-def _check(batch: dict[Any, Any], real: np.ndarray[Any, Any]) -> None:
+def _check(batch: dict[Any, Any], real: torch.Tensor) -> None:
     faults = {"no token": ~real.any(1), f"a gap in its {MASK}": has_gaps(real)}
     labels, positions = batch.get(LABELS), batch.get(POSITIONS)
     if isinstance(labels, torch.Tensor) and labels.shape == real.shape and MASK in batch:
-        trained = labels.ge(0).cpu().numpy()
+        trained = labels.ge(0).cpu()
         faults[f"labels where its {MASK} is 0"] = (trained & ~real).any(1)
     if isinstance(positions, torch.Tensor) and positions.shape == real.shape:
-        jumps = (positions.diff() != 1).cpu().numpy() & real[:, 1:] & real[:, :-1]
+        jumps = (positions.diff() != 1).cpu() & real[:, 1:] & real[:, :-1]
         faults[f"{POSITIONS} that start again, as if packed already"] = jumps.any(1)
     for fault, rows in faults.items():
         if rows.any():
-            raise FixkitError(f"Row {rows.argmax()} has {fault}. Mend it, or turn packing off.")
+            raise FixkitError(
+                f"Row {int(rows.nonzero()[0])} has {fault}. Mend it, or turn packing off."
+            )
 
 
 def _predicts_next(batch: dict[Any, Any], facts: Facts) -> bool:

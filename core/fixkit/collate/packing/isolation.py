@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fixkit.collate.names import MASK, POSITIONS
 from fixkit.collate.packing.rows import Groups, Rows, group
@@ -44,12 +42,12 @@ class Isolation:
     window: int | None = None
     one_row: bool = False
 
-    def outruns_window(self, real: NDArray[np.bool_]) -> bool:
+    def outruns_window(self, real: torch.Tensor) -> bool:
         """Whether a sample is so long that a mask of ours would let it see too far."""
         masked = self.way is not Way.POSITIONS
         return masked and self.window is not None and int(real.sum(1).max()) > self.window
 
-    def group(self, real: NDArray[np.bool_]) -> Groups:
+    def group(self, real: torch.Tensor) -> Groups:
         """Return the samples of each row, for a batch with tokens where ``real`` is true."""
         return group(real.sum(1).tolist(), self.widest, one_row=self.one_row)
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -128,7 +127,7 @@ class _Trial:
     def fault(self, isolation: Isolation) -> str:
         """Return what is wrong with packing this way, if anything is."""
         groups = [list(range(_SAMPLES))] if isolation.one_row else _GROUPS
-        rows = Rows(np.ones((_SAMPLES, _TOKENS), dtype=bool), groups, self._device)
+        rows = Rows(torch.ones(_SAMPLES, _TOKENS, dtype=torch.bool), groups, self._device)
         changed = self._ids.clone()
         changed[_LEADERS] = self._others[_LEADERS]
         packed, other = (

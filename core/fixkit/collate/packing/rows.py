@@ -4,9 +4,8 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.nn.functional import pad
 
 Groups = list[list[int]]
 
@@ -53,10 +52,10 @@ def _best_fit(order: list[int], lengths: Sequence[int], width: int) -> Groups:
     return sorted(map(sorted, groups))
 
 
-def has_gaps(real: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def has_gaps(real: torch.Tensor) -> torch.Tensor:
     """Return which rows of ``real``, ``[B, S]``, have padding between their tokens."""
-    starts = real & ~np.pad(real[:, :-1], ((0, 0), (1, 0)))
-    return np.asarray(starts.sum(1) > 1)
+    starts = real & ~pad(real[:, :-1], (1, 0))
+    return starts.sum(1) > 1
 
 
 class Rows:
@@ -69,25 +68,26 @@ class Rows:
         positions: Each token's place in its sample, from 0, ``[R, W]``.
     """
 
-    def __init__(self, real: NDArray[np.bool_], groups: Groups, device: Any = "cpu") -> None:
-        lengths, firsts = real.sum(1), real.argmax(1)
-        shape = len(groups), max(int(lengths[row].sum()) for row in groups)
-        samples, positions, sources = np.zeros((3, *shape), dtype=np.int64)
-        slots = np.zeros(real.shape, dtype=np.int64)
+    def __init__(self, real: torch.Tensor, groups: Groups, device: Any = "cpu") -> None:
+        lengths = real.sum(1).tolist()
+        width = max(sum(lengths[sample] for sample in row) for row in groups)
+        starts = [0] * len(lengths)
         for row, members in enumerate(groups):
-            start = 0
+            start = row * width
             for sample in members:
-                steps = np.arange(lengths[sample])
-                samples[row, start + steps] = sample + 1
-                positions[row, start + steps] = steps
-                sources[row, start + steps] = sample * real.shape[1] + firsts[sample] + steps
-                slots[sample, firsts[sample] + steps] = row * shape[1] + start + steps
-                start += len(steps)
+                starts[sample], start = start, start + lengths[sample]
+        steps = real.cumsum(1) - 1
+        slots = (real.new_tensor(starts, dtype=torch.long)[:, None] + steps) * real
+        samples, columns = real.nonzero().unbind(1)
+
+        def spread(values: torch.Tensor) -> torch.Tensor:
+            flat = values.new_zeros(len(groups) * width).index_put_((slots[real],), values)
+            return flat.view(len(groups), width).to(device)
+
         self.groups = groups
-        self.real, self.samples, self.positions, self._sources, self._slots = (
-            torch.from_numpy(array).to(device)
-            for array in (real, samples, positions, sources, slots)
-        )
+        self.real, self._slots = real.to(device), slots.to(device)
+        self.samples, self.positions = spread(samples + 1), spread(steps[real])
+        self._sources = spread(samples * real.shape[1] + columns)
 
     def pack(self, padded: torch.Tensor, fill: float | None = None) -> torch.Tensor:
         """Return ``[R, W, ...]`` for ``[B, S, ...]``. Without a fill, padding repeats a value."""
@@ -103,4 +103,4 @@ class Rows:
 
 def _picked(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     flat = values.flatten(0, 1).index_select(0, places.flatten().to(values.device))
-    return flat.unflatten(0, tuple(places.shape))
+    return flat.view(*places.shape, *values.shape[2:])

@@ -62,7 +62,7 @@ class Encoder:
             labels = self._tokenizer(text_target=completion, verbose=False)[IDS]
             return {IDS: self._encode(prompt, special=True)[IDS], LABELS: labels}
         text = prompt + completion
-        tokens = self._labelled(text, [(len(prompt), len(text))], special=True)
+        tokens = self._labelled(text, [(len(prompt), len(text) + 1)], special=True)
         if tokens[IDS][-1:] == [self._tokenizer.eos_token_id] and not prompt.endswith(
             self._tokenizer.eos_token
         ):
@@ -155,6 +155,8 @@ class Encoder:
             if not self._facts.encoder_only:
                 seen = "The tokenizer has no EOS, so nothing teaches the model to stop."
                 self._notices.warn(seen, "Call fixkit.normalize_tokenizer, or set eos_token.")
+        elif tokens[IDS][-2:] == [eos, eos] and not text.endswith(name * 2):
+            return {key: values[:-1] for key, values in tokens.items()}  # Text and tokenizer.
         elif tokens[IDS][-1:] != [eos] and not text.rstrip().endswith(name):
             return {key: [*values, eos] for key, values in tokens.items()}
         return tokens

@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from fixkit.collate.arrays import (
+    is_ndarray,
+)
 from fixkit.errors import FixkitError
 
 Message = dict[str, Any]
@@ -86,4 +87,4 @@ def _part(part: Any, where: str) -> dict[str, str]:
 
 
 def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple | np.ndarray) and np.iterable(value) else value
+    return list(value) if isinstance(value, tuple) or (is_ndarray(value) and value.ndim) else value

@@ -24,7 +24,7 @@ class Stops:
         if not (new := sorted(terminators - self._known)) or in_trainer():
             return
         self._known.update(new)
-        config = self._config and self._config()
+        config = None if self._config is None else self._config()
         if config is not None and os.getpid() == self._process:
             config.eos_token_id = list(dict.fromkeys([*_ids(config), *new]))
         else:

@@ -57,11 +57,12 @@ class Template:
         self.last_closing = (tail[:end] if token else tail).strip()
         end, token = _first_token(between, added)
         # A template with no closing token goes straight on to open the next turn.
-        closes = between.lstrip().startswith(token) and token not in opening
+        opens = token in opening and not asked.lstrip().startswith(token)
+        closes = between.lstrip().startswith(token) and not opens
         if token and (closes or end <= len(shared) or added[token] in eos_ids):
             self.closing = between[:end].strip()
         else:
-            self.closing = shared.strip()
+            self.closing = (shared[: end - len(token)] if token else shared).strip()
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         """Return the text of a conversation. ``prompt`` opens the assistant's next turn."""

@@ -85,7 +85,7 @@ class Turns:
             at = self.text.find(header, max(0, min(asked, start) - len(header)), limit)
             if header and 0 <= at <= start <= at + len(header) and at + len(header) >= asked:
                 return at + len(header)
-            if start >= len(prompt.rstrip()):
+            if start >= len(prompt.rstrip()) or start > asked:
                 return start
         raise self._lost(number)
 
