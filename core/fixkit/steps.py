@@ -14,7 +14,7 @@ from fixkit.findings import Finding
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fixkit.loss.origin import Origin
+    from fixkit.origin import Origin
     from fixkit.report import Report
 
 
@@ -40,7 +40,7 @@ class Microbatch:
     @functools.cached_property
     def origin(self) -> Origin | None:
         """The cross-entropy that the loss is a multiple of, if any. Read it before backward."""
-        from fixkit.loss.origin import origin_of
+        from fixkit.origin import origin_of
 
         return origin_of(self.loss)
 

@@ -11,9 +11,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.utils.data import DataLoader
 
 import fixkit_composer
+from fixkit.testing import Outcome, samples
 from tests.composer_plugin import shims
-from tests.conformance import samples
-from tests.conformance.job import Outcome
 
 
 class OwnStep(ComposerModel):

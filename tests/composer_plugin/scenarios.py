@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from fixkit.testing import samples
 from tests.composer_plugin import shims
 from tests.composer_plugin.driver import fsdp, loader, trainer_for, wrap
-from tests.conformance import samples
 
 
 def run_all(scenarios):

@@ -11,11 +11,9 @@ import torch
 from composer import Callback, Trainer
 
 import fixkit
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from fixkit_composer import FixKit
 from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 
 
 def fitted(*algorithms, model=None, **arguments):

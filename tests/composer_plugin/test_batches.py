@@ -7,11 +7,9 @@ from torch.testing import assert_close
 from torch.utils.data import default_collate
 
 import fixkit
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from tests.composer_plugin import shims
 from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 
 
 class Recorder(ComposerModel):

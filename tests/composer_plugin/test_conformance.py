@@ -1,7 +1,7 @@
 """The gradient scaler runs through the shims ``AnyPrecision`` and ``CPUScaler``."""
 
+from fixkit.testing import OpenSuite
 from tests.composer_plugin import driver
-from tests.conformance.suite import OpenSuite
 
 
 class TestComposer(OpenSuite):

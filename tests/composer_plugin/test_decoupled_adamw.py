@@ -2,9 +2,8 @@
 
 from composer.optim import DecoupledAdamW, LinearScheduler
 
+from fixkit.testing import Job, samples
 from tests.composer_plugin import driver
-from tests.conformance import samples
-from tests.conformance.job import Job
 
 
 def test_8_bit_state_keeps_its_weight_decay():

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 from examples.common import paragraphs
-from tests.conformance import samples
+from fixkit.testing import samples
 from tests.processes import ROOT
 
 

@@ -10,10 +10,8 @@ from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from torch import nn
 from torch.testing import assert_close
 
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from tests.composer_plugin.driver import OwnStep, loader, outcome_of, trainer_for, wrap
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 from tests.core.loss.support import Meter
 
 LOGITS = 4 * (samples.LENGTH - 1) * samples.VOCAB

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from fixkit.testing import samples
 from tests.composer_plugin import scenarios, unchanged_script
 from tests.composer_plugin.driver import wrap
-from tests.conformance import samples
 from tests.processes import FIXKIT, free_port, run
 
 pytestmark = pytest.mark.slow

@@ -4,11 +4,10 @@ import inspect
 
 from composer import Callback, DataSpec, Trainer
 
+from fixkit.testing import CHUNKED, Job, assert_same_run, samples
 from fixkit_composer import seams
 from tests.composer_plugin import driver
 from tests.composer_plugin.driver import loader, trainer_for, wrap
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_run
 
 
 def test_the_training_loop_has_its_methods():

@@ -6,12 +6,18 @@ from composer import Callback, DataSpec
 from composer.algorithms import SAM
 
 import fixkit
+from fixkit.testing import (
+    CHUNKED,
+    Job,
+    assert_same_run,
+    assert_same_weights,
+    differ,
+    plain_loop,
+    samples,
+)
 from fixkit_composer import FixKit
 from tests.composer_plugin import driver, shims
 from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_run, assert_same_weights, differ
-from tests.conformance.reference import plain_loop
 
 WINDOW = {"batch_size": 1, "accumulate": 4, "steps": 2}
 

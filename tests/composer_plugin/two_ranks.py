@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fixkit
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, ranks, samples
 from tests.composer_plugin import driver, shims
 from tests.composer_plugin.driver import loader, outcome_of
 from tests.composer_plugin.scenarios import (
@@ -24,9 +25,6 @@ from tests.composer_plugin.scenarios import (
     run_all,
     sharded,
 )
-from tests.conformance import ranks, samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 
 SCENARIOS = {}
 DDP = None

@@ -8,11 +8,9 @@ from functools import partial
 from composer.utils import dist
 from torch.testing import assert_close
 
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
 from tests.composer_plugin.scenarios import logits_of, on_meta, right_logits, run_all, sharded
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 
 
 def trained(trainer, rows=None):

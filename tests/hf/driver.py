@@ -5,7 +5,7 @@ import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import fixkit
-from tests.conformance.job import Outcome
+from fixkit.testing import Outcome
 from tests.hf import tiny
 
 

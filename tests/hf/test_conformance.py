@@ -1,4 +1,4 @@
-from tests.conformance.suite import OpenSuite
+from fixkit.testing import OpenSuite
 from tests.hf import driver
 
 

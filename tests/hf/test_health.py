@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fixkit
-from tests.conformance import samples
+from fixkit.testing import samples
 from tests.hf import tiny
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.conformance import ranks
+from fixkit.testing import ranks
 from tests.hf import driver
 from tests.processes import run, two_ranks
 

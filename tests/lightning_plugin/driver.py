@@ -10,9 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fixkit
+from fixkit.testing import Job, Outcome, samples
 from fixkit_lightning import FixKit
-from tests.conformance import samples
-from tests.conformance.job import Job, Outcome
 
 QUIET = {
     "accelerator": "cpu",

@@ -19,11 +19,9 @@ from torch.testing import assert_close
 
 import fixkit
 from fixkit.launch.watch import watch_imports
+from fixkit.testing import CHUNKED, Job, assert_same_weights, differ, plain_loop, ranks, samples
+from fixkit.testing.samples import ADAM
 from fixkit_lightning import FixKit
-from tests.conformance import ranks, samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights, differ
-from tests.conformance.reference import plain_loop
-from tests.conformance.test_healthy import ADAM
 from tests.lightning_plugin import driver, test_fabric
 
 BATCH = samples.stack(samples.rows(2))

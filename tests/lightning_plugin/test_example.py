@@ -5,8 +5,8 @@ import sys
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from fixkit.testing import samples
 from tests import processes
-from tests.conformance import samples
 
 
 def test_the_example_trains(monkeypatch, capsys):

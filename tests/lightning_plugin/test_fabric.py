@@ -11,10 +11,16 @@ from lightning.fabric.plugins import MixedPrecision
 from torch.testing import assert_close
 
 import fixkit
+from fixkit.testing import (
+    CHUNKED,
+    Job,
+    Outcome,
+    assert_same_run,
+    assert_same_weights,
+    plain_loop,
+    samples,
+)
 from fixkit_lightning import FixKit
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, Outcome, assert_same_run, assert_same_weights
-from tests.conformance.reference import plain_loop
 from tests.lightning_plugin import driver
 from tests.lightning_plugin.driver import ragged, statuses
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from fixkit.testing import Job, plain_loop
 from tests import processes
-from tests.conformance.job import Job
-from tests.conformance.reference import plain_loop
 from tests.lightning_plugin.bigram import Bigram, ragged_rows
 
 pytestmark = pytest.mark.slow

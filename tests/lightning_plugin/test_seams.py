@@ -3,8 +3,8 @@
 import lightning as L
 import pytest
 
+from fixkit.testing import CHUNKED, Job, assert_same_weights
 from fixkit_lightning import FixKit, seams
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
 from tests.lightning_plugin import driver, test_fabric
 
 MOVED = "Lightning has moved a private name: see {} in fixkit_lightning/seams.py."

@@ -8,10 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fixkit
+from fixkit.testing import CHUNKED, Job, samples
 from fixkit_lightning import FixKit, seams
 from fixkit_lightning.spawn import Homecoming
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job
 from tests.lightning_plugin import driver
 
 

@@ -7,9 +7,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, Outcome, assert_same_weights, differ
-from tests.conformance.reference import plain_loop
+from fixkit.testing import CHUNKED, Job, Outcome, assert_same_weights, differ, plain_loop, samples
 from tests.lightning_plugin import driver
 
 

@@ -13,11 +13,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import fixkit
+from fixkit.testing import CHUNKED, Job, assert_same_run, assert_same_weights, plain_loop, samples
+from fixkit.testing.samples import ADAM
 from fixkit_lightning import FixKit
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_run, assert_same_weights
-from tests.conformance.reference import plain_loop
-from tests.conformance.test_healthy import ADAM
 from tests.core.loss.support import Meter
 from tests.lightning_plugin import driver
 from tests.lightning_plugin.bigram import Bigram

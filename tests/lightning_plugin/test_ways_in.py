@@ -15,11 +15,9 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
 import fixkit
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from fixkit_lightning import FixKit
 from fixkit_lightning.packages import callback_classes
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 from tests.lightning_plugin import driver
 from tests.lightning_plugin.driver import outcome, ragged, statuses
 

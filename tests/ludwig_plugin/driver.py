@@ -10,7 +10,7 @@ from ludwig.callbacks import Callback
 from ludwig.data.batcher.random_access import RandomAccessBatcher
 
 import fixkit
-from tests.conformance.job import Outcome
+from fixkit.testing import Outcome
 from tests.ludwig_plugin import tiny
 
 

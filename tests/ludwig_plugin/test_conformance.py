@@ -1,6 +1,6 @@
 """The gradient scaler runs through the shim in ``driver.Shims``."""
 
-from tests.conformance.suite import Suite
+from fixkit.testing import Suite
 from tests.ludwig_plugin import driver, tiny
 
 

@@ -38,7 +38,7 @@ class ReportConfig(Section):
         return path
 
 
-class Config(Settings, extra="allow", frozen=True):
+class Config(Settings, extra="allow"):
     """Every setting. The defaults need no file; ``fixkit.load_config`` reads one.
 
     The section of a third-party plugin is an attribute too.

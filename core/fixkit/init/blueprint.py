@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from fixkit.init import shards, twins
+from fixkit import twins
+from fixkit.init import shards
+from fixkit.init.shell import shell
 from fixkit.init.slots import Slot, by_tensor, slots_of
 
 
@@ -96,7 +98,7 @@ class Blueprint:
     def _tied_shell(self, module: nn.Module) -> nn.Module | None:
         if not (self._plain and hasattr(type(module), "tie_weights")):
             return None
-        hollow = twins.shell(module, self._flat)
+        hollow = shell(module, self._flat)
         try:
             with twins.rehearsal():
                 type(module).tie_weights(hollow)  # type: ignore[attr-defined]
@@ -122,7 +124,7 @@ def _written_by(
     fills = [float("nan")] if like.is_floating_point() or like.is_complex() else [0, 1]
     results = []
     for fill in fills:
-        probe = Slot(slot.name, twins.shell(slot.module, flat), slot.attr, slot.kind)
+        probe = Slot(slot.name, shell(slot.module, flat), slot.attr, slot.kind)
         values = torch.full(slot.shape, fill, dtype=like.dtype, device="cpu")
         probe.put(nn.Parameter(values, False) if slot.kind == "parameter" else values)
         try:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from fixkit import twins
 from fixkit.findings import Finding
-from fixkit.init import ledger, shards, ties, twins
+from fixkit.init import ledger, shards, ties
 from fixkit.init.blueprint import Blueprint
 from fixkit.init.slots import Slot, by_tensor, exchange, home_device, memory_of, slots_of
 from fixkit.init.wording import listed

@@ -140,11 +140,6 @@ def unfamiliar(model: nn.Module) -> str | None:
     return None
 
 
-def own_class(module: nn.Module) -> type[nn.Module]:
-    """Return the class that ``module`` had before FSDP2 gave it another."""
-    return next(kind for kind in type(module).__mro__ if not hasattr(kind, "_get_fsdp_state"))
-
-
 def unwrapped(module: nn.Module) -> nn.Module:
     """Return the module inside any wrappers of FSDP1, activation checkpointing or compilation."""
     inner = next((module._modules[name] for name in WRAPPERS if name in module._modules), None)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit import twins
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
-from fixkit.init import emptying, handover, ledger, parts, repair, shards, stored, twins
+from fixkit.init import emptying, handover, ledger, parts, repair, shards, stored
 from fixkit.init.blueprint import Blueprint
 from fixkit.init.load import Homes
 from fixkit.init.slots import (

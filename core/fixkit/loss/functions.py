@@ -16,12 +16,12 @@ from fixkit.loss import checks
 from fixkit.loss.autograd import run_job
 from fixkit.loss.head import Head, Linear, wide
 from fixkit.loss.job import Job, rows_where
-from fixkit.loss.origin import mark_cross_entropy
 from fixkit.loss.sizes import chunk_rows
 from fixkit.loss.steps.cross_entropy import CrossEntropyStep, mean_factor
 from fixkit.loss.steps.divergence import Direction, DivergenceStep
 from fixkit.loss.steps.fused import fastest
 from fixkit.loss.steps.transform import Transform
+from fixkit.origin import mark_cross_entropy
 
 Reduction = Literal["mean", "sum", "none"]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from fixkit.init import twins
+from fixkit import twins
 
 
 class Rebuilder:

@@ -12,10 +12,8 @@ from torch.testing import assert_close
 
 import fixkit
 import fixkit_composer
+from fixkit.testing import Job, assert_same_weights, plain_loop, samples
 from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
-from tests.conformance import samples
-from tests.conformance.job import Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 
 YAML = """
 variables: {tokens: 8}

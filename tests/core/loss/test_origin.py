@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.loss.origin import origin_of
+from fixkit.origin import origin_of
 from tests.core.loss.support import VOCAB, batch, grads, pair
 
 WEIGHTS = torch.linspace(0, 2, VOCAB)

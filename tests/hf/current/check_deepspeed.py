@@ -12,11 +12,9 @@ from accelerate.state import PartialState
 from accelerate.utils import DistributedType
 
 from fixkit import FixkitError
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
+from fixkit.testing.samples import mean_loss
 from tests.cases import Cases, launch
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
-from tests.conformance.test_accumulation import mean_loss
 from tests.hf.current import sharded
 
 case = Cases()

@@ -11,9 +11,7 @@ from torch import distributed
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import fixkit
-from tests.conformance import samples
-from tests.conformance.job import Job, Outcome
-from tests.conformance.reference import plain_loop
+from fixkit.testing import Job, Outcome, plain_loop, samples
 from tests.hf import tiny
 
 

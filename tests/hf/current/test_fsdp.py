@@ -14,10 +14,8 @@ from accelerate.utils import DistributedType
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, ranks, samples
 from tests.cases import Cases, launch
-from tests.conformance import ranks, samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights
-from tests.conformance.reference import plain_loop
 from tests.hf.current import sharded
 
 case = Cases()

@@ -19,8 +19,8 @@ from fixkit.loss.deferred.chunked import Matrix
 from fixkit.loss.deferred.reductions import REDUCTIONS
 from fixkit.loss.head import Ids, wide
 from fixkit.loss.job import rows_where
-from fixkit.loss.origin import mark_cross_entropy
 from fixkit.loss.steps.cross_entropy import CrossEntropyStep, mean_factor
+from fixkit.origin import mark_cross_entropy
 
 _MODES = ("mean", "sum", "none")
 

@@ -182,7 +182,7 @@ def _watch(tensor: Placeholder) -> None:
 
 
 def _is_signal(hook: Any) -> bool:
-    """FSDP and Fabric hook a unit's outputs to learn when backward starts, and never reads the gradient."""
+    """FSDP and Fabric hook outputs to learn when backward starts, and never read the gradient."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     homes = ("torch.distributed.", "lightning.fabric.wrappers", "lightning_fabric.wrappers")
     return str(getattr(function, "__module__", "")).startswith(homes)

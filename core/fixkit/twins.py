@@ -1,7 +1,7 @@
 """Weightless stand-ins for a module, which show what its own code would have made.
 
-Only a model's code knows its ties and non-persistent buffers. That code is run here, on a twin or a
-shell whose parameters are on the meta device, so it can never touch the model's weights.
+Only a model's code knows its ties and non-persistent buffers. That code is run here, on a twin
+whose parameters are on the meta device, so it can never touch the model's weights.
 """
 
 import contextlib
@@ -11,15 +11,12 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-
-from fixkit.init import shards
-from fixkit.init.slots import Slot
 
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype)
 _thread = threading.local()
@@ -37,7 +34,7 @@ def is_building() -> bool:
 
 def twin(module: nn.Module) -> nn.Module | None:
     """Build ``module`` anew, with real buffers. None unless it can be built exactly as it was."""
-    kind = shards.own_class(module)
+    kind = own_class(module)
     if kind.__module__.startswith(("torch.nn.", "torch.distributed.")):
         return None
     try:
@@ -60,28 +57,9 @@ def agree(module: nn.Module, other: nn.Module) -> bool:
     )
 
 
-def shell(module: nn.Module, flat: Sequence[Slot] = ()) -> nn.Module:
-    """Return a copy of the module tree in which every tensor is a new one on the meta device.
-
-    It has no wrappers, and the parameters that FSDP1 made ``flat`` have their shapes again.
-    """
-    module = shards.unwrapped(module)
-    hollow = object.__new__(shards.own_class(module))
-    own = vars(hollow)
-    for name, value in vars(module).items():
-        if isinstance(value, torch.Tensor):
-            own[name] = _blank(value)
-        elif name not in ("_is_hf_initialized", "to_empty"):
-            own[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
-    for table in (own["_parameters"], own["_buffers"]):
-        table.update({name: _blank(t) for name, t in table.items() if t is not None})
-    own["_parameters"].pop(shards.FLAT_PARAMETER, None)
-    for slot in (slot for slot in flat if slot.module is module):
-        own.pop(slot.attr, None)
-        blank = torch.empty(slot.shape, dtype=slot.tensor.dtype, device="meta")
-        own["_parameters"][slot.attr] = nn.Parameter(blank)
-    hollow._modules.update({n: shell(m, flat) for n, m in module._modules.items() if m is not None})
-    return hollow
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """Return the class that ``module`` had before FSDP2 gave it another."""
+    return next(kind for kind in type(module).__mro__ if not hasattr(kind, "_get_fsdp_state"))
 
 
 @contextlib.contextmanager
@@ -106,16 +84,17 @@ def rehearsal() -> Iterator[None]:
 def _weightless() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> torch.Tensor | None:
         # One that is already there is being tied, and must stay the same object.
-        return _blank(parameter) if is_building() and not parameter.is_meta else None
+        return blank(parameter) if is_building() and not parameter.is_meta else None
 
     hook: Callable[..., Any] = to_meta
     with rehearsal(), register_module_parameter_registration_hook(hook):
         yield
 
 
-def _blank(tensor: torch.Tensor) -> torch.Tensor:
-    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+def blank(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor or parameter like this one, on the meta device."""
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def _arguments(module: nn.Module) -> dict[str, Any] | None:

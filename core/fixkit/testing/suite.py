@@ -1,10 +1,10 @@
 """The two classes that an adapter's tests subclass."""
 
-from tests.conformance.test_accumulation import AccumulationChecks, OwnStepAccumulationChecks
-from tests.conformance.test_failures import FailureChecks, OwnStepFailureChecks
-from tests.conformance.test_health import HealthChecks, OwnStepHealthChecks
-from tests.conformance.test_healthy import HealthyChecks
-from tests.conformance.test_packing import OwnStepPackingChecks, PackingChecks
+from fixkit.testing.checks.accumulation import AccumulationChecks, OwnStepAccumulationChecks
+from fixkit.testing.checks.failures import FailureChecks, OwnStepFailureChecks
+from fixkit.testing.checks.health import HealthChecks, OwnStepHealthChecks
+from fixkit.testing.checks.healthy import HealthyChecks
+from fixkit.testing.checks.packing import OwnStepPackingChecks, PackingChecks
 
 
 class Suite(HealthyChecks, FailureChecks, AccumulationChecks, HealthChecks, PackingChecks):

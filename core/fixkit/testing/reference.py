@@ -2,11 +2,11 @@
 
 import torch
 
-from tests.conformance import samples
-from tests.conformance.job import Outcome
+from fixkit.testing import samples
+from fixkit.testing.job import Job, Outcome
 
 
-def plain_loop(job, ranks=1):
+def plain_loop(job: Job, ranks: int = 1) -> Outcome:
     size = job.batch_size * job.accumulate * ranks
     windows = [job.rows[start : start + size] for start in range(0, len(job.rows), size)]
     optimizer = job.make_optimizer(job.model.parameters())

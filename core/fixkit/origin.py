@@ -50,10 +50,11 @@ def mark_cross_entropy(
     factor: Tensor | None,
 ) -> None:
     """Note that ``result`` holds the rows of a cross-entropy, or their sum times ``factor``."""
-    if result.grad_fn is not None:
+    node: Any = result.grad_fn
+    if node is not None:
         if factor is None and result.dim() == 0:
             factor = torch.ones((), device=result.device)
-        result.grad_fn.metadata[_MARK] = _sizes(labels, keep, class_weights), factor
+        node.metadata[_MARK] = _sizes(labels, keep, class_weights), factor
 
 
 def origin_of(loss: object) -> Origin | None:
@@ -159,7 +160,8 @@ def _of_smoothed(total: Any, upstream: Tensor) -> Origin | None:
 
 def _is_offloaded(node: Any) -> bool:
     """Whether a hook holds the node's tensors. Some can be unpacked only once."""
-    held = (getattr(node, name) for name in _saved_names(type(node)))
+    kind: type = type(node)
+    held = (getattr(node, name) for name in _saved_names(kind))
     return any(
         getattr(one, "unpack_hook", None) is not None
         for saved in held

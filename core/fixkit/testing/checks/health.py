@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import re
+from typing import Any
 
 import pytest
 import torch
@@ -10,18 +11,15 @@ import transformers
 from torch import nn
 
 from fixkit import FixkitError
-from tests.conformance import samples
-from tests.conformance.job import Job, assert_same_weights, differ
+from fixkit.testing import samples
+from fixkit.testing.checks.base import Checks
+from fixkit.testing.job import Job, Outcome, assert_same_weights, differ
+from fixkit.testing.samples import ADAM, Batch, mean_loss
 
 QUIET = {"report": False}
-ADAM = {"optimizer": "adamw", "lr": 1e-2}
 
 
-def own_loss(model, batch):
-    return model(**batch).loss
-
-
-def filled(value, part=""):
+def filled(value: float, part: str = "") -> Any:
     model = samples.llama()
     for name, parameter in model.named_parameters():
         if part in name:
@@ -29,7 +27,7 @@ def filled(value, part=""):
     return model
 
 
-def with_lora():
+def with_lora() -> Any:
     """The model, frozen but for two low-rank matrices in its block. The second starts at zero."""
     model = samples.llama().requires_grad_(False)
     mlp = model.model.layers[0].mlp
@@ -42,38 +40,41 @@ def with_lora():
 class NeverMoved(nn.Linear):
     """Slips past a trainer's ``to()``, as a layer does that a sharding wrapper ignores."""
 
-    def _apply(self, *args, **kwargs):
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
         return self
 
 
-def is_calm(outcome):
+def is_calm(outcome: Outcome) -> bool:
     return outcome.statuses("health") == {"not_needed"}
 
 
-class HealthChecks:
-    def test_nan_weights_stop_the_run_and_the_first_is_named(self):
+class HealthChecks(Checks):
+    def test_nan_weights_stop_the_run_and_the_first_is_named(self) -> None:
         with pytest.raises(FixkitError, match=r"NaN.*before training: \S*embed_tokens\.weight"):
             self.train(Job(QUIET, filled(math.nan)))
 
-    def test_weights_of_zero_give_no_gradient_and_stop_the_run(self):
+    def test_weights_of_zero_give_no_gradient_and_stop_the_run(self) -> None:
         stock = self.train(Job(None, filled(0)))
         assert stock.losses == pytest.approx([math.log(samples.VOCAB)] * 4)
         with pytest.raises(FixkitError, match="Every gradient was zero"):
             self.train(Job(QUIET, filled(0)))
 
-    def test_a_pretrained_model_that_only_guesses_is_suspect(self):
+    def test_a_pretrained_model_that_only_guesses_is_suspect(self) -> None:
         filled(0, "lm_head").save_pretrained("guesser")
         model = transformers.AutoModelForCausalLM.from_pretrained("guesser").train()
         assert "ln(vocabulary) = 5.545" in self.train(Job(QUIET, model)).messages("warning")
 
-    def test_weights_that_do_not_move_are_reported(self):
+    def test_weights_that_do_not_move_are_reported(self) -> None:
         assert "no weight moved" in self.train(Job(QUIET, lr=1e-30)).messages("warning")
 
-    def test_a_learning_rate_of_zero_is_innocent(self):
+    def test_a_learning_rate_of_zero_is_innocent(self) -> None:
         assert is_calm(self.train(Job(QUIET, lr=0.0)))
 
-    def test_idle_experts_are_innocent(self):
-        settings = {**samples.llama().config.to_diff_dict(), "num_key_value_heads": 2}
+    def test_idle_experts_are_innocent(self) -> None:
+        settings: dict[str, Any] = {
+            **samples.llama().config.to_diff_dict(),
+            "num_key_value_heads": 2,
+        }
         del settings["model_type"]
         config = transformers.MixtralConfig(**settings, num_local_experts=16, num_experts_per_tok=2)
         model = transformers.MixtralForCausalLM(config)
@@ -81,7 +82,7 @@ class HealthChecks:
         router.data.zero_()  # Every token goes to the same two.
         assert is_calm(self.train(Job(QUIET, model, steps=1)))
 
-    def test_8_bit_state_trains_alike_and_resumes_without_fixkit(self):
+    def test_8_bit_state_trains_alike_and_resumes_without_fixkit(self) -> None:
         config = {**QUIET, "precision": {"optimizer_state": "8bit"}}
         if importlib.util.find_spec("torchao") is None:
             with pytest.raises(FixkitError, match="needs torchao"):
@@ -95,15 +96,15 @@ class HealthChecks:
             assert (resumed.weights[name] - weight).norm() < 0.1 * (weight - start[name]).norm()
 
 
-class OwnStepHealthChecks:
-    def test_a_meta_tensor_stops_the_run(self):
+class OwnStepHealthChecks(Checks):
+    def test_a_meta_tensor_stops_the_run(self) -> None:
         model = samples.llama()
         model.extra = NeverMoved(2, 2, device="meta")
         with pytest.raises(FixkitError, match=r"Tensors are on the meta device.*extra\.weight"):
             self.train(Job({**QUIET, "init": False}, model))
 
-    def test_an_orphaned_optimizer_stops_the_run(self):
-        def job(config):
+    def test_an_orphaned_optimizer_stops_the_run(self) -> None:
+        def job(config: Any) -> Job:
             return Job(config, held=list(samples.llama().parameters()))
 
         stock = self.train(job(None))
@@ -111,17 +112,17 @@ class OwnStepHealthChecks:
         with pytest.raises(FixkitError, match="holds none of the parameters that get gradients"):
             self.train(job({**QUIET, "init": False}))
 
-    def test_missing_gradients_stop_the_run(self):
-        def cut(model, batch):
-            return own_loss(model, batch).detach().requires_grad_() * 1
+    def test_missing_gradients_stop_the_run(self) -> None:
+        def cut(model: Any, batch: Batch) -> torch.Tensor:
+            return mean_loss(model, batch).detach().requires_grad_() * 1
 
         with pytest.raises(FixkitError, match="No parameter got a gradient"):
             self.train(Job(QUIET, loss=cut))
 
     @pytest.mark.filterwarnings("ignore:None of the inputs")
     @pytest.mark.parametrize("head_trains", [False, True])
-    def test_reentrant_checkpointing_cuts_loras_gradients(self, head_trains):
-        def job(config):
+    def test_reentrant_checkpointing_cuts_loras_gradients(self, head_trains: bool) -> None:
+        def job(config: Any) -> Job:
             model = with_lora()
             model.lm_head.requires_grad_(head_trains)
             model.gradient_checkpointing_enable({"use_reentrant": True})
@@ -133,12 +134,12 @@ class OwnStepHealthChecks:
         with pytest.raises(FixkitError, match=r"lora\.0\.weight.*use_reentrant=False"):
             self.train(job(QUIET))
 
-    def test_a_model_in_eval_mode_is_named_unless_the_trainer_wakes_it(self):
+    def test_a_model_in_eval_mode_is_named_unless_the_trainer_wakes_it(self) -> None:
         modes = []
 
-        def noting(model, batch):
+        def noting(model: Any, batch: Batch) -> torch.Tensor:
             modes.append(model.training)
-            return own_loss(model, batch)
+            return mean_loss(model, batch)
 
         for step in (noting, lambda model, batch: noting(model.eval(), batch)):
             model = samples.llama(attention_dropout=0.1).eval()
@@ -146,39 +147,40 @@ class OwnStepHealthChecks:
             said = self.train(Job(QUIET, model, loss=step, steps=1)).messages("warning")
             assert ("turns off dropout and activation checkpointing" in said) != modes[-1]
 
-    def test_a_late_loss_that_is_not_finite_is_reported(self):
+    def test_a_late_loss_that_is_not_finite_is_reported(self) -> None:
         extras = iter([0.0] * 5 + [math.inf])
-        job = Job(QUIET, loss=lambda *both: own_loss(*both) + next(extras), steps=6)
+        job = Job(QUIET, loss=lambda *both: mean_loss(*both) + next(extras), steps=6)
         assert "loss was not finite" in self.train(job).messages("warning")
 
-    def test_steps_that_a_scaler_skips_are_innocent(self):
+    def test_steps_that_a_scaler_skips_are_innocent(self) -> None:
         model, factors = samples.llama(), iter([math.inf] * 4)
         model.lm_head.weight.register_hook(lambda gradient: gradient * next(factors, 1))
         outcome = self.train(Job(QUIET, model, scaler=True, steps=6, lr=0.1))
         assert is_calm(outcome)
         assert differ(outcome, self.train(Job(None, steps=1, lr=0.0)))
 
-    def test_loras_zero_matrix_is_innocent(self):
+    def test_loras_zero_matrix_is_innocent(self) -> None:
         stock, watched = (self.train(Job(config, with_lora(), steps=1)) for config in (None, QUIET))
         assert is_calm(watched)
         assert_same_weights(watched, stock)
 
-    def test_training_from_scratch_is_innocent(self):
+    def test_training_from_scratch_is_innocent(self) -> None:
         outcome = self.train(Job(QUIET, filled(0, "lm_head")))
         assert outcome.losses[0] == pytest.approx(math.log(samples.VOCAB))
         assert is_calm(outcome)
 
-    def test_lost_bf16_updates_are_measured_and_cured(self):
-        def run(cure):
+    def test_lost_bf16_updates_are_measured_and_cured(self) -> None:
+        def run(cure: str) -> Outcome:
             config = {**QUIET, "precision": {"bf16_updates": cure}}
             return self.train(Job(config, samples.llama().bfloat16(), optimizer="adamw", lr=2e-5))
 
-        def moved(outcome):
+        def moved(outcome: Outcome) -> torch.Tensor:
             start = samples.llama().bfloat16().state_dict()
             return torch.cat([(outcome.weights[k].float() - start[k]).flatten() for k in start])
 
         kept, wide = run("keep"), run("fp32")
-        assert int(re.search(r"lost (\d+)% of", kept.messages("warning"))[1]) > 90
+        (lost,) = re.findall(r"lost (\d+)% of", kept.messages("warning"))
+        assert int(lost) > 90
         assert wide.statuses("precision") == {"fixed"}
         exact = moved(wide)
         assert moved(kept) @ exact < 0.2 * (exact @ exact)

@@ -1,12 +1,13 @@
 """What a check asks of a framework, and what it gets back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from tests.conformance import samples
+from fixkit.testing import samples
+from fixkit.testing.samples import Loss, Row
 
 CHUNKED = {"loss": {"chunk_tokens": 8}, "report": False}
 
@@ -37,8 +38,8 @@ class Job:
     config: Any = None
     model: Any = field(default_factory=samples.llama)
     tokenizer: Any = field(default_factory=samples.tokenizer)
-    rows: list = field(default_factory=samples.rows)
-    collate_fn: Callable = samples.stack
+    rows: list[Row] = field(default_factory=samples.rows)
+    collate_fn: Callable[[Any], Any] = samples.stack
     batch_size: int = 4
     accumulate: int = 1
     steps: int = 4
@@ -47,14 +48,14 @@ class Job:
     eps: float = 1e-4  # With Adam's default, rounding in gradients near zero is blown up.
     clip: float | None = None
     scaler: bool = False
-    loss: Callable | None = None
-    held: list | None = None
+    loss: Loss | None = None
+    held: list[torch.nn.Parameter] | None = None
     applications: int = 1
     save_to: str | None = None
     resume_from: Any = None
     sharding: str = "none"
 
-    def make_optimizer(self, parameters):
+    def make_optimizer(self, parameters: Iterable[torch.nn.Parameter]) -> torch.optim.Optimizer:
         parameters = list(parameters if self.held is None else self.held)
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, self.lr)
@@ -78,22 +79,25 @@ class Outcome:
     report: Any = None
     checkpoint: Any = None
 
-    def statuses(self, fix):
+    def statuses(self, fix: str) -> set[str]:
         return {finding.status for finding in self.report.findings if finding.fix == fix}
 
-    def messages(self, status):
+    def messages(self, status: str) -> str:
         return " ".join(f.message for f in self.report.findings if f.status == status)
 
 
-def assert_same_weights(one, other):
+Train = Callable[[Job], Outcome]
+
+
+def assert_same_weights(one: Outcome, other: Outcome) -> None:
     torch.testing.assert_close(one.weights, other.weights, rtol=1e-4, atol=1e-5)
 
 
-def assert_same_run(one, other):
+def assert_same_run(one: Outcome, other: Outcome) -> None:
     torch.testing.assert_close(one.losses, other.losses, rtol=1e-4, atol=1e-5)
     assert_same_weights(one, other)
 
 
-def differ(one, other):
+def differ(one: Outcome, other: Outcome) -> bool:
     """Whether two runs end far further apart than rounding explains."""
     return any((one.weights[k] - other.weights[k]).abs().max() > 1e-3 for k in one.weights)

@@ -1,16 +1,22 @@
 """Checks for two ranks. Each takes a driver's ``train``, and runs on both ranks of a launch."""
 
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_weights, differ
-from tests.conformance.reference import plain_loop
-from tests.conformance.test_accumulation import mean_loss
-from tests.conformance.test_healthy import ADAM
-from tests.conformance.test_packing import packed_ranks_give_the_update_of_one_batch
+from typing import Any
+
+from fixkit.testing import samples
+from fixkit.testing.checks.packing import packed_ranks_give_the_update_of_one_batch
+from fixkit.testing.job import CHUNKED, Job, Train, assert_same_weights, differ
+from fixkit.testing.reference import plain_loop
+from fixkit.testing.samples import ADAM, mean_loss
 
 
-def unequal_ranks_give_the_update_of_one_batch(train, sharding):
+def unequal_ranks_give_the_update_of_one_batch(train: Train, sharding: str) -> None:
     for accumulate in (1, 3):  # With three, the last window is short.
-        settings = {"batch_size": 2, "accumulate": accumulate, "steps": 3, "sharding": sharding}
+        settings: dict[str, Any] = {
+            "batch_size": 2,
+            "accumulate": accumulate,
+            "steps": 3,
+            "sharding": sharding,
+        }
         right = plain_loop(Job(**settings), ranks=2)
         assert differ(train(Job(None, loss=mean_loss, **settings)), right)
         assert_same_weights(train(Job(CHUNKED, loss=mean_loss, **settings)), right)
@@ -19,10 +25,10 @@ def unequal_ranks_give_the_update_of_one_batch(train, sharding):
         assert not usual.messages("warning")
 
 
-def checkpoints_resume_with_and_without_fixkit(train, sharding):
-    def job(config=None, seed=0, **more):
+def checkpoints_resume_with_and_without_fixkit(train: Train, sharding: str) -> None:
+    def job(config: Any = None, seed: int = 0, **more: Any) -> Job:
         rows = samples.rows(targets=[9])
-        settings = {"batch_size": 4, "sharding": sharding, **ADAM}
+        settings: dict[str, Any] = {"batch_size": 4, "sharding": sharding, **ADAM}
         return Job(config, samples.llama(seed), rows=rows, **settings, **more)
 
     right = plain_loop(job(steps=4), ranks=2)

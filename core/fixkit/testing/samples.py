@@ -1,17 +1,25 @@
 """A tiny model, its tokenizer and its data."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+Row = dict[str, list[int]]
+Batch = dict[str, torch.Tensor]
+Loss = Callable[[Any, Batch], torch.Tensor]
+
+ADAM: dict[str, Any] = {"optimizer": "adamw", "lr": 1e-2}
 VOCAB, LENGTH = 256, 24
 PAD, EOS = 0, 1
 TARGETS = (2, 5, 9, 20, 3, 17, 4, 4, 12, 2, 19)
 
 
-def llama(seed=0, **changes):
+def llama(seed: int = 0, **changes: Any) -> Any:
     torch.manual_seed(seed)
-    sizes = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 32}
+    sizes: Any = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 32}
     layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
     ids = {"bos_token_id": None, "eos_token_id": EOS, "pad_token_id": PAD}
     return transformers.LlamaForCausalLM(
@@ -19,7 +27,7 @@ def llama(seed=0, **changes):
     )
 
 
-def tokenizer(pad=True):
+def tokenizer(pad: bool = True) -> Any:
     """One token a word, so that ``decode`` and ``encode`` undo each other. It has no BOS."""
     words = ["<pad>", "</s>", *(f"w{i}" for i in range(2, VOCAB))]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}))
@@ -32,7 +40,7 @@ def tokenizer(pad=True):
     )
 
 
-def rows(count=16, ragged=False, targets=TARGETS):
+def rows(count: int = 16, ragged: bool = False, targets: Sequence[int] = TARGETS) -> list[Row]:
     """Rows that count upwards. The answer's length, EOS included, goes round ``targets``."""
     result = []
     for row in range(count):
@@ -44,12 +52,18 @@ def rows(count=16, ragged=False, targets=TARGETS):
     return result
 
 
-def stack(samples):
+def mean_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """The step that most scripts have."""
+    loss: torch.Tensor = model(**batch).loss
+    return loss
+
+
+def stack(samples: Sequence[Row]) -> Batch:
     """A collator that cannot pad."""
     return {key: torch.stack([torch.tensor(one[key]) for one in samples]) for key in samples[0]}
 
 
-def pad(samples):
+def pad(samples: Sequence[Row]) -> Batch:
     width = max(len(one["input_ids"]) for one in samples)
     fills = {"input_ids": PAD, "attention_mask": 0, "labels": -100}
     return {

@@ -1,20 +1,23 @@
 """Each failure in the stock framework, and then its end."""
 
+from typing import Any
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
 import fixkit
-from tests.conformance import samples
-from tests.conformance.job import CHUNKED, Job, assert_same_run, assert_same_weights, differ
-from tests.conformance.reference import plain_loop
-from tests.core.loss.support import Meter
+from fixkit.testing import samples
+from fixkit.testing.checks.base import Checks
+from fixkit.testing.job import CHUNKED, Job, assert_same_run, assert_same_weights, differ
+from fixkit.testing.reference import plain_loop
+from fixkit.testing.samples import Batch
 
 LOGITS = 4 * (samples.LENGTH - 1) * samples.VOCAB
 
 
-def emptied(**changes):
+def emptied(**changes: Any) -> Any:
     """A model that was loaded on the meta device, and then given memory and an initialiser."""
     with torch.device("meta"):
         model = samples.llama(**changes)
@@ -27,21 +30,17 @@ def emptied(**changes):
     return model
 
 
-class FailureChecks:
-    immune = ()
+class FailureChecks(Checks):
+    immune: tuple[str, ...] = ()
     """The fixes whose failure the stock framework cannot have."""
 
-    def metered(self, job):
-        with Meter() as meter:
-            return self.train(job), meter.largest
-
-    def test_the_loss_holds_all_the_logits(self):
+    def test_the_loss_holds_all_the_logits(self) -> None:
         (stock, before), (fixed, after) = (self.metered(Job(c, steps=2)) for c in (None, CHUNKED))
         assert before >= LOGITS > 2 * after
         assert_same_run(fixed, stock)
 
-    def test_fp16_weights_meet_a_scaler(self):
-        def job(config):
+    def test_fp16_weights_meet_a_scaler(self) -> None:
+        def job(config: Any) -> Job:
             return Job(config, samples.llama().half(), scaler=True, steps=12, lr=0.1)
 
         if "precision" not in self.immune:
@@ -55,7 +54,7 @@ class FailureChecks:
         assert sum(fixed.losses[-4:]) < sum(fixed.losses[:4])
 
     @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-    def test_weights_loaded_on_meta_vanish(self, tied):
+    def test_weights_loaded_on_meta_vanish(self, tied: bool) -> None:
         samples.llama(tie_word_embeddings=tied).save_pretrained("weights")
         right = plain_loop(Job(model=samples.llama(tie_word_embeddings=tied)))
         assert differ(self.train(Job(None, emptied(tie_word_embeddings=tied))), right)
@@ -64,8 +63,8 @@ class FailureChecks:
         assert_same_run(fixed, right)
         assert fixed.statuses("init") == {"fixed"}
 
-    def test_the_tokenizer_lacks_a_special_token(self):
-        def job(config):
+    def test_the_tokenizer_lacks_a_special_token(self) -> None:
+        def job(config: Any) -> Job:
             tokenizer = samples.tokenizer(pad=False)
             collator = transformers.DataCollatorForSeq2Seq(tokenizer)
             model, rows = samples.llama(pad_token_id=None), samples.rows(ragged=True)
@@ -77,8 +76,8 @@ class FailureChecks:
         assert_same_run(fixed, plain_loop(job(None)))
         assert "fixed" in fixed.statuses("tokenizer")
 
-    def test_ragged_samples_will_not_batch(self):
-        def job(config):
+    def test_ragged_samples_will_not_batch(self) -> None:
+        def job(config: Any) -> Job:
             return Job(config, rows=samples.rows(ragged=True))
 
         if "collate" not in self.immune:
@@ -89,14 +88,14 @@ class FailureChecks:
         assert fixed.statuses("collate") == {"not_needed" if "collate" in self.immune else "fixed"}
 
 
-class OwnStepFailureChecks:
-    def test_a_hand_written_distillation_holds_several_copies_of_the_logits(self):
-        def job(config):
+class OwnStepFailureChecks(Checks):
+    def test_a_hand_written_distillation_holds_several_copies_of_the_logits(self) -> None:
+        def job(config: Any) -> Job:
             teacher = samples.llama(seed=1).eval().requires_grad_(False)
             if config:
                 fixkit.apply(teacher, config)
 
-            def distil(model, batch):
+            def distil(model: Any, batch: Batch) -> Any:
                 output, mask = model(**batch), batch["attention_mask"].unsqueeze(-1)
                 targets = F.softmax(teacher(batch["input_ids"]).logits / 2, -1)
                 terms = F.kl_div(F.log_softmax(output.logits / 2, -1), targets, reduction="none")
