@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fixkit.adapting.facts import holds
 from fixkit.config.sources import ConfigSource, load_config
 from fixkit.errors import FixkitError
 from fixkit.findings import Finding
@@ -126,11 +127,9 @@ class Session:
         self.__dict__.update(state, plugins=load_plugins())
 
     def _fix_companions(self, run: Run) -> None:
-        groups = (group for optimizer in run.optimizers for group in optimizer.param_groups)
-        held = {id(parameter) for group in groups for parameter in group["params"]}
         for name, model in run.companions:
             if Session.of(model) in (None, self):
-                trained = any(id(parameter) in held for parameter in model.parameters())
+                trained = any(holds(optimizer, model) for optimizer in run.optimizers)
                 other = dataclasses.replace(
                     run, model=model, name=name, companions=(), tokenizer=None
                 )

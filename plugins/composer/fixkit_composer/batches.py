@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fixkit import Collator, Finding, Report
+from fixkit.adapting import without_guard
 from fixkit_composer import seams
 
 Path = tuple[Any, ...]
@@ -65,8 +66,7 @@ class _Splitter:
     def __init__(self, spec: DataSpec, report: Report) -> None:
         self.report = report
         self._count_by_default = spec.get_num_samples_in_batch
-        collator = getattr(spec.dataloader, "collate_fn", None)
-        collator = getattr(collator, "collate_fn", collator)  # From under the guard.
+        collator = without_guard(getattr(spec.dataloader, "collate_fn", None))
         self._stacks_all = collator is default_collate or isinstance(collator, Collator)
         self._transposes = collator is default_collate
         self._holds_entries: dict[Path, bool] = {}

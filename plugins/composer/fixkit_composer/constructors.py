@@ -13,6 +13,7 @@ from composer.utils import dist, ensure_tuple
 from torch import nn
 
 from fixkit import Session
+from fixkit.adapting import on_meta
 from fixkit_composer import facts
 from fixkit_composer.algorithm import FixKit, session_for
 
@@ -32,7 +33,7 @@ def _add_algorithm(arguments: dict[str, Any]) -> None:
     model = arguments["model"]
     if not isinstance(model, nn.Module) or facts.asks_for_fsdp(arguments.get("parallelism_config")):
         return
-    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+    if on_meta(model):
         session = session_for(model, algorithms)  # The move to the device would raise.
         session.fix(session.describe(model, rank=dist.get_global_rank()), "init")
 

@@ -14,7 +14,7 @@ from composer.utils import dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from fixkit import Session
+from fixkit import Session, adapting
 
 _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
 
@@ -59,12 +59,10 @@ def session_of(model: nn.Module) -> Session | None:
 
 
 def tokenizer_of(model: nn.Module, loader: Any) -> Any:
-    """Return the tokenizer that the model holds, or else the loader's collator."""
+    """Return the tokenizer that the model holds, or else the loader."""
     if isinstance(loader, Mapping):  # The arguments of a DataSpec.
         loader = loader.get("dataloader")
-    collator = getattr(getattr(loader, "dataloader", loader), "collate_fn", None)
-    held = (getattr(holder, "tokenizer", None) for holder in (*_stand_ins(model), collator))
-    return next((tokenizer for tokenizer in held if tokenizer is not None), None)
+    return adapting.tokenizer_of(*_stand_ins(model), getattr(loader, "dataloader", loader))
 
 
 def batch_reader(model: nn.Module) -> nn.Module:

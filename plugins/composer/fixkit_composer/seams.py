@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -38,20 +37,6 @@ def can_follow_steps(trainer: Any) -> bool:
         return False
     parameters = inspect.signature(getattr(Trainer, MICROBATCH)).parameters
     return list(parameters)[1:] == _MICROBATCH_ARGUMENTS
-
-
-def surround(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Send one object's calls of a method through ``around(method, ...)``.
-
-    This makes no cycle: Composer closes a trainer's callbacks when the last reference to it goes.
-    """
-    reference, earlier = weakref.ref(owner), vars(owner).get(name)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        alive = reference()
-        return around(earlier or getattr(type(alive), name).__get__(alive), *args, **kwargs)
-
-    setattr(owner, name, call)
 
 
 def take_sync_hook_off_head(state: State) -> None:

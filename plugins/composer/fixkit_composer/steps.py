@@ -7,7 +7,6 @@ other algorithm and callback has changed it, and the gradients before any has re
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from composer import Event, State
 from composer.utils import dist
 
 from fixkit import Steps
+from fixkit.adapting import Method, Wrapped
 from fixkit_composer import seams
-
-Method = Callable[..., Any]
 
 
 class StepCalls:
@@ -28,9 +26,9 @@ class StepCalls:
         self._steps: Steps | None = None
         self._tokens: int | None = None
         self._share, self._last = 1.0, True
-        seams.surround(trainer, seams.LOOP, self._loop)
-        seams.surround(trainer, seams.MICROBATCH, self._microbatch)
-        seams.surround(trainer.engine, "run_event", self._event)
+        Wrapped(trainer, seams.LOOP, self._loop)
+        Wrapped(trainer, seams.MICROBATCH, self._microbatch)
+        Wrapped(trainer.engine, "run_event", self._event)
 
     def start(self, steps: Steps) -> None:
         """Send the calls to ``steps`` until this ``fit`` ends."""

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.adapting import tokenizer_of
+
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARDING = {"FSDP": "fsdp", "DEEPSPEED": "deepspeed"}
 # Asking the trainer for its optimizer's class would, for some, put hooks on the model.
@@ -45,13 +47,10 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
             for name, value in vars(trainer).items()
             if isinstance(value, nn.Module) and name not in ("model", "model_wrapped", "deepspeed")
         ],
-        "tokenizer": _first(trainer.processing_class, tokenizer_of(trainer.data_collator)),
+        "tokenizer": _first(
+            trainer.processing_class, tokenizer_of(trainer.data_collator, trainer.train_dataset)
+        ),
     }
-
-
-def tokenizer_of(collator: object) -> Any:
-    """Return the tokenizer that a collator holds, if any."""
-    return getattr(collator, "tokenizer", None)
 
 
 def working_loader(loader: object) -> object:

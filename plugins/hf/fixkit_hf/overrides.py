@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-_set_type = vars(object)["__class__"].__set__
+from fixkit.adapting import Overrides
 
 
 class Around:
@@ -38,14 +38,8 @@ class Around:
         del vars(instance)[self._name]
 
 
-class Overrides:
+class Disguised(Overrides):
     """Base of a class of ``Around`` attributes. Its instances still report their own class."""
-
-    @classmethod
-    def put_on(cls, instance: object) -> None:
-        """Put this class before the class of ``instance``."""
-        bases: list[type] = [cls, instance.__class__]
-        _set_type(instance, _subclass(*bases))
 
     @property
     def __class__(self) -> type:
@@ -53,16 +47,8 @@ class Overrides:
 
     @__class__.setter
     def __class__(self, new: type) -> None:
-        _set_type(self, _subclass(type(self).__bases__[0], new))
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Reached by ``type(trainer)(...)``, which means a new object of the user's class.
-        own: Any = self.__class__
-        _set_type(self, own)
-        own.__init__(self, *args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, type(self).__bases__, vars(self)
+        mixin: Any = type(self).__bases__[0]
+        mixin.put_on(self, new)
 
 
 def own_method(instance: Any, name: str) -> Any:
@@ -70,13 +56,3 @@ def own_method(instance: Any, name: str) -> Any:
     if name in vars(instance):
         return vars(instance)[name]
     return getattr(instance.__class__, name).__get__(instance)
-
-
-@functools.cache
-def _subclass(overrides: type, own: type) -> type:
-    names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
-    return type(own.__name__, (overrides, own), names)
-
-
-def _blank(overrides: type, own: type) -> Any:
-    return object.__new__(_subclass(overrides, own))

@@ -7,7 +7,6 @@ the moments are the trainer's own methods.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +14,11 @@ from torch import nn
 from transformers.trainer_callback import TrainerCallback
 
 from fixkit import Finding, Run, Session, Steps
+from fixkit.adapting import Method, on_meta, rereading_if_cast
 from fixkit_hf import facts, seams
 from fixkit_hf.accelerator import leave_to_trainer
 from fixkit_hf.backward import watched_step
-from fixkit_hf.overrides import Around, Overrides, own_method
-
-Method = Callable[..., Any]
+from fixkit_hf.overrides import Around, Disguised, own_method
 
 
 @dataclass
@@ -77,10 +75,9 @@ def _new_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any) -
     optimizer = create(*args, **kwargs)
     state: _State = trainer._fixkit
     if _builds_own_optimizer(trainer):
-        before = [parameter.dtype for parameter in trainer.model.parameters()]
-        state.session.fix(_describe(trainer, state, trainer.model, training=True), "precision")
-        if state.checkpoint and before != [p.dtype for p in trainer.model.parameters()]:
-            seams.reload_checkpoint(trainer, state.checkpoint)  # It was rounded to fp16.
+        reread = functools.partial(seams.reload_checkpoint, trainer, state.checkpoint or False)
+        with rereading_if_cast(trainer.model, reread if state.checkpoint else None):
+            state.session.fix(_describe(trainer, state, trainer.model, training=True), "precision")
     return optimizer
 
 
@@ -116,7 +113,7 @@ def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> A
         state.session.report.publish()
 
 
-class _Timetable(Overrides):
+class _Timetable(Disguised):
     train = Around(_train)
     training_step = Around(_training_step)
     call_model_init = Around(_new_model)
@@ -175,7 +172,7 @@ def patch_class(trainer_class: Any) -> None:
         attach(trainer, Session.of(trainer) or Session(), fix_now=False)
 
     def load_if_meta(trainer: Any, model: nn.Module) -> None:
-        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        if on_meta(model):
             session = Session.of(model) or Session()
             known = facts.of_accelerator(trainer.accelerator, [])
             session.fix(session.describe(model, **known), "init")

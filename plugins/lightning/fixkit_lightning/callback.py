@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fixkit import FixkitError, Report, Session
+from fixkit.adapting import is_spawning
 from fixkit_lightning import checkpoints, seams, spawn
 from fixkit_lightning.choice import Request, choose
 from fixkit_lightning.packages import callback_classes, is_a
 from fixkit_lightning.trainer import Timetable, is_too_late
-from fixkit_lightning.wrapping import is_spawning
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from fixkit_lightning.wrapping import Method, Wrapped
+from fixkit.adapting import Method, Wrapped, without_guard
 
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
@@ -27,16 +27,14 @@ def _cleaned(value: Any) -> Any:
         return {key: _cleaned(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_cleaned(item) for item in value if not _is_callback(item))
-    if isinstance(value, DataLoader) and _is_guard(value.collate_fn):
+    if (
+        isinstance(value, DataLoader)
+        and (own := without_guard(value.collate_fn)) is not value.collate_fn
+    ):
         value = copy.copy(value)
-        while _is_guard(value.collate_fn):
-            value.collate_fn = value.collate_fn.collate_fn
+        value.collate_fn = own
     return None if _is_callback(value) else value
 
 
 def _is_callback(value: object) -> bool:
     return type(value).__module__ == "fixkit_lightning.callback"
-
-
-def _is_guard(collate_fn: object) -> bool:
-    return type(collate_fn).__module__.startswith("fixkit.") and hasattr(collate_fn, "collate_fn")

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fixkit import Finding, FixkitError, Run, Session, Steps
-from fixkit_lightning import facts, seams, tokenizers
+from fixkit.adapting import Method, Parts, Wrapped, on_meta, tokenizer_of
+from fixkit_lightning import facts, seams
 from fixkit_lightning.choice import Request, choose, deliver
-from fixkit_lightning.fabric_parts import Parts
-from fixkit_lightning.wrapping import Method, Wrapped
 
 
 class _Timetable:
@@ -57,10 +56,10 @@ class _Timetable:
     def _setup(self, setup: Method, /, module: Any, *args: Any, **kwargs: Any) -> Any:
         model = getattr(module, "_orig_mod", module)  # Under torch.compile.
         self._meet(model, *args)
-        strategy, on_meta = self._fabric.strategy, facts.on_meta(model)
+        strategy, from_meta = self._fabric.strategy, on_meta(model)
         if facts.sharding_of(strategy) == "fsdp":  # The ranks must take the same path.
-            on_meta = strategy.reduce_boolean_decision(on_meta, all=False)
-        if on_meta:
+            from_meta = strategy.reduce_boolean_decision(from_meta, all=False)
+        if from_meta:
             self._parts.from_meta.add(model)
         self._fix(model, "init", "tokenizer", "loss")
         result = setup(module, *args, **kwargs)
@@ -85,7 +84,7 @@ class _Timetable:
     def _process_dataloader(self, process: Method, /, loader: Any) -> Any:
         loader = process(loader)
         self._parts.add([loader])
-        if (model := self._parts.main()) is not None and tokenizers.held_by(loader) is not None:
+        if (model := self._parts.main()) is not None and tokenizer_of(loader) is not None:
             self._fix(model, "tokenizer")
         self._wrap_loaders()
         return loader
@@ -159,7 +158,24 @@ class _Timetable:
         return session
 
     def _describe(self, model: nn.Module) -> Run:
-        return self._parts.describe(self._session(), self._fabric.strategy, model)
+        """Return the run of ``model``. Beside one that is trained, any other is a teacher."""
+        parts, strategy = self._parts, self._fabric.strategy
+        trained = parts.trained()
+        teachers = [other for other in parts.all(nn.Module) if other not in trained]
+        known = facts.of_strategy(strategy, strategy.precision)
+        wrapped = model in parts.set_up and known["sharding"] != "none"
+        return self._session().describe(
+            model,
+            name="teacher" if trained and model not in trained else "",
+            companions=[("teacher", other) for other in teachers if model in trained],
+            training=True if model in trained else None,
+            optimizers=parts.optimizers_of(model),
+            tokenizer=parts.tokenizer(model),
+            wrapped=wrapped,
+            materializes=known["sharding"] == "fsdp" and not wrapped,
+            resuming=model in parts.restored,
+            **known,
+        )
 
     def _deliver(self) -> None:
         if self._fabric.local_rank == 0:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.adapting import on_meta
+
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _SHARDING = {
     "DeepSpeedStrategy": "deepspeed",
@@ -37,11 +39,6 @@ def sharding_of(strategy: Any) -> str:
 def materializes_before_cast(strategy: Any) -> bool:
     """Whether the model is sharded and has memory by the time that the precision plugin gets it."""
     return any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__)
-
-
-def on_meta(model: nn.Module) -> bool:
-    """Whether any tensor of the model has yet to get memory."""
-    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
 def has_values(model: nn.Module) -> bool:

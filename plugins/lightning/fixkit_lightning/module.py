@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 from fixkit import Finding, Session
+from fixkit.adapting import Method, Wrapped
 from fixkit_lightning.callback import add_to_trainer
 from fixkit_lightning.facts import has_values, overrides
 from fixkit_lightning.packages import is_a
 from fixkit_lightning.trainer import is_too_late
-from fixkit_lightning.wrapping import Method, Wrapped
 
 
 def follow(module: Any, session: Session) -> bool:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from fixkit import Run, Session
+from fixkit.adapting import Method, Wrapped, rereading_if_cast, tokenizer_of
 from fixkit_lightning import facts, tokenizers
 from fixkit_lightning.choice import Request, deliver
 from fixkit_lightning.spawn import Homecoming
 from fixkit_lightning.training import Training
-from fixkit_lightning.wrapping import Method, Wrapped
 
 
 class Timetable:
@@ -92,7 +92,7 @@ class Timetable:
 
     def _process_dataloader(self, process: Method, /, loader: Any) -> Any:
         loader = process(loader)
-        if self._tokenizer is None and (found := tokenizers.held_by(loader)) is not None:
+        if self._tokenizer is None and (found := tokenizer_of(loader)) is not None:
             self._tokenizer = found
             self._fix("tokenizer")
         self._session.wrap_loader(self._describe(), loader, training=self._trainer.training)
@@ -130,11 +130,8 @@ class Timetable:
         self._fix("init", "tokenizer", "loss")
 
     def _set_precision(self) -> None:
-        module = self._trainer.lightning_module
-        before = [parameter.dtype for parameter in module.parameters()]
-        self._fix("precision")
-        if self._restore is not None and before != [p.dtype for p in module.parameters()]:
-            self._restore()  # The checkpoint's weights were rounded on their way in.
+        with rereading_if_cast(self._trainer.lightning_module, self._restore):
+            self._fix("precision")
 
     def _stop_training(self) -> None:
         training, self._training = self._training, None

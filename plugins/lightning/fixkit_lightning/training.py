@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fixkit import Finding, Session, Steps
+from fixkit.adapting import Method, Wrapped
 from fixkit_lightning import facts, seams
-from fixkit_lightning.wrapping import Method, Wrapped
 
 
 class Training:

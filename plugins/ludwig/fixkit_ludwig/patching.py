@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from fixkit import adapting
+
+wrapped = adapting.Wrapped
 _STATE = "_fixkit"
 
 
-class Overrides:
+class Overrides(adapting.Overrides):
     """Base of a mixin that is put before the class of one object, with its state in ``_fixkit``.
 
     A deep copy keeps the mixin. A pickle holds the stock object, unless the state ``travels``.
@@ -26,21 +29,13 @@ class Overrides:
     def put_on(cls, instance: Any, state: object) -> None:
         """Put this class before the class of ``instance``."""
         vars(instance)[_STATE] = state
-        bases: list[type] = [cls, type(instance)]
-        instance.__class__ = _subclass(*bases)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Reached by ``type(model)(...)``, which means a new object of the stock class.
-        stock: Any = type(self).__bases__[1]
-        self.__class__ = stock
-        stock.__init__(self, *args, **kwargs)
+        super().put_on(instance)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        bases = type(self).__bases__
         if self._fixkit.travels:
-            return _blank, bases, vars(self)
+            return super().__reduce_ex__(protocol)
         state = {name: value for name, value in vars(self).items() if name != _STATE}
-        return object.__new__, (bases[1],), state
+        return object.__new__, (type(self).__bases__[1],), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -56,20 +51,6 @@ def stock_view(instance: Any, **attributes: Any) -> Any:
     view: Any = object.__new__(kind.__bases__[1] if isinstance(instance, Overrides) else kind)
     vars(view).update(vars(instance), **attributes)
     return view
-
-
-@contextlib.contextmanager
-def wrapped(instance: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Call ``wrapper(method, ...)`` in place of a method of one object, while the block lasts."""
-    own = vars(instance).get(name)
-    vars(instance)[name] = functools.partial(wrapper, getattr(instance, name))
-    try:
-        yield
-    finally:
-        if own is None:
-            del vars(instance)[name]
-        else:
-            vars(instance)[name] = own
 
 
 class Detour:
@@ -114,13 +95,3 @@ class Detour:
 
         is_static = isinstance(self._original, staticmethod)
         setattr(owner, self._name, staticmethod(choose) if is_static else choose)
-
-
-@functools.cache
-def _subclass(overrides: type, stock: type) -> type:
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return type(stock.__name__, (overrides, stock), names)
-
-
-def _blank(overrides: type, stock: type) -> Any:
-    return object.__new__(_subclass(overrides, stock))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -14,12 +15,14 @@ class Wrapped:
     """An instance attribute that calls ``wrapper(method, ...)`` in place of a method.
 
     It takes the place of an earlier one. With ``travels``, it goes along to a spawned process.
+    As a context manager, it lasts for the block. It does not keep its owner alive: some trainers
+    clean up when the last reference to them goes.
     """
 
     def __init__(self, owner: object, name: str, wrapper: Method, *, travels: bool = False) -> None:
         earlier = vars(owner).get(name)
         self.wrapper = wrapper
-        self._owner, self._name, self._travels = owner, name, travels
+        self._owner, self._name, self._travels = weakref.ref(owner), name, travels
         self._assigned: Method | None = (
             earlier._assigned if isinstance(earlier, Wrapped) else earlier
         )
@@ -27,9 +30,8 @@ class Wrapped:
 
     @property
     def __wrapped__(self) -> Method:
-        return self._assigned or functools.partial(
-            getattr(type(self._owner), self._name), self._owner
-        )
+        owner = self._owner()
+        return self._assigned or functools.partial(getattr(type(owner), self._name), owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.wrapper(self.__wrapped__, *args, **kwargs)
@@ -37,11 +39,23 @@ class Wrapped:
     def remove(self) -> None:
         """Give the object its method back. If it was wrapped again since, just pass calls on."""
         self.wrapper = _pass_on
-        attributes = vars(self._owner)
+        attributes = getattr(self._owner(), "__dict__", {})
         if attributes.get(self._name) is self:
             del attributes[self._name]
             if self._assigned is not None:
                 attributes[self._name] = self._assigned
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_owner": self._owner()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _owner=weakref.ref(state["_owner"]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._travels and is_spawning():
