@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import warnings
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -145,6 +146,28 @@ def test_a_model_that_leaks_is_refused(name, dtype):
         Collator(model=model.to("meta"), pack=True)
 
 
+def test_half_precision_hides_no_fault():
+    """With small weights, both faults are smaller than what rounding can do in bf16."""
+    hybrid = build("hybrid", initializer_range=0.02).bfloat16()
+    with pytest.raises(FixkitError, match="leaks into the next"):
+        Collator(model=hybrid, pack=True)
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2}
+    model = tf.BartForCausalLM(tf.BartConfig(vocab_size=64, decoder_ffn_dim=16, **sizes))
+    model.model.decoder.embed_positions.weight.data *= 0.02
+    with pytest.raises(FixkitError, match="ignores position_ids"):
+        Collator(model=model.bfloat16(), pack=True)
+    for name in ("experts", "gpt2", "roberta"):
+        Collator(model=build(name).bfloat16(), pack=True)
+
+
+def test_attention_that_pools_long_runs_is_refused():
+    model = build("llama")
+    vars(model.config)["layer_types"] = ["heavily_compressed_attention"] * 2
+    for device in ("cpu", "meta"):
+        with pytest.raises(FixkitError, match="compressed attention"):
+            Collator(model=model.to(device), pack=True)
+
+
 def test_models_with_outputs_for_a_whole_sample_are_refused():
     classifier = tf.BertForSequenceClassification(tf.BertConfig(**SMALL))
     for model in (classifier, tiny.t5()):
@@ -219,16 +242,44 @@ def test_the_load_of_experts_is_counted_over_real_tokens():
     assert said(report, "fixed")
 
 
-def test_adapters_and_checkpointing_are_packed():
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["llama", "sliding"])
+def test_adapters_and_checkpointing_are_packed(name, reentrant):
     settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
-    model = peft.get_peft_model(build("llama"), settings).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(build(name), settings).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()
     expected = apart(model, rows())
     batch = Collator(model=model, pack=True)(rows())
     assert_close(gradients(model, model(**batch).loss), expected)
     _, report, _ = watched(model)
     assert_close(gradients(model, model(**Collator()(rows())).loss), expected)
     assert said(report, "fixed")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "sliding", "roberta decoder"])
+def test_samples_padded_on_the_left_are_packed(name):
+    model = build(name, n_positions=32)
+    expected = apart(model, rows())
+    tokenizer = SimpleNamespace(pad_token_id=1, padding_side="left")
+    batch = Collator(tokenizer, model=model)(rows())
+    assert not batch["attention_mask"][:, 0].all()
+    _, report, _ = watched(model)
+    assert_close(gradients(model, model(**batch).loss), expected)
+    assert said(report, "fixed")
+
+
+def test_a_stock_trainer_accumulates_packed_batches_from_a_worker():
+    def run(pack):
+        model = tiny.llama()
+        args = {"gradient_accumulation_steps": 2, "max_steps": 2, "dataloader_num_workers": pack}
+        collator = Collator(model=model, pack=pack)
+        # The stock Trainer may count the first label of a padded sample as a target.
+        data = [{**row, "labels": [-100, *row["labels"][1:]]} for row in rows(LENGTHS * 3)]
+        tiny.trainer(model, args=args, train_dataset=data, data_collator=collator).train()
+        return model.state_dict()
+
+    assert_close(run(1), run(0))
 
 
 def test_only_training_calls_are_packed_and_only_while_it_lasts():

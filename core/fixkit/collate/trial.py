@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fixkit.collate.facts import Facts
+from fixkit.module_hooks import TransientHook
 
 
 def cannot_run(model: nn.Module) -> str:
@@ -91,8 +92,9 @@ def _unwatched(model: nn.Module) -> Iterator[None]:
     """Lift fixkit's hooks, which would report on the trial, but for those that cast its inputs."""
 
     def watches(hook: object) -> bool:
-        home = getattr(hook, "__module__", None) or ""
-        return home.startswith("fixkit.") and home != "fixkit.precision.hooks"
+        home = type(hook).__module__
+        ours = isinstance(hook, TransientHook) and home.startswith("fixkit.")
+        return ours and home != "fixkit.precision.hooks"
 
     lifted = []
     for module in model.modules():

@@ -5,16 +5,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from fixkit.collate.facts import Facts, innermost
+from fixkit.collate.facts import Facts
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, POSITIONS, fill_for
 from fixkit.collate.notices import Notices
 from fixkit.collate.packing.isolation import CACHE, Isolation
-from fixkit.collate.packing.probe import probe, refusal, untested
+from fixkit.collate.packing.probe import (
+    looks_recurrent,
+    probe,
+    refusal,
+    refuse_compression,
+    untested,
+)
 from fixkit.collate.packing.rows import Rows, has_gaps
 from fixkit.collate.trial import cannot_run
 from fixkit.errors import FixkitError
-
-_RECURRENT = ("mamba", "conv", "linear_att", "recurrent")
 
 
 def find_isolation(model: nn.Module | None, facts: Facts, notices: Notices) -> Isolation:
@@ -25,9 +29,8 @@ def find_isolation(model: nn.Module | None, facts: Facts, notices: Notices) -> I
             raise refusal(model, "it is an encoder-decoder")
         if not reason:
             return probe(model, facts, model, next((p.device for p in model.parameters()), "cpu"))
-        inner = innermost(model)
-        layers = str(getattr(getattr(inner, "config", None), "layer_types", ""))
-        if getattr(inner, "_is_stateful", False) or any(kind in layers for kind in _RECURRENT):
+        refuse_compression(model)
+        if looks_recurrent(model):
             raise refusal(model, "one sample would leak into the next through its recurrent layers")
         if not facts.accepts(POSITIONS):
             raise refusal(model, f"it takes no {POSITIONS}, so one sample would leak into the next")

@@ -19,12 +19,32 @@ from fixkit.errors import FixkitError
 _SAMPLES, _TOKENS = 5, 4
 _GROUPS = [[0, 1, 2], [3, 4]]
 _LEADERS, _FOLLOWERS = [0, 3], [1, 2, 4]
+_EXACT = 1e-5
+_RECURRENT = ("mamba", "conv", "linear_att", "recurrent")
 
 
 def refusal(model: nn.Module, reason: str) -> FixkitError:
     """Return the error for a model whose samples must not be packed."""
     name = type(innermost(model)).__name__
     return FixkitError(f"Cannot pack samples for {name}: {reason}. Turn packing off.")
+
+
+def looks_recurrent(model: nn.Module) -> bool:
+    """Whether a model shows layers that carry text along a row by other means than attention."""
+    inner = innermost(model)
+    kinds = str(getattr(_text_config(inner), "layer_types", ""))
+    convolves = any(
+        isinstance(module, nn.Conv1d) and "audio" not in name
+        for name, module in inner.named_modules()
+    )
+    stateful = bool(getattr(inner, "_is_stateful", False))
+    return stateful or convolves or any(kind in kinds for kind in _RECURRENT)
+
+
+def refuse_compression(model: nn.Module) -> None:
+    """Refuse attention that pools long runs of a row's tokens. The probe is too short to see it."""
+    if "compressed" in str(getattr(_text_config(innermost(model)), "layer_types", "")):
+        raise refusal(model, "one sample would leak into the next through its compressed attention")
 
 
 def untested(model: nn.Module | None, facts: Facts) -> Isolation:
@@ -36,8 +56,7 @@ def untested(model: nn.Module | None, facts: Facts) -> Isolation:
     if model is None:
         return guess
     inner = innermost(model)
-    config = getattr(inner, "config", None)
-    config = getattr(config, "text_config", None) or config
+    config = _text_config(inner)
     kinds = inspect.signature(inner.forward).parameters.values()
     floats = (p.dtype for p in inner.parameters() if p.is_floating_point())
     local = getattr(config, "local_attention", None)  # Counts the tokens on both sides.
@@ -60,6 +79,7 @@ def probe(model: nn.Module, facts: Facts, call: Callable[..., Any], device: Any)
     ``call`` runs the model on inputs that are on ``device``. Its random state, mode and gradients
     are left as they are.
     """
+    refuse_compression(model)
     with undisturbed(model) as cleanup:
         try:
             trial = _Trial(model, facts, call, device)
@@ -100,12 +120,14 @@ class _Trial:
         self._rounding = rounding(model)
         # Equal shapes round alike, so a leak shows even in half precision. Not so where the other
         # tokens decide how many an expert gets, or how activations are quantised.
-        self._noise = 1e-5
+        self._noise = _EXACT
         if any(not parameter.is_floating_point() for parameter in parameters):
             self._rounding = torch.finfo(torch.bfloat16).eps
             self._noise = 8 * self._rounding
         elif any("expert" in name for name, _ in model.named_modules()):
             self._noise = max(self._noise, 4 * self._rounding)
+        # A weak leak can hide in that noise, so a model that is built to leak is allowed none.
+        self._leak = _EXACT if looks_recurrent(model) else self._noise
 
         later = self._run(torch.cat([self._ids[:, :-1], self._others[:, -1:]], dim=1))
         looks_ahead = _worst(later[:, :-1], self._alone[:, :-1]) > self._noise
@@ -134,11 +156,17 @@ class _Trial:
             rows.unpack(self._run(rows.pack(ids), **isolation.inputs(rows)))
             for ids in (self._ids, changed)
         )
-        if not _worst(other[_FOLLOWERS], packed[_FOLLOWERS]) <= self._noise:
+        if not _worst(other[_FOLLOWERS], packed[_FOLLOWERS]) <= self._leak:
             return "one sample leaks into the next, as through a recurrent or convolutional layer"
         if not distance(packed, self._alone) <= 8 * self._rounding:
             return "a sample's output depends on its place in the row"
+        if self._rounding > 10 * _EXACT and self._ignores_positions(isolation.first_position):
+            return f"it ignores {POSITIONS}, and at its precision the harm cannot be measured"
         return ""
+
+    def _ignores_positions(self, first: int) -> bool:
+        steps = 2 * torch.arange(_TOKENS, device=self._device).expand(_SAMPLES, -1)
+        return torch.equal(self._run(self._ids, **{POSITIONS: steps + first}), self._alone)
 
     def _first_position(self) -> int:
         """Return the first of the position ids that the model gives itself."""
@@ -160,6 +188,11 @@ def _worst(found: torch.Tensor, expected: torch.Tensor) -> float:
     """Return the largest distance between the outputs for one token."""
     pairs = zip(found.flatten(0, 1), expected.flatten(0, 1), strict=True)
     return float(torch.tensor([distance(*pair) for pair in pairs]).max())
+
+
+def _text_config(model: nn.Module) -> Any:
+    config = getattr(model, "config", None)
+    return getattr(config, "text_config", None) or config
 
 
 def _least(*sizes: Any) -> int | None:
