@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 import transformers
+from tokenizers import processors
 from torch.utils.data import DataLoader
 
 from fixkit import Collator, FixkitError
@@ -135,7 +136,7 @@ def test_answers_in_a_prompt_or_with_no_weight_are_not_trained():
 
 def test_a_template_without_a_terminator_gets_an_eos():
     with pytest.warns(UserWarning, match="EOS is added"):
-        assert answers("words", chat("q", "one", "q", "two")) == ["one", "two", "</s>"]
+        assert answers("words", chat("q", "one", "q", "two")) == ["one", "two\n</s>"]
 
 
 def test_a_conversation_is_rendered_twice_however_long_it_is(monkeypatch):
@@ -160,6 +161,15 @@ def test_pairs_and_text_get_one_bos_at_most_and_one_eos(adds_bos):
     ]
     assert trained(tokenizer, batch, 0) == [" ab</s>"]  # One token spans both halves.
     assert trained(tokenizer, batch, 1) == [f"{bos}hi</s>"]
+
+
+def test_the_eos_that_a_tokenizer_adds_is_trained_after_any_prompt():
+    tokenizer = chats.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A </s>", special_tokens=[("</s>", 1)]
+    )
+    batch = Collator(tokenizer)([{"prompt": end, "completion": "y"} for end in ("x", "x</s>")])
+    assert [trained(tokenizer, batch, row) for row in (0, 1)] == [["y</s>"]] * 2
 
 
 def test_text_can_still_be_read_but_never_reaches_the_model():
@@ -213,6 +223,23 @@ def test_text_is_cut_to_what_the_model_takes_and_ids_are_not():
     collator = Collator(chats.tokenizer(), model=tiny.llama(max_position_embeddings=6))
     assert collator(["x" * 9])["input_ids"].shape == (1, 6)
     assert collator([[9] * 9])["input_ids"].shape == (1, 9)
+
+
+def test_an_encoders_text_keeps_its_closing_token_when_it_is_cut():
+    tokenizer = chats.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", 1)]
+    )
+    stock = tokenizer("x" * 9, truncation=True, max_length=5)["input_ids"]
+    for model, row in [
+        (tiny.bert(), {"text": "x" * 9}),
+        (tiny.t5(), {"prompt": "x" * 9, "completion": "y" * 9}),
+    ]:
+        collator = Collator(tokenizer, model=model, max_length=5)
+        batch = collator([row])
+        assert batch["input_ids"].tolist() == [stock]
+        assert collator.counts.truncated == 1
+    assert trained(tokenizer, batch) == ["<s>yyyy"]
 
 
 def test_data_that_never_has_a_target_stops():

@@ -100,7 +100,7 @@ class Collator:
         if not facts.accepts("label") and facts.accepts(LABELS) and LABELS not in columns:
             columns = {LABELS if key == "label" else key: rows for key, rows in columns.items()}
         if tokens.has_token_rows(columns):
-            columns = self._edited(columns, length, counted=from_text or length is not None)
+            columns = self._edited(columns, length, from_text)
         # A trainer packs inside the model, so that evaluation and microbatches keep their samples.
         if self._isolation is None or in_trainer():
             return self._padded(columns, self._rules())
@@ -119,7 +119,7 @@ class Collator:
             return batch
         return lay_out(columns, rules)
 
-    def _edited(self, columns: Columns, length: int | None, *, counted: bool) -> Columns:
+    def _edited(self, columns: Columns, length: int | None, from_text: bool) -> Columns:
         facts = self._facts
         bos = None if in_trainer() else facts.bos_id  # There the guard does it, if it is to.
         if bos is not None and (rows := tokens.doubled_bos(columns, bos)):
@@ -129,12 +129,15 @@ class Collator:
             )
             self._notices.warn(seen, "Tokenize rendered text with add_special_tokens=False.")
             columns = mended or columns
-        columns = tokens.with_labels(columns, facts, always=self.pack)
-        if counted:
+        columns = tokens.with_labels(columns, facts, self._notices, always=self.pack)
+        if from_text or length is not None:
             lost = [0] * len(columns[names.IDS])
-            if length is not None:
-                columns, lost = tokens.truncated(columns, facts, length)
             shifted = not (facts.encoder_decoder or facts.encoder_only)
+            if length is not None:
+                whole = columns
+                columns, lost = tokens.truncated(whole, facts, length)
+                if from_text and not shifted and self._encoder is not None:
+                    columns = tokens.with_closing_token(columns, whole, self._encoder.closing_id)
             self._tally.add(lost, count_without_target(columns, shifted), length, self._notices)
         return columns
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
-from fixkit.collate.arrays import (
-    as_tensor,
-)
+from fixkit.collate.arrays import as_tensor
 from fixkit.collate.columns import Columns
 from fixkit.collate.facts import Facts
 from fixkit.collate.names import IDS, IGNORE, LABELS, MASK, POSITIONS, TARGET_MASKS
+from fixkit.collate.notices import Notices, in_trainer
 from fixkit.collate.values import depth, first_leaf, like
 from fixkit.errors import FixkitError
 
@@ -19,7 +19,7 @@ def has_token_rows(columns: Columns) -> bool:
     return IDS in columns and all(depth(ids) == 1 for ids in columns[IDS])
 
 
-def with_labels(columns: Columns, facts: Facts, *, always: bool) -> Columns:
+def with_labels(columns: Columns, facts: Facts, notices: Notices, *, always: bool) -> Columns:
     """Keep out of the labels what a mask of targets rules out.
 
     Without labels, the ids are copied if there is such a mask, or ``always``.
@@ -27,23 +27,42 @@ def with_labels(columns: Columns, facts: Facts, *, always: bool) -> Columns:
     masks = [key for key in TARGET_MASKS if _along_ids(columns, key)]
     if facts.encoder_decoder or facts.encoder_only or "label" in columns:
         return columns
+    for key in TARGET_MASKS:
+        if key in columns and key not in masks and any(mask is not None for mask in columns[key]):
+            _unapplied(key, f"does not have one value for each of the {IDS}", notices)
     if LABELS in columns:
+        if masks and not _along_ids(columns, LABELS):
+            _unapplied(masks[0], "is not as long as the labels", notices)
         if not masks or not _along_ids(columns, LABELS):
             return columns
     elif not (always or (masks and (facts.accepts(LABELS)))):
         return columns
     elif _along_ids(columns, MASK):
         masks.append(MASK)
+    own = columns.get(LABELS, columns[IDS])
+    pairs = [(_numbers(columns, IDS, n), _numbers(columns, LABELS, n)) for n in range(len(own))]
+    shift = next((by for by in (0, 1) if all(_copies(*pair, by) for pair in pairs)), None)
+    if shift is None:
+        _unapplied(masks[0], "marks tokens that cannot be found in the labels", notices)
+        return columns
     labels = []
-    for row, own in enumerate(columns.get(LABELS, columns[IDS])):
-        ids, array = _numbers(columns, IDS, row), _numbers(columns, LABELS, row)
-        if not ((array == ids) | (array == IGNORE)).all():
-            labels.append(own)  # They are shifted, or no copy of the text.
-            continue
-        for key in masks:
-            array = array.masked_fill(_numbers(columns, key, row) == 0, IGNORE)
-        labels.append(like(own, array))
+    for row, (_, array) in enumerate(pairs):
+        for key in masks:  # With shifted labels, a token's mask applies to the label before it.
+            ruled_out = pad(_numbers(columns, key, row)[shift:] == 0, (0, shift))
+            array = array.masked_fill(ruled_out[: len(array)], IGNORE)
+        labels.append(like(own[row], array))
     return {**columns, LABELS: labels}
+
+
+def _copies(ids: torch.Tensor, labels: torch.Tensor, shift: int) -> bool:
+    """Whether each label that is trained is the token ``shift`` places on."""
+    labels = labels[: len(labels) - shift]
+    return bool(((labels == ids[shift:]) | (labels == IGNORE)).all())
+
+
+def _unapplied(key: str, reason: str, notices: Notices) -> None:
+    if not in_trainer():  # There the guard says so.
+        notices.warn(f"{key!r} {reason}, so it is not applied.", "Put -100 in the labels yourself.")
 
 
 def doubled_bos(columns: Columns, bos: int) -> list[int]:
@@ -77,6 +96,12 @@ def truncated(columns: Columns, facts: Facts, length: int) -> tuple[Columns, lis
         for row in cuts:
             lost[row] -= int((_numbers(columns, MASK, row)[length:] == 0).sum())
     return _sliced(columns, cuts, keys), lost
+
+
+def with_closing_token(cut: Columns, whole: Columns, token: int | None) -> Columns:
+    """Put back the token that ends an encoder's input, such as ``[SEP]``, where it was cut off."""
+    rows = zip(cut[IDS], whole[IDS], strict=True)
+    return {**cut, IDS: [[*ids[:-1], token] if own[-1] == token else ids for ids, own in rows]}
 
 
 def _token_keys(columns: Columns) -> list[Any]:

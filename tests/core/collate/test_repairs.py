@@ -78,6 +78,23 @@ def test_the_collator_applies_a_mask(own_labels):
     assert Collator()(rows)["labels"].tolist() == [[X, 6, X, 8], [X, 10, X, X]]
 
 
+def test_the_collator_applies_a_mask_to_shifted_labels():
+    rows = [{**row, "labels": [*row["input_ids"][1:], 1]} for row in MASKED]
+    assert Collator()(rows)["labels"].tolist() == [[6, X, 8, 1], [10, 1, X, X]]
+
+
+@pytest.mark.parametrize(
+    "change", [{"assistant_masks": [0, 1]}, {"labels": [7, 7]}, {"labels": [20, 21, 22, 23]}]
+)
+def test_a_mask_that_the_collator_cannot_apply_is_named(change):
+    rows = [{**MASKED[0], "labels": MASKED[0]["input_ids"], **change}]
+    with pytest.warns(UserWarning, match="'assistant_masks' .* not applied"):
+        Collator()(rows)
+    guard, report = guarded(Collator())
+    guard(rows)
+    assert "'assistant_masks'" in said(report, "warning")
+
+
 def adding_bos(adds=True):
     result = tokenizer(pad=0)
     result.bos_token_id, result.encode = BOS, lambda text: [BOS] * adds

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from fixkit.collate.facts import Facts, text_tokenizer
@@ -28,6 +29,12 @@ class Encoder:
         self._tokenizer = text_tokenizer(holder)
         self._templates: dict[str, Template] = {}
         self.terminators: set[int] = set()
+
+    @cached_property
+    def closing_id(self) -> int | None:
+        """The special token that the tokenizer puts after every text, if it does."""
+        plain, full = (self._encode("a", special=special)[IDS] for special in (False, True))
+        return None if full[-1:] == plain[-1:] else int(full[-1])
 
     def __call__(self, row: Row) -> Tokens:
         """Return the tokens of ``row``. It gets no labels if it has its own, such as a class."""
@@ -63,12 +70,9 @@ class Encoder:
             return {IDS: self._encode(prompt, special=True)[IDS], LABELS: labels}
         text = prompt + completion
         tokens = self._labelled(text, [(len(prompt), len(text) + 1)], special=True)
-        if tokens[IDS][-1:] == [self._tokenizer.eos_token_id] and not prompt.endswith(
-            self._tokenizer.eos_token
-        ):
-            tokens[LABELS][-1] = tokens[IDS][
-                -1
-            ]  # The tokenizer's own EOS has no place in the text.
+        eos, name = self._tokenizer.eos_token_id, self._tokenizer.eos_token
+        if tokens[IDS][-1:] == [eos] and (completion or not prompt.endswith(name)):
+            tokens[LABELS][-1] = eos  # The tokenizer's own EOS has no place in the text.
         return self._ended(tokens, text)
 
     def _conversation(self, row: Row, messages: list[Message], first: int) -> Tokens:
@@ -86,16 +90,25 @@ class Encoder:
             for number, message in enumerate(messages)
             if number >= first and message["role"] == ASSISTANT and message.get("weight") != 0
         ]
-        tokens = self._labelled(turns.text, [turns.span(n) for n in trained], special=False)
+        spans = [turns.span(number) for number in trained]
+        for number, message in enumerate(messages):
+            if message["role"] != ASSISTANT and turns.leaves_out(number):
+                self._notices.warn(
+                    f"The chat template leaves out a {message['role']!r} message, so the model is "
+                    "trained without it.",
+                    "Put its text in a message of the user's, or set another chat_template.",
+                )
         if template.terminator is not None:
             self.terminators.add(template.terminator)
-        elif trained[-1:] == [len(messages) - 1]:
+        elif trained:
             self._notices.warn(
                 "The chat template ends the last answer with no special token.",
-                "EOS is added after it, so that the model learns to stop.",
+                "EOS is added where an answer ends a conversation, so the model learns to stop.",
             )
-            return self._ended(tokens, turns.text)
-        return tokens
+            if trained[-1] == len(messages) - 1:
+                spans[-1] = spans[-1][0], len(turns.text)  # The model must write its way to EOS.
+                return self._ended(self._labelled(turns.text, spans, special=False), turns.text)
+        return self._labelled(turns.text, spans, special=False)
 
     def _template(self, row: Row) -> Template:
         options = read_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}

@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fixkit.collate.arrays import (
-    is_ndarray,
-)
+from fixkit.collate.arrays import is_ndarray
+from fixkit.collate.text.calls import without_none
 from fixkit.errors import FixkitError
 
 Message = dict[str, Any]
@@ -15,7 +14,7 @@ ASSISTANT = "assistant"
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "bot", "model", "function_call"), ASSISTANT),
-    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     "system": "system",
 }
 
@@ -32,16 +31,17 @@ def is_conversation(value: Any) -> bool:
 
 def read_messages(value: Any, key: str) -> list[Message]:
     """Return copies of the messages, each with a ``role`` and a ``content``."""
-    value = read_json(value, key)
+    stored = not isinstance(value, str)
+    value = _plain(value) if stored else read_json(value, key)
     if not isinstance(value, list) or not value:
         raise FixkitError(f"{key!r} holds no list of messages. Give it one, or drop the row.")
-    return [_message(item, f"Message {number} of {key!r}") for number, item in enumerate(value)]
+    return [_message(item, f"Message {n} of {key!r}", stored) for n, item in enumerate(value)]
 
 
 def read_json(value: Any, key: str) -> Any:
     """Return a column's value as lists and dicts, also where a table stored it as JSON text."""
     if not isinstance(value, str):
-        return _plain(value)
+        return without_none(value)
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
@@ -54,7 +54,7 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-def _message(item: Any, where: str) -> Message:
+def _message(item: Any, where: str, stored: bool) -> Message:
     if not isinstance(item, Mapping):
         raise FixkitError(f"{where} is a {type(item).__name__}. Give it a 'role' and a 'content'.")
     # A table gives each message the keys of all the others, filled with None.
@@ -62,10 +62,15 @@ def _message(item: Any, where: str) -> Message:
     role = message.pop("role", None) or message.pop("from", None)
     if not isinstance(role, str):
         raise FixkitError(f"{where} has no 'role'. Give it one, such as 'user' or 'assistant'.")
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-        if "content" not in item and "value" not in item:
-            raise FixkitError(f"{where} has no 'content'. Put its text under that key.")
+    calls = message.pop("tool_calls", None)
+    if not calls and isinstance(message.get("function_call"), Mapping):  # OpenAI's older form.
+        calls = [{"type": "function", "function": message.pop("function_call")}]
+    if stored or isinstance(calls, str):
+        calls = read_json(calls, "tool_calls")
+    if calls:
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    elif "content" not in item and "value" not in item:
+        raise FixkitError(f"{where} has no 'content'. Put its text under that key.")
     content = message.pop("content" if "content" in message else "value", "")
     if isinstance(content, list):
         content = [_part(part, where) for part in content] or ""

@@ -1,10 +1,12 @@
 """A chat template, and the text that it writes around an answer, found by rendering two."""
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
 from fixkit.collate.facts import text_tokenizer
+from fixkit.collate.text.calls import with_arguments
 from fixkit.collate.text.messages import ASSISTANT, Message, text_of
 from fixkit.errors import FixkitError
 
@@ -14,6 +16,8 @@ _EXCHANGES: list[Message] = [
     {"role": role, "content": text}
     for role, text in zip(("user", ASSISTANT) * 2, _TEXTS, strict=True)
 ]
+_VALUE = "70050007"
+_ARGUMENTS = f'{{"key": "{_VALUE}"}}'
 
 
 class Template:
@@ -21,6 +25,7 @@ class Template:
 
     Attributes:
         header: What it writes last before the model takes over.
+        space: What it writes before an answer but in no prompt, as after ``[/INST]``.
         closing: What it writes after an answer, up to and including the token that ends the turn.
         last_closing: The same for the answer that ends a conversation.
         terminator: The id of the special token at the end of ``last_closing``, if there is one.
@@ -45,17 +50,23 @@ class Template:
             _around(self.render(_EXCHANGES[:1], prompt=prompt), _TEXTS[:1])[1]
             for prompt in (False, True)
         )
+        self.space = ""
         if prompted != asked:
             gap = shared_start(gap, prompted)
             gap = gap.removeprefix(asked) or gap
+        elif asked.strip() and gap.rstrip() == asked.rstrip():
+            whole, gap = gap, shared_start(gap, asked)
+            self.space = whole[len(gap) :]
         self.header = gap
 
-        added = {t: n for t, n in tokenizer.get_added_vocab().items() if t.strip()}
+        self._added = added = {t: n for t, n in tokenizer.get_added_vocab().items() if t.strip()}
         shared = shared_start(between, tail)
-        end, token = _first_token(tail, added)
+        # Where several tokens close every answer, the turn lasts until the one that stops it.
+        stops = [token for token, number in added.items() if number in eos_ids and token in shared]
+        end, token = _first_token(tail, stops or added)
         self.terminator = added.get(token)
         self.last_closing = (tail[:end] if token else tail).strip()
-        end, token = _first_token(between, added)
+        end, token = _first_token(between, stops or added)
         # A template with no closing token goes straight on to open the next turn.
         opens = token in opening and not asked.lstrip().startswith(token)
         closes = between.lstrip().startswith(token) and not opens
@@ -63,6 +74,36 @@ class Template:
             self.closing = between[:end].strip()
         else:
             self.closing = (shared[: end - len(token)] if token else shared).strip()
+
+    @cached_property
+    def call_closing(self) -> str:
+        """The token that ends a tool call, if that is not the one that ends an answer."""
+        text = self._call({"key": _VALUE}) or self._call(_ARGUMENTS)
+        tail = text.rpartition(_VALUE)[2].rstrip()
+        if any(closing and closing in tail for closing in (self.closing, self.last_closing)):
+            return ""
+        return max((token for token in self._added if tail.endswith(token)), key=len, default="")
+
+    @cached_property
+    def _argument_forms(self) -> list[bool]:
+        """The forms of a call's arguments that are written well: True for JSON text."""
+        as_dict = self._call({"key": _VALUE})
+        good = {
+            False: bool(as_dict) and "{'key'" not in as_dict,
+            True: _ARGUMENTS in self._call(_ARGUMENTS),
+        }
+        return [as_text for as_text in good if good[as_text]]
+
+    def _call(self, arguments: Any) -> str:
+        """Return the text of a conversation that ends in a tool call, if that is written out."""
+        function = {"name": "tool", "arguments": arguments}
+        calls = [{"id": "123456789", "type": "function", "function": function}]
+        messages = [_EXCHANGES[0], {"role": ASSISTANT, "content": "", "tool_calls": calls}]
+        try:
+            text = self._render([self._with_content(message) for message in messages])
+        except Exception:
+            return ""
+        return text if _VALUE in text else ""
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         """Return the text of a conversation. ``prompt`` opens the assistant's next turn."""
@@ -79,6 +120,12 @@ class Template:
         return str(self._tokenizer.apply_chat_template(messages, tools=tools, **options))
 
     def _fitted(self, message: Message) -> Message:
+        if "tool_calls" in message and len(forms := self._argument_forms) == 1:
+            calls = [with_arguments(call, as_text=forms[0]) for call in message["tool_calls"]]
+            message = {**message, "tool_calls": calls}
+        return self._with_content(message)
+
+    def _with_content(self, message: Message) -> Message:
         if isinstance(message["content"], str):
             return _in_parts(message) if self._takes_parts and not self._takes_text else message
         return message if self._takes_parts else {**message, "content": text_of(message)}

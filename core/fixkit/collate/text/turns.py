@@ -10,7 +10,7 @@ rendering the conversation up to it.
 import re
 from typing import Any
 
-from fixkit.collate.text.messages import Message, text_of
+from fixkit.collate.text.messages import ASSISTANT, Message, text_of
 from fixkit.collate.text.template import Template, shared_start
 from fixkit.errors import FixkitError
 
@@ -37,8 +37,7 @@ class Turns:
     def span(self, number: int) -> Span:
         """Return what the model writes in a turn: all after the header, with the closing token."""
         message = self._messages[number]
-        shown = number in self._opens or number in self._closes
-        if self._marked and not shown and text_of(message).strip() and "tool_calls" not in message:
+        if self.leaves_out(number) and "tool_calls" not in message:
             raise self._lost(number)
         start = self._start(number)
         end = self._end(number, start)
@@ -50,6 +49,11 @@ class Turns:
                     "tokenizer.chat_template that writes tool calls, or put the call in 'content'."
                 )
         return start, end
+
+    def leaves_out(self, number: int) -> bool:
+        """Whether the template is seen to drop the text of a message."""
+        shown = number in self._opens or number in self._closes
+        return self._marked and not shown and bool(text_of(self._messages[number]).strip())
 
     def _mark(self, opener: str) -> bool:
         """Note where each message lies. False if the marks change what the template does."""
@@ -75,7 +79,8 @@ class Turns:
                 if words and (at := self.text.find(words, after, limit)) >= 0:
                     return at + len(words)
         if number in self._opens:
-            return self._opens[number]
+            at, space = self._opens[number], self._template.space
+            return at - len(space) if self.text.endswith(space, 0, at) else at
         before = self._messages[:number]
         if before:
             prompt = self._template.render(before, self._tools, prompt=True)
@@ -93,7 +98,10 @@ class Turns:
         last = number == len(self._messages) - 1
         closing = self._template.last_closing if last else self._template.closing
         written = max(start, self._closes.get(number, start))
-        if (limit := self._next(number)) is not None and self._marked:
+        limit = self._next(number)
+        if "tool_calls" in self._messages[number]:
+            closing = self._own_closing(written, limit) or closing
+        if limit is not None and self._marked:
             if closing and (at := self.text.find(closing, written, limit)) >= 0:
                 return at + len(closing)
             if not closing and "tool_calls" not in self._messages[number]:
@@ -107,6 +115,10 @@ class Turns:
         if end == len(so_far) and end >= written:
             return end
         raise self._lost(number)
+
+    def _own_closing(self, written: int, limit: int | None) -> str:
+        closing = self._template.call_closing
+        return closing if closing and self.text.find(closing, written, limit) >= 0 else ""
 
     def _next(self, number: int) -> int | None:
         """Return a place inside the next message, or the end of the text if there is none."""
@@ -126,7 +138,7 @@ def _marked(message: Message, number: int, opener: str) -> Message:
     content = message["content"]
     texts = [content] if isinstance(content, str) else [part["text"] for part in content]
     if not (filled := [at for at, text in enumerate(texts) if text.strip()]):
-        if message["role"] == "assistant":
+        if message["role"] == ASSISTANT:
             return message
         filled = [0]
     first, last = filled[0], filled[-1]

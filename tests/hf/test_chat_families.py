@@ -1,0 +1,133 @@
+"""With each family's template, the model is trained on what it must write after its prompt."""
+
+import json
+import random
+
+import datasets
+import pytest
+
+from fixkit import Collator
+from tests.hf import chats, families
+from tests.hf.chats import chat, seen, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore:fixkit")
+
+SYSTEM = {"role": "system", "content": " ab yes "}
+WORDS = ["ab", "yes", "1", " ", "\n", "x\n\nx", "é😀", "日本", "\xa0", "assistant", "[/INST]"]
+ANSWERS = {
+    "llama 2": lambda text, last: f" {text.strip()} </s>",
+    "mistral": lambda text, last: f" {text.strip()}</s>",
+    "llama 3": lambda text, last: f"{text.strip()}<|eot|>",
+    "gemma": lambda text, last: f"{text.strip()}<end>",
+    "qwen": lambda text, last: "<think>\n\n</think>\n\n" * last + f"{text}<|im_end|>",
+    "harmony": lambda text, last: (
+        f"<|channel|>final<|message|>{text}{'</s>' if last else '<|end|>'}"
+    ),
+    "command": lambda text, last: f"<|reply|>{text}<|/reply|></s>",
+}
+FUNCTION = {"name": "add", "arguments": {"é": 1}}
+WRITTEN = json.dumps(FUNCTION, ensure_ascii=False)
+
+
+def answers(family, row):
+    tokenizer = families.tokenizer(family)
+    return trained(tokenizer, Collator(tokenizer)([row]))
+
+
+def with_call(content=None, results=1, **call):
+    call = call or {"tool_calls": [{"type": "function", "function": FUNCTION}]}
+    return [
+        *chat("add?"),
+        {"role": "assistant", "content": content, **call},
+        *[{"role": "tool", "content": '"add"\n'}] * results,
+        *chat("", "one")[1:],
+    ]
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_each_answer_is_trained_from_the_end_of_its_prompt(family):
+    tokenizer = families.tokenizer(family)
+    collator = Collator(tokenizer)
+    for seed in range(60):
+        rng = random.Random(seed)
+        texts = ["".join(rng.choices(WORDS, k=rng.randint(0, 3))) for _ in range(rng.randint(2, 6))]
+        messages = [SYSTEM] * (seed % 2) + chat(*texts)
+        batch = collator([messages])
+        assert seen(tokenizer, batch) == tokenizer.apply_chat_template(messages, tokenize=False)
+        expected = [ANSWERS[family](texts[n], n == len(texts) - 1) for n in range(1, len(texts), 2)]
+        assert trained(tokenizer, batch) == expected, (seed, texts)
+
+
+@pytest.mark.parametrize("results", [1, 2])
+@pytest.mark.parametrize(
+    ("family", "content", "call"),
+    [
+        ("mistral", None, f"[CALLS] [{WRITTEN}]</s>"),
+        ("llama 3", None, f"<|python|>{WRITTEN}<|eom|>"),
+        ("qwen", None, f"<call>{WRITTEN}<|im_end|>"),
+        ("qwen", "wait", f"wait<call>{WRITTEN}<|im_end|>"),
+        ("harmony", None, ' to=add<|message|>{"é": 1}<|call|>'),
+        (
+            "harmony",
+            "I add",
+            "<|channel|>analysis<|message|>I add<|end|>"
+            '<|start|>assistant to=add<|message|>{"é": 1}<|call|>',
+        ),
+    ],
+)
+def test_a_tool_call_is_trained_whole(family, content, call, results):
+    assert answers(family, with_call(content, results)) == [call, ANSWERS[family]("one", True)]
+
+
+def test_reasoning_in_a_key_of_its_own_is_trained():
+    messages = chat("q", "a")
+    messages[1]["reasoning_content"] = "hm"
+    assert answers("qwen", messages) == ["<think>\nhm\n</think>\n\na<|im_end|>"]
+
+
+def test_other_ways_to_store_a_tool_call_train_the_same_text():
+    """OpenAI's format has the arguments as JSON text, which this template would quote again."""
+    quoted = {**FUNCTION, "arguments": json.dumps(FUNCTION["arguments"])}
+    other = {"name": "sub", "arguments": {"b": 2}}
+    table = datasets.Dataset.from_list(
+        [{"messages": with_call(tool_calls=[{"function": f}])} for f in (FUNCTION, other)]
+    )
+    for row in [
+        with_call(tool_calls=[{"type": "function", "function": quoted}]),
+        with_call(tool_calls=json.dumps([{"function": FUNCTION}])),
+        with_call(function_call=quoted),
+        table[0],  # Its call has the other call's arguments too, as None.
+    ]:
+        found = answers("qwen", row)[0].removeprefix("<call>").removesuffix("<|im_end|>")
+        assert json.loads(found) == FUNCTION
+
+
+def test_arguments_stay_text_for_a_template_that_writes_them_as_they_are():
+    written = "{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}"
+    tokenizer = chats.tokenizer(chats.turns("{{ m.content }}" + written + "{% endfor %}"))
+    row = with_call(function_call={"name": "add", "arguments": '{"a":null}'})
+    assert trained(tokenizer, Collator(tokenizer)([row]))[0] == 'add{"a":null}<|end|>'
+
+
+def test_a_null_in_json_text_is_an_argument():
+    call = {"function": {"name": "add", "arguments": {"a": None}}}
+    for row in [with_call(tool_calls=json.dumps([call])), json.dumps(with_call(tool_calls=[call]))]:
+        assert '{"a": null}' in answers("qwen", {"messages": row})[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "messages", "role"),
+    [
+        ("mistral", [SYSTEM, *chat("q", "a")], "system"),
+        ("llama 2", with_call("wait", name="x"), "tool"),
+    ],
+)
+def test_a_message_that_the_template_drops_is_named(family, messages, role):
+    with pytest.warns(UserWarning, match=f"leaves out a '{role}' message"):
+        answers(family, messages)
+
+
+@pytest.mark.filterwarnings("error:fixkit. The chat template leaves")
+@pytest.mark.parametrize("family", sorted(families.FAMILIES.keys() - {"mistral"}))
+def test_a_system_message_inside_another_turn_is_not_missed(family):
+    answers(family, [SYSTEM, *chat("q", "a")])
