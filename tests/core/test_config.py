@@ -1,4 +1,5 @@
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,8 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" f
         ("a.yaml", "loss: !!python/object/apply:print [1]", "not valid YAML"),
         ("a.yaml", "[" * 5000, "nested too deeply"),
         ("a.json", "[" * 500_000, "nested too deeply"),
+        ("a.toml", "\n" + "a." * 500_000 + "a = 1", "nested too deeply on line 2"),
+        ("a.toml", "x = {" + '"a" . ' * 100_000 + "a = 1}", "nested too deeply"),
         ("a.yaml", "#" * 2**21, "larger than 1 MiB"),
         ("a.yaml", ALIASES, r"\*a13 on line 15 it passes 100,000 values"),
         ("a.yaml", "init: &a {weights: *a}", "inside itself"),
@@ -143,9 +146,12 @@ def test_an_error_names_the_file_and_the_cause(name, content, cause):
 def test_a_missing_file_is_an_error_not_the_defaults(monkeypatch):
     with pytest.raises(ConfigError, match=r"nowhere\.yaml: No such file"):
         load_config("nowhere.yaml")
-    monkeypatch.setenv("FIXKIT_CONFIG", "nowhere.yaml")
-    with pytest.raises(ConfigError, match="FIXKIT_CONFIG names"):
-        load_config()
+    for name in ("nowhere.yaml", "~nobody-at-all/a.yaml", "x" * 5000):
+        with pytest.raises(ConfigError, match="Cannot read"):
+            load_config(name)
+        monkeypatch.setenv("FIXKIT_CONFIG", name)
+        with pytest.raises(ConfigError, match="FIXKIT_CONFIG names"):
+            load_config()
 
 
 def test_the_constructor_gives_the_same_errors():
@@ -166,6 +172,28 @@ def test_any_text_gives_a_config_or_our_error(tmp_path_factory, pieces):
     except ConfigError as error:
         outcome = error
     assert isinstance(outcome, Config) or "any.yaml" in str(outcome)
+
+
+VALUES = [
+    *("1", "-1", "0.5", "5e-5", "1e999", "nan", "true", "off", "null", "2025-01-31", "~", "~x/y"),
+    *('""', '"é"', r'"\u0000"', r'"\u001b[2J"', r'"\ud800"', r'"\UFFFFFFFF"', r'"C:\Users"'),
+    *("[]", "[[1]]", "{}", r'{"\u001b[2J": 1}', "{[a]: 1}", "{<<: 1}", "=", "9" * 5000),
+    *("0x" + "f" * 5000, "!!bool x", "!!binary aGk=", "!!set {a}", "!!int [1]", "*a"),
+]
+LINES = {"yaml": "{}:\n  {}: {}", "toml": "{}.{} = {}", "json": '{{"{}": {{"{}": {}}}}}'}
+
+
+@pytest.mark.parametrize("suffix", LINES)
+def test_any_value_gives_a_config_or_an_error_that_prints_as_text(suffix):
+    rng = random.Random(0)
+    keys = [key.split(".") for key in valid_keys(Config) if "." in key]
+    for value in VALUES:
+        for key in [["init", "weights"], ["report", "path"], *rng.sample(keys, 3)]:
+            try:
+                outcome = load_config(write(f"a.{suffix}", LINES[suffix].format(*key, value)))
+            except ConfigError as error:
+                outcome = str(error)
+            assert isinstance(outcome, Config) or outcome.isprintable(), (key, value)
 
 
 def test_every_key_is_documented():

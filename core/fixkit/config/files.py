@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from fixkit.config.yaml_text import parse_yaml
+from fixkit.config.yaml_text import MAX_DEPTH, parse_yaml
 from fixkit.errors import ConfigError
+from fixkit.render import printable
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,6 +20,10 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 1 << 20
+
+# tomllib takes time and memory that grow with the square of the parts of a dotted key.
+_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_KEY_PART}[ \t]*\.[ \t]*){{{MAX_DEPTH}}}")
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -33,15 +39,16 @@ def read_data(path: Path) -> Any:
     suffix = path.suffix.lower()
     try:
         if suffix == ".toml":
-            return tomllib.loads(text)
+            return _parse_toml(text)
         if suffix == ".json":
             return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
         return parse_yaml(text)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+    except (ValueError, yaml.YAMLError, RecursionError, OverflowError) as error:
         language = {".toml": "TOML", ".json": "JSON"}.get(suffix, "YAML")
         mixed = language == "YAML" and "\n\t" in text and "\n " in text
         hint = " It indents with both tabs and spaces; use one kind." if mixed else ""
-        raise ConfigError(f"{path} is not valid {language}: {_explain(error)}{hint}") from error
+        cause = printable(_explain(error))
+        raise ConfigError(f"{path} is not valid {language}: {cause}{hint}") from error
 
 
 def read_text(path: Path) -> str:
@@ -49,9 +56,10 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
         raise ConfigError(
-            f"Cannot read the config file {path}: {error.strerror}. Check the path."
+            printable(f"Cannot read the config file {path}: {cause}. Check the path.")
         ) from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config. Check the path.")
@@ -62,6 +70,13 @@ def read_text(path: Path) -> str:
         # What older Windows editors write. A path misread this way is not found, and so is named.
         text = raw.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise ValueError(f"it is nested too deeply on line {line}. The limit is {MAX_DEPTH}")
+    return tomllib.loads(text)
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -76,6 +91,8 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def _explain(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "it is nested too deeply."
+    if isinstance(error, OverflowError):
+        return "a \\U between double quotes names no character. Use single quotes."
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
         return f"{error.problem}, on line {error.problem_mark.line + 1}."
     return f"{error}."

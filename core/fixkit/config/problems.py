@@ -29,6 +29,14 @@ def describe_unknown(key: str, keys: list[str]) -> str:
     return f"Unknown key '{key[:200]}'. The nearest valid one is '{_nearest(key[:200], keys)}'."
 
 
+def brief(value: Any) -> str:
+    """Return a short form of a value, for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python does not print an integer of thousands of digits.
+        return "a number that is far too large"
+
+
 def _describe(problem: Problem, data: Any, keys: list[str]) -> str:
     key = ".".join(problem.path)[:200]
     if problem.kind == "unknown":
@@ -39,7 +47,7 @@ def _describe(problem: Problem, data: Any, keys: list[str]) -> str:
     for part in problem.path:
         if isinstance(data, Mapping):
             data = next((value for name, value in data.items() if canonical(name) == part), None)
-    shown = data if isinstance(data, str) and data.isdigit() else reprlib.repr(data)
+    shown = data if isinstance(data, str) and data.isdigit() else brief(data)
     return f"'{key}' is {shown[:200]}. {problem.message}."
 
 

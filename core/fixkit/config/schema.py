@@ -16,6 +16,7 @@ from fixkit.health.config import HealthConfig
 from fixkit.init.config import InitConfig
 from fixkit.loss.config import LossConfig
 from fixkit.precision.config import PrecisionConfig
+from fixkit.render import printable
 from fixkit.tokenizer.config import TokenizerConfig
 
 
@@ -69,9 +70,9 @@ class Config(Settings, extra="allow"):
             Settings.__init__(self, **data)
         except ValidationError as error:
             problems = describe_problems(error, data, list(valid_keys(Config)))
-            raise ConfigError(f"{origin}: {problems}") from None
+            raise ConfigError(printable(f"{origin}: {problems}")) from None
         except ConfigError as error:
-            raise ConfigError(f"{origin}: {error}") from None
+            raise ConfigError(printable(f"{origin}: {error}")) from None
 
     @classmethod
     def _read(cls, data: Any) -> Any:

@@ -1,12 +1,12 @@
 """Finds the config in force."""
 
 import os
-import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fixkit.config.files import read_data, read_text
+from fixkit.config.problems import brief
 from fixkit.config.schema import Config
 from fixkit.config.section import read_from
 from fixkit.errors import ConfigError
@@ -32,7 +32,7 @@ def load_config(source: ConfigSource = None) -> Config:
         raise ConfigError(
             f"A config is a fixkit.Config, a mapping or a path, not a {type(source).__name__}."
         )
-    path = Path(source).expanduser().absolute()
+    path = Path(os.path.expanduser(source)).absolute()
     data = read_data(path)
     if (table := _tool_table(data)) is not None:
         return _validate(table, f"[tool.fixkit] in {path}", path.parent)
@@ -48,8 +48,8 @@ def find_config_file() -> Path | None:
     folder with a ``pyproject.toml`` or a ``.git``.
     """
     if named := os.environ.get(ENV_VARIABLE, "").strip():
-        path = Path(named).expanduser().absolute()
-        if not path.exists():
+        path = Path(os.path.expanduser(named)).absolute()
+        if not os.path.exists(path):
             raise ConfigError(f"{ENV_VARIABLE} names {path}, which does not exist. Correct it.")
         return path
     for folder in (Path.cwd(), *Path.cwd().parents):
@@ -70,7 +70,7 @@ def _validate(data: Any, origin: str, folder: Path | None = None) -> Config:
     if data is not None and not isinstance(data, Mapping):
         raise ConfigError(
             f"{origin} must hold sections such as 'loss: {{chunk_tokens: 512}}', but it holds "
-            f"{reprlib.repr(data)}. If it is TOML, give the file the suffix .toml."
+            f"{brief(data)}. If it is TOML, give the file the suffix .toml."
         )
     with read_from(folder):
         return Config._of(data or {}, origin)

@@ -30,6 +30,12 @@ def _as_typed(loader: _Loader, node: Any) -> Any:
     return loader.construct_scalar(node)
 
 
+def _as_bool(loader: _Loader, node: Any) -> Any:
+    text = _as_typed(loader, node)
+    return loader.bool_values.get(text.lower(), text)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _as_bool)
 for _kind in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_typed)
 
