@@ -4,7 +4,7 @@ import pytest
 from transformers import Trainer
 
 import fixkit
-from fixkit_hf import seams
+from fixkit_hf import facts, seams
 from tests.hf import tiny
 
 
@@ -23,8 +23,35 @@ def test_the_private_names_in_seams_py_have_not_moved(name, first_argument):
 @pytest.mark.parametrize("name", seams.SEAMS)
 def test_a_name_that_has_moved_is_reported_with_its_fix_and_the_tested_versions(name, monkeypatch):
     trainer = tiny.trainer(tiny.llama())
-    monkeypatch.delattr(Trainer, name)
-    (warning,) = (f for f in fixkit.apply(trainer).findings if f.status == "warning")
-    assert warning.fix == seams.SEAMS[name][0]
-    assert name in warning.message
-    assert "5.27.1" in warning.message
+    monkeypatch.delattr(trainer if name in vars(trainer) else Trainer, name)
+    warnings = [f for f in fixkit.apply(trainer).findings if f.status == "warning"]
+    assert [warning.fix for warning in warnings] == seams.SEAMS[name][0]
+    assert all(name in warning.message and "5.27.1" in warning.message for warning in warnings)
+
+
+def test_none_is_missing_in_a_tested_release():
+    assert seams.moved(tiny.trainer(tiny.llama()), fixkit.load_config()) == []
+
+
+def test_a_fix_that_is_turned_off_misses_no_name(monkeypatch):
+    trainer = tiny.trainer(tiny.llama())
+    monkeypatch.delattr(Trainer, "_get_dataloader")
+    assert tiny.statuses(fixkit.apply(trainer, {"collate": False})).get("collate") != {"warning"}
+
+
+def test_it_trains_where_the_columns_are_kept_under_another_name():
+    class Renamed(Trainer):
+        def _get_collator_with_removed_columns(self, data_collator, description=None):
+            return data_collator
+
+    trainer = tiny.trainer(tiny.llama(), Renamed, {"max_steps": 1})
+    del trainer._signature_columns
+    report = fixkit.apply(trainer, tiny.CHUNKED)
+    assert trainer.train().global_step == 1
+    assert "warning" in tiny.statuses(report)["collate"]
+
+
+def test_the_loader_inside_a_prepared_one_is_found_under_any_name():
+    prepared = tiny.trainer(tiny.llama()).get_train_dataloader()
+    inner = vars(prepared)["renamed"] = vars(prepared).pop("base_dataloader")
+    assert facts.working_loader(prepared) is inner

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from fixkit.adapting import tokenizer_of
 
@@ -55,7 +56,12 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
 
 def working_loader(loader: object) -> object:
     """Return the loader whose ``collate_fn`` counts: a prepared one ignores its own."""
-    return getattr(loader, "base_dataloader", loader)
+    if any(kind.__module__.startswith("accelerate.") for kind in type(loader).__mro__):
+        # Accelerate does not document the attribute, so it is found by its type.
+        for held in vars(loader).values():
+            if isinstance(held, DataLoader):
+                return working_loader(held)
+    return loader
 
 
 def _first(*choices: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Every private name of transformers that the plugin touches."""
+"""Every private or undocumented name of the ``Trainer`` that the plugin touches."""
 
 from __future__ import annotations
 
@@ -8,26 +8,28 @@ from typing import Any
 
 from torch import nn
 
-from fixkit import Finding
+from fixkit import Config, Finding
 from fixkit_hf.columns import Unseen, needed_columns
 
 TESTED = "transformers 4.53.3 and 5.27.1"
+_COLUMN_SEAMS = ("_get_dataloader", "_set_signature_columns_if_needed", "_signature_columns")
 SEAMS = {
-    "_move_model_to_device": ("init", "loading a meta model inside the constructor"),
-    "_load_from_checkpoint": ("precision", "rereading a checkpoint after a late upcast"),
-    "_get_dataloader": ("collate", "keeping text and mask columns"),
-    "_set_signature_columns_if_needed": ("collate", "keeping text and mask columns"),
+    "_move_model_to_device": (["init"], "loading a meta model inside the constructor"),
+    "_load_from_checkpoint": (["precision"], "rereading a checkpoint after a late upcast"),
+    "call_model_init": (["init", "tokenizer", "precision", "loss"], "fixing model_init's model"),
+    **dict.fromkeys(_COLUMN_SEAMS, (["collate"], "keeping text and mask columns")),
 }
 
 
-def moved(trainer: Any) -> list[Finding]:
-    """Return a warning for each private name that this release lacks."""
+def moved(trainer: Any, config: Config) -> list[Finding]:
+    """Return a warning for each private name that this release lacks, and each fix it serves."""
     return [
         Finding(
             fix, "warning", f"Trainer.{name} is gone, so {use} is off.", f"Tested: {TESTED}.", fix
         )
-        for name, (fix, use) in SEAMS.items()
-        if not hasattr(trainer.__class__, name)
+        for name, (fixes, use) in SEAMS.items()
+        for fix in fixes
+        if getattr(config, fix).enabled and not hasattr(trainer, name)
     ]
 
 
@@ -56,7 +58,7 @@ def reload_checkpoint(trainer: Any, checkpoint: str | bool) -> None:
 def loader_with_columns(trainer: Any, get: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Stands around ``_get_dataloader``, which drops the columns that ``forward`` does not name."""
     wanted = trainer.args.remove_unused_columns and trainer._fixkit.session.config.collate.enabled
-    if not (wanted and hasattr(trainer, "_set_signature_columns_if_needed")):
+    if not (wanted and all(hasattr(trainer, name) for name in _COLUMN_SEAMS)):
         return get(*args, **kwargs)
     trainer._set_signature_columns_if_needed()
     kept, collator = trainer._signature_columns, trainer.data_collator

@@ -153,7 +153,7 @@ def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
     if fix_now:
         _prepare(trainer, state, trainer.model, training=trainer.train_dataset is not None)
     if not attached:
-        session.report.add(*seams.moved(trainer))
+        session.report.add(*seams.moved(trainer, session.config))
         trainer._fixkit = state
         _Timetable.put_on(trainer)
         trainer.add_callback(_Events(state))
@@ -197,5 +197,6 @@ def _describe(trainer: Any, state: _State, model: nn.Module, *, training: bool) 
 
 def _builds_own_optimizer(trainer: Any) -> bool:
     names = ("create_optimizer", "create_optimizer_and_scheduler")
-    homes = (getattr(own_method(trainer, name), "__module__", None) for name in names)
+    methods = (own_method(trainer, name) for name in names if hasattr(trainer, name))
+    homes = (getattr(method, "__module__", None) for method in methods)
     return any(home != "transformers.trainer" for home in homes)
