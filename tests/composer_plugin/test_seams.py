@@ -1,12 +1,17 @@
 """Fails, with the name, when Composer moves something private that the plugin uses."""
 
 import inspect
+import os
+from unittest import mock
 
+import pytest
+import torch
 from composer import Callback, DataSpec, Trainer
+from composer.core import data_spec
 
 from fixkit.testing import CHUNKED, Job, assert_same_run, samples
 from fixkit_composer import seams
-from tests.composer_plugin import driver
+from tests.composer_plugin import driver, shims, test_batches
 from tests.composer_plugin.driver import loader, trainer_for, wrap
 
 
@@ -37,6 +42,8 @@ def test_the_trainer_and_its_arguments_are_on_the_stack():
 def test_a_data_spec_shows_which_functions_are_its_defaults():
     own = DataSpec([], get_num_samples_in_batch=len, get_num_tokens_in_batch=len)
     default = DataSpec([])
+    assert seams.shows_defaults(default), f"One of {seams.SPEC_DEFAULTS} has moved"
+    assert default.split_batch is seams.default_split()
     assert seams.counts_samples_by_default(default), "_default_get_num_samples_in_batch has moved"
     assert not seams.counts_samples_by_default(own)
     for spec in (own, default):
@@ -45,9 +52,47 @@ def test_a_data_spec_shows_which_functions_are_its_defaults():
     assert own.get_num_tokens_in_batch({}) == 0
 
 
-def test_without_a_seam_the_report_names_what_is_off(monkeypatch):
-    monkeypatch.setattr(seams, "MICROBATCH", "_moved")
+@pytest.mark.parametrize("seam", ["LOOP", "MICROBATCH", "TRAIN_SPEC"])
+def test_without_a_seam_the_report_names_what_is_off(seam, monkeypatch):
+    monkeypatch.setattr(seams, seam, "_moved")
     stock, fixed = (driver.train(Job(c, batch_size=2, accumulate=2)) for c in (None, CHUNKED))
     assert_same_run(fixed, stock)
     assert "Composer 0.32.1" in fixed.messages("warning")
     assert "warning" in fixed.statuses("loss") & fixed.statuses("health")
+
+
+def test_without_the_defaults_of_a_spec_composer_splits_alone(monkeypatch):
+    monkeypatch.setattr(seams, "SPEC_DEFAULTS", ("_moved",))
+    fixed = driver.train(Job(CHUNKED, steps=1))
+    assert fixed.statuses("collate") == {"warning"}
+    assert "Composer 0.32.1" in fixed.messages("warning")
+
+
+def test_the_hooks_of_the_search_for_a_size_are_in_reach_or_else_named(monkeypatch):
+    """Shims: ``PosingAsGPU`` and ``cuda_is_the_cpu``, on one rank."""
+    settings = {"device": shims.PosingAsGPU(), "precision": "fp32"}
+    settings.update(device_train_microbatch_size="auto", parallelism_config=driver.fsdp(1))
+    try:
+        with shims.cuda_is_the_cpu(), mock.patch.dict(os.environ):
+            trainer = trainer_for(wrap(samples.llama()), CHUNKED, **settings)
+        assert not seams.hides_sync_hooks(trainer.state), f"State.{seams.SYNC_HOOKS} has moved"
+        monkeypatch.setattr(seams, "SYNC_HOOKS", "_moved")
+        trainer.fit(train_dataloader=loader(), duration="1ba")
+    finally:
+        torch.distributed.destroy_process_group()
+    report = str(trainer.state.algorithms[0].report)
+    assert "Composer 0.32.1, which is tested. The search for a microbatch size" in report
+
+
+def test_a_composer_that_splits_entries_itself_needs_no_fix(monkeypatch):
+    def split(batch, size):
+        def cut(rows):
+            return {"number": batch["number"][rows], "turns": [t[rows] for t in batch["turns"]]}
+
+        return [cut(slice(at, at + size)) for at in range(0, len(batch["number"]), size)]
+
+    monkeypatch.setattr(data_spec, "default_split_batch", split)
+    monkeypatch.setattr(DataSpec, seams.SPEC_DEFAULTS[0], lambda _, batch: len(batch["number"]))
+    rows = [{"number": row, "turns": [torch.full((5,), row)] * 2} for row in range(4)]
+    _, outcome = test_batches.microbatches(rows, None)
+    assert outcome.statuses("collate") == {"not_needed"}

@@ -6,12 +6,12 @@ of T entries into T tensors ``[B, ...]``, and ``fixkit.Collator`` gives lengths 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from composer import DataSpec
-from composer.core.data_spec import default_split_batch
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -55,7 +55,7 @@ def teach_to_split(spec: DataSpec, report: Report) -> None:
         earlier.report = report
         return
     splitter = _Splitter(spec, report)
-    if spec.split_batch is default_split_batch:
+    if spec.split_batch is seams.default_split():
         spec.split_batch = splitter.split
     if seams.counts_samples_by_default(spec):
         spec.get_num_samples_in_batch = splitter.count
@@ -66,6 +66,8 @@ class _Splitter:
     def __init__(self, spec: DataSpec, report: Report) -> None:
         self.report = report
         self._count_by_default = spec.get_num_samples_in_batch
+        self._split_by_default = spec.split_batch
+        self._has_differed = False
         collator = without_guard(getattr(spec.dataloader, "collate_fn", None))
         self._stacks_all = collator is default_collate or isinstance(collator, Collator)
         self._transposes = collator is default_collate
@@ -75,13 +77,13 @@ class _Splitter:
         layout = self._read(batch)
         if layout is None or layout.countable:
             return self._count_by_default(batch)
-        self.report.add(_SPLIT)
+        self._report_unless(layout.rows, lambda: self._count_by_default(batch))
         return layout.rows
 
     def split(self, batch: Any, size: int | float) -> Any:
         layout = self._read(batch)
         if layout is None or not isinstance(size, int):
-            return default_split_batch(batch, size)
+            return self._split_by_default(batch, size)
         for path in layout.doubtful if size < layout.rows else ():
             name = ".".join(map(str, path))
             seen = f"The list {name} could hold one item a sample, or entries that span the batch."
@@ -90,10 +92,23 @@ class _Splitter:
             )
             self.report.add(Finding("collate", "warning", seen, done, "collate"))
         if layout.splittable:
-            return default_split_batch(batch, size)
-        self.report.add(_SPLIT)
+            return self._split_by_default(batch, size)
         starts = range(0, layout.rows, size)
-        return [_cut(batch, (), layout.columns, slice(at, at + size)) for at in starts]
+        parts = [_cut(batch, (), layout.columns, slice(at, at + size)) for at in starts]
+        self._report_unless(parts, lambda: self._split_by_default(batch, size))
+        return parts
+
+    def _report_unless(self, ours: Any, by_default: Callable[[], Any]) -> None:
+        """Report a fix, unless this Composer has so far always come to our result by itself."""
+        if not self._has_differed:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                try:
+                    self._has_differed = not _same(ours, by_default())
+                except Exception:
+                    self._has_differed = True
+        if self._has_differed:
+            self.report.add(_SPLIT)
 
     def _read(self, batch: Any) -> _Layout | None:
         """Return the layout, or None if the batch has no one number of rows."""
@@ -156,6 +171,15 @@ def _cut(value: Any, path: Path, columns: set[Path], rows: slice) -> Any:
         return value
     items = [_cut(item, (*path, key), columns, rows) for key, item in enumerate(value)]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor):
+        return isinstance(other, Tensor) and one.equal(other)
+    if not (_nests(one) and _nests(other)):
+        return bool(one == other)
+    ours, theirs = dict(_members(one)), dict(_members(other))
+    return ours.keys() == theirs.keys() and all(_same(ours[key], theirs[key]) for key in ours)
 
 
 def _tokens_in_entries(batch: Any) -> int | None:

@@ -17,6 +17,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 TESTED = "Composer 0.32.1"
 LOOP, MICROBATCH = "_train_loop", "_train_microbatch"
 _MICROBATCH_ARGUMENTS = ["use_grad_scaling", "current_batch_size", "is_final_microbatch"]
+TRAIN_SPEC, SYNC_HOOKS = "_train_data_spec", "automicrobatch_fsdp_hook_handles"
+SPEC_DEFAULTS = (
+    "_default_get_num_samples_in_batch",
+    "_default_get_num_tokens_in_batch",
+    "_get_num_tokens_in_batch",
+)
 
 
 def running(state: State, method: str) -> dict[str, Any]:
@@ -31,12 +37,17 @@ def running(state: State, method: str) -> dict[str, Any]:
 
 
 def can_follow_steps(trainer: Any) -> bool:
-    """Whether the training loop has the shape that ``StepCalls`` relies on."""
-    names = (LOOP, MICROBATCH, "accumulate_train_batch_on_tokens")
+    """Whether the training loop has the shape that ``StepCalls`` needs. Ask after ``INIT``."""
+    names = (LOOP, MICROBATCH, TRAIN_SPEC, "accumulate_train_batch_on_tokens")
     if not all(hasattr(trainer, name) for name in names):
         return False
     parameters = inspect.signature(getattr(Trainer, MICROBATCH)).parameters
     return list(parameters)[1:] == _MICROBATCH_ARGUMENTS
+
+
+def hides_sync_hooks(state: State) -> bool:
+    """Whether Composer will put on the hooks of ``take_sync_hook_off_head``, out of our reach."""
+    return bool(state.auto_microbatching and state.fsdp_enabled) and not hasattr(state, SYNC_HOOKS)
 
 
 def take_sync_hook_off_head(state: State) -> None:
@@ -45,7 +56,7 @@ def take_sync_hook_off_head(state: State) -> None:
     Composer puts one on every module while it looks for a microbatch size, and a head that has one
     cannot defer its logits. The next module's hook comes before the next collective.
     """
-    if not (handles := getattr(state, "automicrobatch_fsdp_hook_handles", ())):
+    if not (handles := getattr(state, SYNC_HOOKS, ())):
         return
     modules = list(state.model.modules())
     units = [module.module for module in modules if isinstance(module, FullyShardedDataParallel)]
@@ -59,7 +70,7 @@ def take_sync_hook_off_head(state: State) -> None:
 
 def train_spec(trainer: Any) -> DataSpec | None:
     """Return the spec that splits and counts the training batches."""
-    return getattr(trainer, "_train_data_spec", None)
+    return getattr(trainer, TRAIN_SPEC, None)
 
 
 def predict_spec(state: State) -> DataSpec | None:
@@ -67,14 +78,23 @@ def predict_spec(state: State) -> DataSpec | None:
     return running(state, "predict").get("data_spec")
 
 
+def shows_defaults(spec: DataSpec) -> bool:
+    """Whether Composer's own functions in the spec can be told from the user's."""
+    return all(hasattr(spec, name) for name in SPEC_DEFAULTS)
+
+
+def default_split() -> Any:
+    """Return the ``split_batch`` of a spec that was given none. Its name is not exported."""
+    return DataSpec([]).split_batch
+
+
 def counts_samples_by_default(spec: DataSpec) -> bool:
     """Whether the user gave no ``get_num_samples_in_batch``."""
-    default = getattr(spec, "_default_get_num_samples_in_batch", None)
-    return bool(spec.get_num_samples_in_batch == default)
+    return bool(spec.get_num_samples_in_batch == spec._default_get_num_samples_in_batch)
 
 
 def extend_token_count(spec: DataSpec, count: Callable[[Any], int | None]) -> None:
     """Unless the user gave a ``get_num_tokens_in_batch``, ask ``count`` before Composer's own."""
-    default: Any = getattr(spec, "_default_get_num_tokens_in_batch", None)
-    if default is not None and getattr(spec, "_get_num_tokens_in_batch", None) == default:
+    default = spec._default_get_num_tokens_in_batch
+    if spec._get_num_tokens_in_batch == default:
         spec._get_num_tokens_in_batch = lambda batch: count(batch) or default(batch)

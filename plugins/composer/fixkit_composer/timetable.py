@@ -43,6 +43,7 @@ class Timetable:
     def after_load(self, state: State) -> None:
         """Only now is it known whether ``autoresume`` has found a checkpoint."""
         self._resuming = state.load_path is not None
+        self._follow_steps()
         self._session.fix(self._describe(state), "init")
 
     def fit_start(self, state: State) -> None:
@@ -51,6 +52,7 @@ class Timetable:
         if (tokenizer := facts.tokenizer_of(state.model, state.dataloader)) is not None:
             self._tokenizer = tokenizer
         self._find_trainer(seams.running(state, "fit"))
+        self._follow_steps()
         run = self._describe(state)
         settled = self._prepared and state.fsdp_enabled  # Neither head nor embeddings can change.
         self._session.fix(run, *("init", "precision") if settled else ())
@@ -58,6 +60,8 @@ class Timetable:
         for evaluator in state.evaluators:  # Their workers may start before they are used.
             self._wrap(state, evaluator.dataloader.dataloader, evaluator.dataloader)
         self.epoch_start(state)
+        if seams.hides_sync_hooks(state):
+            self._step_aside("loss", "The search for a microbatch size sees the full logits.")
         if self._calls is not None:
             self._calls.start(self._session.watch_steps(run))
         else:
@@ -93,8 +97,10 @@ class Timetable:
     def _find_trainer(self, variables: dict[str, Any]) -> None:
         if self._trainer() is None and (trainer := variables.get("self")) is not None:
             self._trainer = weakref.ref(trainer)
-            if seams.can_follow_steps(trainer):
-                self._calls = StepCalls(trainer)
+
+    def _follow_steps(self) -> None:
+        if self._calls is None and seams.can_follow_steps(trainer := self._trainer()):
+            self._calls = StepCalls(trainer)
 
     def _wrap(
         self, state: State, loader: Any, *specs: DataSpec | None, training: bool = False
@@ -106,7 +112,7 @@ class Timetable:
         if loader is not self._train_loader:  # One that also evaluates keeps its guard.
             self._session.wrap_loader(run, loader, training=training)
         for spec in specs if run.config.collate.enabled else ():
-            if spec is None:
+            if spec is None or not seams.shows_defaults(spec):
                 self._step_aside("collate", "Nested batches are split as Composer splits them.")
             else:
                 teach_to_split(spec, run.report)
@@ -122,7 +128,7 @@ class Timetable:
 
     def _step_aside(self, fix: str, consequence: str) -> None:
         if getattr(self._session.config, fix).enabled:
-            seen = f"This trainer's loop is not that of {seams.TESTED}, which is tested."
+            seen = f"This trainer's private names are not those of {seams.TESTED}, which is tested."
             self._session.report.add(Finding(fix, "warning", seen, consequence, fix))
 
 
