@@ -5,6 +5,7 @@ Lightning tells a callback less than the fixes need, so some are arguments of th
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -15,12 +16,41 @@ from fixkit_lightning.packages import FABRICS, is_a
 if TYPE_CHECKING:
     from fixkit import Finding
 
+LAUNCHER, DATA_SOURCE = "launchers.multiprocessing", "_data_source"
+# These are public. But a wrapper around a method that is gone would never run, and say nothing.
+STRATEGY_METHODS = {
+    "tensor_init_context": ("init", "tokenizer", "precision"),
+    "load_checkpoint": ("init",),
+    "load_model_state_dict": ("precision",),
+    "setup": ("init", "tokenizer", "precision", "loss"),
+    "process_dataloader": ("collate",),
+    **dict.fromkeys(
+        ("on_train_start", "on_train_batch_start", "training_step", "backward", "optimizer_step"),
+        ("loss", "health"),
+    ),
+}
+
 
 def moved(fix: str, seen: str, done: str = "") -> Finding:
     """Word what is lost with a seam that is missing."""
     from fixkit import Finding
 
     return Finding(fix, "warning", seen, f"{done} Lightning 2.6 is tested.".strip(), fix)
+
+
+def missing(trainer: Any) -> list[Finding]:
+    """Return a warning for each fix that loses a moment of this trainer's run."""
+    found = [
+        moved(fix, f"Strategy.{name} is gone.", "What this fix does there is off.")
+        for name, fixes in STRATEGY_METHODS.items()
+        for fix in fixes
+        if not hasattr(type(trainer.strategy), name)
+    ]
+    if trainer.state.fn == "fit" and _hides_parent(trainer.strategy.launcher):
+        seen = "This launcher gives no way back to the parent process."
+        done = "Its model is not fixed before it takes the trained weights."
+        found += [moved(fix, seen, done) for fix in ("init", "tokenizer", "precision")]
+    return found
 
 
 def closes_window(trainer: Any) -> bool | None:
@@ -32,12 +62,17 @@ def closes_window(trainer: Any) -> bool | None:
 def given_loaders(trainer: Any) -> list[Any]:
     """Return what was passed to ``fit`` and its like, before Lightning has looked at it."""
     loops = (trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
-    return [getattr(getattr(loop, "_data_source", None), "instance", None) for loop in loops]
+    return [getattr(getattr(loop, DATA_SOURCE, None), "instance", None) for loop in loops]
+
+
+def shows_given_loaders(trainer: Any) -> bool:
+    """Whether ``given_loaders`` has its seam."""
+    return hasattr(getattr(trainer.fit_loop, DATA_SOURCE, None), "instance")
 
 
 def launching_trainer() -> Any:
     """In the parent process, return the trainer that is starting or awaiting its workers."""
-    return _call_in_progress("launchers.multiprocessing", "launch").get("trainer")
+    return _call_in_progress(LAUNCHER, "launch").get("trainer")
 
 
 def fabric_under_construction() -> tuple[Any, list[Any]]:
@@ -47,6 +82,16 @@ def fabric_under_construction() -> tuple[Any, list[Any]]:
     if not is_a(fabric, "Fabric", FABRICS):
         return None, []
     return fabric, given if isinstance(given, list) else [given]
+
+
+def _hides_parent(launcher: Any) -> bool:
+    if launcher is None or "Subprocess" in type(launcher).__name__:  # Each process is a worker.
+        return False
+    launches = [vars(kind)["launch"] for kind in type(launcher).__mro__ if "launch" in vars(kind)]
+    return not hasattr(launcher, "get_extra_results") or not any(
+        launch.__module__.endswith(LAUNCHER) and "trainer" in inspect.signature(launch).parameters
+        for launch in launches
+    )
 
 
 def _call_in_progress(module: str, function: str) -> Mapping[str, Any]:

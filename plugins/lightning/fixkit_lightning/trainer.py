@@ -15,7 +15,7 @@ import torch
 
 from fixkit import Run, Session
 from fixkit.adapting import Method, Wrapped, rereading_if_cast, tokenizer_of
-from fixkit_lightning import facts, tokenizers
+from fixkit_lightning import facts, seams, tokenizers
 from fixkit_lightning.choice import Request, deliver
 from fixkit_lightning.spawn import Homecoming
 from fixkit_lightning.training import Training
@@ -51,6 +51,8 @@ class Timetable:
         ]
         self._callbacks = list(trainer.callbacks)
         session.adopt(trainer)
+        lost = seams.missing(trainer)
+        session.report.add(*(each for each in lost if getattr(session.config, each.fix).enabled))
         if self._fitting and hasattr(strategy.launcher, "get_extra_results"):
             wrapper = functools.partial(_with_extra, Homecoming(trainer.lightning_module))
             Wrapped(strategy.launcher, "get_extra_results", wrapper)
@@ -94,6 +96,11 @@ class Timetable:
         loader = process(loader)
         if self._tokenizer is None and (found := tokenizer_of(loader)) is not None:
             self._tokenizer = found
+            enabled = self._session.config.tokenizer.enabled
+            if enabled and not seams.shows_given_loaders(self._trainer):
+                seen = "The loaders could not be read before the model was set up."
+                done = "Their tokenizer is checked late. Keep it as the module's tokenizer."
+                self._session.report.add(seams.moved("tokenizer", seen, done))
             self._fix("tokenizer")
         self._session.wrap_loader(self._describe(), loader, training=self._trainer.training)
         return loader
