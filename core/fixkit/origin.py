@@ -25,6 +25,7 @@ _LINEAR = re.compile(
 _RELAYS = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
 _TOTALS = ("SumBackward0", "MeanBackward0")
 _MOST_NODES = 32
+_SHOWS_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 _Edge = tuple[Any, int]
 
@@ -36,16 +37,19 @@ class Origin:
     Attributes:
         targets: How many there are, or with class weights, the sum of their weights.
         scale: NaN if the targets do not all have the same.
+        classes: How many each target is one of.
     """
 
     targets: Tensor
     scale: Tensor
+    classes: int
 
 
 def mark_cross_entropy(
     result: Tensor,
     labels: Tensor,
     keep: Tensor,
+    classes: int,
     class_weights: Tensor | None,
     factor: Tensor | None,
 ) -> None:
@@ -54,12 +58,14 @@ def mark_cross_entropy(
     if node is not None:
         if factor is None and result.dim() == 0:
             factor = torch.ones((), device=result.device)
-        node.metadata[_MARK] = _sizes(labels, keep, class_weights), factor
+        node.metadata[_MARK] = _sizes(labels, keep, class_weights), factor, classes
 
 
 def origin_of(loss: object) -> Origin | None:
     """Return None for any other loss, and where the graph does not show, as after compiling."""
     if type(loss) is not Tensor or loss.grad_fn is None or loss.numel() != 1:
+        return None
+    if not _SHOWS_HOOKS and _are_hooks_on():
         return None
     upstream = torch.ones(loss.shape, dtype=torch.float32, device=loss.device)
     try:
@@ -98,7 +104,7 @@ def _follow(edge: _Edge, upstream: Tensor, end: Any = None) -> tuple[Any, Tensor
             way = live[0]
         elif _LINEAR.fullmatch(name) and not _is_offloaded(node):
             way = live[0]
-            if way and name.startswith("Div"):
+            if (way and name.startswith("Div")) or _averages_each_sample(node, upstream):
                 break
             # A scalar that was broadcast gets the sum of its copies' gradients.
             gradients = node(upstream.sum() if name in _TOTALS else upstream)
@@ -111,6 +117,13 @@ def _follow(edge: _Edge, upstream: Tensor, end: Any = None) -> tuple[Any, Tensor
     return node, upstream
 
 
+def _averages_each_sample(node: Any, upstream: Tensor) -> bool:
+    """With one sample in a microbatch, a mean of samples' means differs only in its shapes."""
+    if node.name().startswith("Div"):
+        return isinstance(node._saved_other, Tensor) and node._saved_other.dim() > 0
+    return bool(node.name() == "MeanBackward1" and upstream.dim())
+
+
 def _of_nll(node: Any, upstream: Tensor) -> Origin:
     labels, class_weights = node._saved_target, node._saved_weight
     # torch gives a negative ignore_index back as an unsigned number.
@@ -118,7 +131,14 @@ def _of_nll(node: Any, upstream: Tensor) -> Origin:
     sizes = _sizes(labels, keep, class_weights)
     total = sizes.sum(dtype=torch.float32)
     factors = (None, 1 / total, torch.ones_like(total))  # For none, mean and sum.
-    return _of_rows(upstream, sizes, factors[node._saved_reduction])
+    return _of_rows(upstream, sizes, factors[node._saved_reduction], _classes(node))
+
+
+def _classes(nll: Any) -> int:
+    source, output = nll.next_functions[0]
+    described = getattr(source, "_input_metadata", None)  # torch 2.3 has none.
+    log_probs = nll._saved_self if described is None else described[output]
+    return int(log_probs.shape[:2][-1])
 
 
 def _sizes(labels: Tensor, keep: Tensor, class_weights: Tensor | None) -> Tensor:
@@ -126,17 +146,18 @@ def _sizes(labels: Tensor, keep: Tensor, class_weights: Tensor | None) -> Tensor
     return keep if class_weights is None else class_weights[labels.long() * keep] * keep
 
 
-def _of_rows(upstream: Tensor, sizes: Tensor, factor: Tensor | None) -> Origin:
+def _of_rows(upstream: Tensor, sizes: Tensor, factor: Tensor | None, classes: int) -> Origin:
     """``factor`` is None if ``upstream`` is the gradient of the rows, not of their sum."""
     upstream = upstream.to(sizes.device)
     if factor is not None or not sizes.numel():
         scale = upstream.sum() * (1 if factor is None else factor)
-        return Origin(sizes.sum(dtype=torch.float32), scale)
+        return Origin(sizes.sum(dtype=torch.float32), scale, classes)
     upstream = upstream.reshape(sizes.shape)
     counts = (sizes != 0) & (upstream != 0)
     top = torch.where(counts, upstream, -torch.inf).max()
     is_even = ((upstream == top) | ~counts).all()
-    return Origin((sizes * counts).sum(dtype=torch.float32), torch.where(is_even, top, torch.nan))
+    scale = torch.where(is_even, top, torch.nan)
+    return Origin((sizes * counts).sum(dtype=torch.float32), scale, classes)
 
 
 def _of_smoothed(total: Any, upstream: Tensor) -> Origin | None:
@@ -153,9 +174,10 @@ def _of_smoothed(total: Any, upstream: Tensor) -> Origin | None:
     if row_sums.name() != "SumBackward1" or row_sums.next_functions[0][0] is not log_probs:
         return None
     first = _of_nll(nll, of_nll)
-    second = _of_rows(-of_rows, of_rows != 0, None)
+    second = _of_rows(-of_rows, of_rows != 0, None, first.classes)
     scale = first.scale + row_sums._saved_self_sym_sizes[1] * second.scale
-    return Origin(first.targets, torch.where(first.targets == second.targets, scale, torch.nan))
+    scale = torch.where(first.targets == second.targets, scale, torch.nan)
+    return Origin(first.targets, scale, first.classes)
 
 
 def _is_offloaded(node: Any) -> bool:
@@ -167,6 +189,15 @@ def _is_offloaded(node: Any) -> bool:
         for saved in held
         for one in (saved if isinstance(saved, tuple) else [saved])
     )
+
+
+def _are_hooks_on() -> bool:
+    """Whether hooks take the tensors that are saved now, and so may have taken the loss's."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 @functools.cache

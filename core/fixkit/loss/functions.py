@@ -95,7 +95,7 @@ def linear_cross_entropy(
     job = Job(heads, fastest(step, heads), linear.tokens, chunk, rows_where(keep))
     factor = mean_factor(labels, keep, class_weights, linear.dtype) if reduction == "mean" else None
     result = run_job(job, total=reduction != "none", factor=factor)[0]
-    mark_cross_entropy(result, labels, keep, class_weights, factor)
+    mark_cross_entropy(result, labels, keep, linear.width, class_weights, factor)
     return result.reshape(hidden.shape[:-1]) if reduction == "none" else result
 
 

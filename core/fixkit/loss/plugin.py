@@ -1,5 +1,7 @@
 """Hooks of the loss fix."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from fixkit.hookspecs import hookimpl
@@ -37,18 +39,20 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     import torch.distributed as dist
 
     from fixkit.loss.accumulation import TokenWeighting
+    from fixkit.loss.gradients import Gradients
 
     if not (run.config.loss.enabled and run.config.loss.weigh_by_tokens):
         return None
-    model, optimizers = run.model, run.optimizers
+    models, optimizers = [run.model, *(model for _, model in run.companions)], run.optimizers
 
-    def parameters() -> list[Any]:
+    def parameters() -> Iterator[Any]:
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        return [*model.parameters(), *(held for group in groups for held in group["params"])]
+        held = (group["params"] for group in groups)
+        return itertools.chain(*held, *(model.parameters() for model in models))
 
     is_spread = run.sharding != "none" and dist.is_available() and dist.is_initialized()
     return TokenWeighting(
-        parameters,
+        Gradients(parameters, sharded=run.sharding == "fsdp"),
         run.report.add,
         ranks=dist.get_world_size() if is_spread else 1,
         obstacle="DeepSpeed keeps the gradients to itself" if run.sharding == "deepspeed" else None,

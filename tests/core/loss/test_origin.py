@@ -72,7 +72,7 @@ def test_a_mean_shows_its_count_and_keeps_its_gradient(model, name):
 
     loss = MEANS[name](model(ids), labels)
     origin = origin_of(loss)
-    assert origin.targets == (labels >= 0).sum()
+    assert (origin.targets, origin.classes) == ((labels >= 0).sum(), VOCAB)
     assert float(origin.scale * origin.targets) == pytest.approx(1, rel=1e-6)
     loss.backward()
     assert_close(grads(model), expected, rtol=0, atol=0)
@@ -97,6 +97,14 @@ def test_the_chunked_function_is_recognised():
     hidden, weight = torch.randn(*labels.shape, 4), torch.randn(VOCAB, 4, requires_grad=True)
     origin = origin_of(fixkit.linear_cross_entropy(hidden, weight, labels))
     assert origin.targets == (labels >= 0).sum()
+
+
+def test_tensors_that_a_hook_gives_back_only_once_are_not_read():
+    logits = torch.zeros(5, 3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
+        loss = F.cross_entropy(logits, torch.zeros(5).long(), reduction="sum") / torch.tensor(5)
+        assert origin_of(loss) is None
+        loss.backward()
 
 
 def test_a_count_stays_exact_in_half_precision():

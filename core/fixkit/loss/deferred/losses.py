@@ -114,7 +114,7 @@ def _of_labels(
     (result,) = matrix.run(
         of_rows, tuned=tuned, kept=rows_where(keep), total=reduction != "none", factor=factor
     )
-    mark_cross_entropy(result, labels, keep, weights, factor)
+    mark_cross_entropy(result, labels, keep, matrix.width, weights, factor)
     if reduction == "none":
         return result.view(target.shape).to(dtype, copy=True)
     if factor is not None:  # With no target, torch gives a loss of NaN and gradients of zero.
