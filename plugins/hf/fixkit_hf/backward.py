@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fixkit import Steps
 
 
@@ -54,15 +56,29 @@ def _microbatches_divided_by(trainer: Any, loss: Any) -> int:
     node: Any = getattr(loss, "grad_fn", None)
     if node is None or node.name() != "DivBackward0":
         return 1
-    # Unlike a count of targets, the trainer's divisor is a Python number.
-    if getattr(node._raw_saved_other, "unpack_hook", None) or node.next_functions[1][0]:
+    if node.next_functions[1][0] or _may_be_offloaded(node._raw_saved_other):
+        return 1
+    # Unlike a count of targets, the trainer's divisor is a Python integer. torch saves that as a
+    # tensor, but one that yields to any other's type.
+    other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
+    if torch.result_type(other, narrow) != narrow.dtype:
         return 1
     counts = (
         getattr(trainer, "current_gradient_accumulation_steps", 1),
         trainer.args.gradient_accumulation_steps,
     )
-    other = node._saved_other
-    return other if isinstance(other, int) and other in counts else 1
+    return int(other) if int(other) in counts else 1
+
+
+def _may_be_offloaded(saved: Any) -> bool:
+    """Some hooks give a saved tensor back only once. Older torch shows only if any are on."""
+    if hasattr(saved, "unpack_hook"):
+        return saved.unpack_hook is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _divisor(trainer: Any, num_items: Any) -> Any:

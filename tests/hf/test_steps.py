@@ -1,0 +1,66 @@
+"""Each way in which the Trainer, or its user, divides a loss."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fixkit
+from fixkit.testing import CHUNKED, Job, assert_same_weights, differ, plain_loop, samples
+from tests.hf import driver, tiny
+
+WINDOW = {"batch_size": 1, "accumulate": 4, "steps": 2}
+
+
+class TakesNoCount(transformers.LlamaForCausalLM):
+    """The Trainer divides the mean of such a model by the number of microbatches."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+def takes_no_count():
+    model = samples.llama()
+    model.__class__ = TakesNoCount
+    model.loss_type = "ForCausalLM"
+    return model
+
+
+def by_hand(model, batch):
+    logits, labels = model(batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:]
+    total = nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+    return total / (labels >= 0).sum()
+
+
+@pytest.mark.parametrize(
+    ("model", "loss"),
+    [
+        (takes_no_count, None),
+        (samples.llama, lambda model, batch: model(**batch).loss / 4),
+        (samples.llama, by_hand),  # Two microbatches have as many targets as a window has members.
+    ],
+    ids=["by the trainer", "by the step", "by a count that looks the same"],
+)
+def test_a_division_by_the_number_of_microbatches(model, loss):
+    right = plain_loop(Job(**WINDOW))
+    assert differ(driver.train(Job(None, model(), loss=loss, **WINDOW)), right)
+    assert_same_weights(fixed := driver.train(Job(CHUNKED, model(), loss=loss, **WINDOW)), right)
+    assert not fixed.messages("warning")
+
+
+def test_activations_that_are_offloaded_for_the_whole_step_are_not_read():
+    class Offloading(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
+                return super().training_step(*args, **kwargs)
+
+    def train(config):
+        settings = {"gradient_accumulation_steps": 2, "max_steps": 1}
+        trainer = tiny.trainer(tiny.llama(), Offloading, settings)
+        report = config and fixkit.apply(trainer, config)
+        trainer.train()
+        return tiny.outcome(trainer), report
+
+    (stock, _), (fixed, report) = train(None), train({"report": False})
+    tiny.assert_same_run(fixed, stock)
+    assert "offloading" in str(report)
