@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,17 +16,21 @@ class LoopSteps:
 
     def __init__(self) -> None:
         self._steps: Callable[[], Steps | None] = lambda: None
+        self._accelerator: Callable[[], Any] = lambda: None
         self._handles: list[Any] = []
-        self._passes: int | None = None
+        self._may_weigh = self._is_open = self._awaits_update = False
 
     def start(self, session: Session, run: Run) -> None:
         """Watch this run."""
+        # These go first, since another hook may give the step a closure.
+        self._handles = [o.register_step_pre_hook(self._before_step) for o in run.optimizers]
         steps = session.watch_steps(run)
         self._steps = weakref.ref(steps)
-        self._handles = [
-            optimizer.register_step_post_hook(lambda *_: steps.after_update())
+        self._handles += [
+            optimizer.register_step_post_hook(lambda *_: self._after_step(steps))
             for optimizer in run.optimizers
         ]
+        atexit.register(self.stop)  # A loop does not say when it ends.
 
     @property
     def started(self) -> bool:
@@ -35,15 +40,17 @@ class LoopSteps:
     def stop(self) -> None:
         """Stop watching."""
         steps, self._steps = self._steps(), lambda: None
+        self._is_open = self._awaits_update = False
         for handle in self._handles:
             handle.remove()
         if steps is not None:
             steps.close()
 
     @contextlib.contextmanager
-    def microbatch(self) -> Iterator[None]:
-        """Within ``accelerator.accumulate``, Accelerate knows where an update ends."""
-        outer, self._passes = self._passes, 0
+    def microbatch(self, *models: Any) -> Iterator[None]:
+        """Within ``accelerator.accumulate(*models)``, Accelerate knows where an update ends."""
+        self._note_a_skipped_step()
+        outer, self._may_weigh = self._may_weigh, not any(map(_may_leave_early, models))
         try:
             yield
         except Exception as error:
@@ -51,13 +58,40 @@ class LoopSteps:
                 steps.on_error(error)
             raise
         finally:
-            self._passes = outer
+            self._may_weigh = outer
 
     def backward(self, accelerator: Any, loss: Any, backward: Callable[[Any], None]) -> None:
         """Run ``backward`` on the loss that the fixes make of ``loss``."""
         if (steps := self._steps()) is None:
             return backward(loss)
-        share = 1 / accelerator.gradient_accumulation_steps if self._passes == 0 else None
-        self._passes = None
-        backward(steps.before_backward(loss, share=share, last=accelerator.sync_gradients))
+        self._accelerator, last = weakref.ref(accelerator), accelerator.sync_gradients
+        weighs, self._may_weigh = self._may_weigh, False
+        self._is_open, self._awaits_update = weighs and not last, weighs and last
+        share = 1 / accelerator.gradient_accumulation_steps if weighs else None
+        backward(steps.before_backward(loss, share=share, last=last))
         steps.after_backward()
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """End a window whose last backward pass the script has left out."""
+        steps, accelerator = self._steps(), self._accelerator()
+        if not self._is_open or any(map(callable, (*args[1:], *kwargs.values()))):
+            return  # A closure may yet run it.
+        if steps and accelerator and accelerator.sync_gradients:
+            self._is_open = False
+            steps.before_backward(None, share=1 / accelerator.gradient_accumulation_steps)
+            steps.after_backward()
+
+    def _after_step(self, steps: Steps) -> None:
+        self._awaits_update = False
+        steps.after_update()
+
+    def _note_a_skipped_step(self) -> None:
+        """A step that a scaler skips runs no hook."""
+        steps, accelerator = self._steps(), self._accelerator()
+        if steps and accelerator and self._awaits_update and accelerator.optimizer_step_was_skipped:
+            self._after_step(steps)
+
+
+def _may_leave_early(model: Any) -> bool:
+    """Under DDP's ``join``, a rank that is out of batches answers only DDP's own collectives."""
+    return bool(getattr(getattr(model, "_join_config", None), "enable", False))
