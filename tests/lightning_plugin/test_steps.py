@@ -109,11 +109,33 @@ def test_manual_optimisation_keeps_its_gradients_and_is_warned():
     assert fixed.statuses("health") == {"not_needed"}
 
 
-def test_an_optimizer_that_runs_its_closure_many_times():
-    class Searching(driver.Module):
-        def configure_optimizers(self):
-            return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3)
+def test_the_steps_of_a_bare_optimizer_are_checked():
+    class Bare(Manual):
+        def training_step(self, batch, index):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers(use_pl_optimizer=False).step()
 
+    outcome = driver.train(Job(CHUNKED), Bare, max_epochs=1)
+    assert not outcome.messages("warning")
+    assert "the weights move" in outcome.messages("not_needed")
+
+
+class Searching(driver.Module):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3)
+
+
+def test_a_closure_that_repeats_the_end_of_a_window_is_left_alone():
+    def job(config):
+        return Job(config, rows=samples.rows(targets=[9]), accumulate=2, steps=2)
+
+    stock, fixed = (driver.train(job(config), Searching) for config in (None, {"report": False}))
+    assert_same_weights(fixed, stock)
+    assert "runs the last microbatch of a window again" in fixed.messages("warning")
+
+
+def test_an_optimizer_that_runs_its_closure_many_times():
     stock, fixed = (driver.train(Job(c, steps=1), Searching) for c in (None, {"report": False}))
     assert_same_weights(fixed, stock)
     assert not fixed.messages("warning")

@@ -25,7 +25,7 @@ class Training:
         self._loss: Any = None
         self._owned = self._automatic and not trainer.strategy.handles_gradient_accumulation
         self._clears_itself = facts.overrides(trainer.lightning_module, "optimizer_zero_grad")
-        self._is_first = False
+        self._is_first = self._has_run = self._is_stepping = False
         if self._automatic and seams.closes_window(trainer) is None:
             seen = "It is not known which microbatch is the last of an update."
             done = "Microbatches are not weighted by their tokens."
@@ -37,15 +37,23 @@ class Training:
             Wrapped(trainer.precision_plugin, "backward", self._scaled_backward),
             Wrapped(trainer.strategy, "optimizer_step", self._optimizer_step),
         ]
+        self._handles = [
+            optimizer.register_step_post_hook(self._after_bare_step)
+            for optimizer in trainer.optimizers
+            if not self._automatic and "_optimizer_step_post_hooks" in vars(optimizer)
+        ]
 
     def close(self) -> None:
         """Stop following."""
         for wrapped in self._wrapped:
             wrapped.remove()
+        for handle in self._handles:
+            handle.remove()
         self.steps.close()
 
     def _on_train_batch_start(self, start: Method, /, batch: Any, index: int) -> None:
         start(batch, index)
+        self._has_run = False
         if self._groups != (groups := self._count_groups()):
             self._groups = groups
             self._on_unfreeze()
@@ -67,10 +75,12 @@ class Training:
         # The loss is replaced here, so that callbacks and logs see the step's own.
         own, self._loss = self._loss, None
         if self._owned and self._is_first and self._clears_itself and self._has_gradients():
-            self._owned = False
-            seen = "The module's optimizer_zero_grad keeps gradients from one window to the next."
-            done = "From there on, microbatches are not weighted by their tokens."
-            self._report.add(Finding("loss", "warning", seen, done, "loss.weigh_by_tokens"))
+            self._disown(
+                "The module's optimizer_zero_grad keeps gradients from one window to the next."
+            )
+        if self._owned and self._has_run and not self._is_first:
+            self._disown("The optimizer runs the last microbatch of a window again, on its own.")
+        self._has_run = True
         if own is None:
             self.steps.before_backward(loss, share=None, last=True)
         else:
@@ -83,10 +93,24 @@ class Training:
         self.steps.after_backward()  # Before any on_after_backward reads the gradients.
 
     def _optimizer_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
+        self._is_stepping = True
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._is_stepping = False
         if not self._automatic or self._is_last():  # DeepSpeed is asked after every microbatch.
             self.steps.after_update()
         return result
+
+    def _after_bare_step(self, *_: Any) -> None:
+        """A module can step an optimizer that is not in Lightning's wrapper."""
+        if not self._is_stepping:
+            self.steps.after_update()
+
+    def _disown(self, seen: str) -> None:
+        self._owned = False
+        done = "From there on, microbatches are not weighted by their tokens."
+        self._report.add(Finding("loss", "warning", seen, done, "loss.weigh_by_tokens"))
 
     def _share(self) -> float | None:
         """Return the weight of a microbatch, or None where Lightning does not own the window."""
