@@ -105,7 +105,7 @@ def guessing_warning(model: nn.Module, readings: list[Reading]) -> list[Finding]
     """Warn if these first losses of a pretrained model are those of an untrained one."""
     level = chance_level(model)
     readings = [reading for reading in readings if math.isfinite(reading.mean)]
-    if level is None or not readings:
+    if level is None or not readings or not _predicts_tokens(model):
         return []
     weights = [reading.targets or 1.0 for reading in readings]
     mean = sum(w * reading.mean for w, reading in zip(weights, readings, strict=True)) / sum(
@@ -123,6 +123,16 @@ def guessing_warning(model: nn.Module, readings: list[Reading]) -> list[Finding]
     )
     done = "Check that its weights arrived (see init.weights), and that the tokenizer is its own."
     return [warning(seen, done, "guessing")]
+
+
+def _predicts_tokens(model: nn.Module) -> bool:
+    """False for a backbone under a new head, whose loss has nothing to do with the vocabulary."""
+    getters = [m.get_output_embeddings for m in model.modules() if _has_head_getter(m)]
+    return not getters or any(callable(get) and get() is not None for get in getters)
+
+
+def _has_head_getter(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_output_embeddings")
 
 
 def _size(model: nn.Module) -> int:

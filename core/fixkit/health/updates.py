@@ -29,6 +29,7 @@ class Updates:
         self._nonzero = self._held_gradients = self._masters = self._consumed = False
         self._earlier_rates: dict[int, float] = {}
         self._rates: dict[int, float] = {}
+        self._stepped: set[int] = set()
 
     def note_gradients(self) -> None:
         """Look at the gradients. What was seen once stays seen, so any moment will do."""
@@ -53,7 +54,9 @@ class Updates:
             rates = (group.get("lr") for group in optimizer.param_groups)
             rate = max((1.0 if rate is None else float(rate) for rate in rates), default=0.0)
             self._rates[id(optimizer)] = rate
-        if self._before is not None:
+        self._stepped.update(id(tensor) for tensor in _held_by([optimizer]))
+        # A script that calls loss.backward() itself shows its gradients only here.
+        if self._before is not None or any(map(tensors.has_gradient, self._model.parameters())):
             self.note_gradients()
 
     def fill(self, evidence: Evidence) -> None:
@@ -83,11 +86,12 @@ class Updates:
         left_out = {name for name, parameter in own.items() if id(parameter) not in held}
         evidence.unheld = [name for name in self._trainable if name in left_out]
         evidence.still = [name for name in evidence.unheld if name not in moved]
-        evidence.reentrant = [n for n in modes.behind_reentrant(self._model) if n not in left_out]
+        # What belongs to an optimizer that has not had its turn may rest on purpose.
+        due = self._stepped or held
+        evidence.reentrant = [n for n in modes.behind_reentrant(self._model) if id(own[n]) in due]
 
     def _held(self) -> list[Tensor]:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return list({id(tensor): tensor for group in groups for tensor in group["params"]}.values())
+        return _held_by(self.optimizers)
 
     def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the model's parameters, and what else the optimizers hold."""
@@ -106,6 +110,11 @@ def is_hookable(optimizer: object) -> bool:
 def are_gradients_used(model: nn.Module) -> bool:
     """Whether a backward pass has run, or could have run without leaving gradients."""
     return any(tensors.has_gradient(p) or _is_consumed(p) for p in model.parameters())
+
+
+def _held_by(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list({id(tensor): tensor for group in groups for tensor in group["params"]}.values())
 
 
 def _is_consumed(parameter: Tensor) -> bool:

@@ -187,6 +187,45 @@ def test_a_critic_that_takes_five_steps_to_the_generators_one():
     assert_trains(report)
 
 
+def test_a_checkpointed_generator_that_rests_while_the_critic_learns():
+    gan = nn.ModuleDict({"generator": nn.Linear(4, 4), "critic": nn.Linear(4, 1)})
+    gan.generator.gradient_checkpointing = True
+    optimizers = {name: AdamW(part.parameters()) for name, part in gan.items()}
+    steps, report = watch(gan, list(optimizers.values()))
+    for turn in ("critic", "generator"):
+        fake = gan.generator(torch.ones(4))
+        score = gan.critic(fake.detach() if turn == "critic" else fake).sum()
+        steps.before_backward(score, share=None).backward()
+        steps.after_backward()
+        optimizers[turn].step()
+        steps.after_update()
+    steps.close()
+    assert_trains(report)
+
+
+def test_a_script_that_calls_backward_behind_the_trainers_back():
+    model = Model()
+    optimizer = SGD(model.parameters(), 0.1)
+    steps, report = watch(model, [optimizer])
+    for _ in range(20):
+        model().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.after_update()
+    assert_trains(report)
+
+
+def test_a_new_head_whose_loss_happens_to_be_that_of_the_vocabulary():
+    class Classifier(Model):
+        def get_output_embeddings(self):
+            return None
+
+    model = Classifier()
+    nn.init.zeros_(model.head.weight)
+    nn.init.zeros_(model.head.bias)
+    assert_trains(train(model, config={"init": {"weights": "base"}}))
+
+
 def test_an_optimizer_that_steps_in_the_backward_pass_after_a_warm_up():
     model, rate = Model(), [0.0]
 
