@@ -85,7 +85,7 @@ def hf(session: nox.Session) -> None:
 @nox.session(python=NEW)
 def composer(session: nox.Session) -> None:
     """The Composer plugin, and the HF plugin on the oldest transformers that it supports."""
-    install(session, "composer", "-e", ".[hf,composer]", *HF_TESTING)
+    install(session, "composer", "-e", ".[hf,composer,optim]", *HF_TESTING)
     left_out = ["tests/hf/current", "tests/composer_plugin/foundry"]
     pytest(session, "tests/composer_plugin", "tests/hf", *(f"--ignore={p}" for p in left_out))
 
@@ -139,6 +139,13 @@ def package(session: nox.Session) -> None:
 def quick(session: nox.Session) -> None:
     """The tests that start no process and download nothing."""
     newest(session, "-m", "not slow")
+
+
+@nox.session(python=NEW, default=False)
+def deepspeed(session: nox.Session) -> None:
+    """The HF Trainer under DeepSpeed, which every Trainer imports wherever it is installed."""
+    install(session, "hf", "-e", ".[hf]", "deepspeed", "setuptools", "pytest")
+    session.run("pytest", "-q", "tests/hf/current/check_deepspeed.py", *session.posargs, env=ENV)
 
 
 @nox.session(python=NEW, default=False)

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.tutorial import tutorial, tutorial_site  # noqa: F401
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -2,8 +2,9 @@
 
 from fixkit.testing import OpenSuite
 from tests.composer_plugin import driver
+from tests.third_party import ThirdPartyChecks
 
 
-class TestComposer(OpenSuite):
+class TestComposer(OpenSuite, ThirdPartyChecks):
     train = staticmethod(driver.train)
     leaves_its_name = True

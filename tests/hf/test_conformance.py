@@ -1,6 +1,7 @@
 from fixkit.testing import OpenSuite
 from tests.hf import driver
+from tests.third_party import ThirdPartyChecks
 
 
-class TestTrainer(OpenSuite):
+class TestTrainer(OpenSuite, ThirdPartyChecks):
     train = staticmethod(driver.train)

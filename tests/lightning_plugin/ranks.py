@@ -181,14 +181,20 @@ def embeddings_grow_before_configure_model_shards_them(device):
 
 
 class FSDPOnCPU(FSDPStrategy):
-    """A shim: Lightning refuses a CPU for this class only, and FSDP1 asks CUDA for its device."""
+    """A shim: Lightning refuses a CPU for this class only, and FSDP1 must be told to use one."""
 
     def setup(self, trainer):
-        with mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")):
+        fsdp = torch.distributed.fsdp.FullyShardedDataParallel
+        construct = fsdp.__init__
+
+        def on_cpu(*args, **kwargs):
+            construct(*args, **{**kwargs, "device_id": torch.device("cpu")})
+
+        with mock.patch.object(fsdp, "__init__", on_cpu):
             super().setup(trainer)
 
     def teardown(self):
-        self.weights = self.lightning_module_state_dict()
+        self.weights = self.model.state_dict()  # Lightning's way offloads, which crashes on a CPU.
 
 
 @check(["untied"], ["tied"])

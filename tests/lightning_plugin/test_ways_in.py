@@ -150,21 +150,27 @@ class Remembering(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def stack(rows):
+    """The user's own collator: a pickle of the suite's would name fixkit."""
+    return samples.stack(rows)
+
+
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_saved_hyperparameters_hold_nothing_of_fixkit(weights_only):
-    loader = DataLoader(samples.rows(ragged=True), 4, collate_fn=samples.stack)
+    loader = DataLoader(samples.rows(ragged=True), 4, collate_fn=stack)
     module = Remembering(samples.llama(), loader, [FixKit(**CHUNKED)])
     trainer = driver.trainer(Job(steps=1))
     trainer.fit(module)
     trainer.save_checkpoint("last.ckpt", weights_only=weights_only)
     assert b"fixkit" not in Path("last.ckpt").read_bytes()
     saved = torch.load("last.ckpt", weights_only=False)["hyper_parameters"]
-    assert (saved["loader"].collate_fn, saved["callbacks"]) == (samples.stack, [])
-    assert loader.collate_fn is not samples.stack
+    assert (saved["loader"].collate_fn, saved["callbacks"]) == (stack, [])
+    assert loader.collate_fn is not stack
 
 
 def test_an_applied_module_is_saved_and_copied_without_fixkit():
     fixkit.apply(module := driver.Module(Job()), CHUNKED)
+    del module.job  # It is of a class of fixkit.testing.
     torch.save(module, file := io.BytesIO())
     assert b"fixkit" not in file.getvalue()
     twin = copy.deepcopy(module)

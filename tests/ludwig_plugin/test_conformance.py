@@ -2,9 +2,10 @@
 
 from fixkit.testing import Suite
 from tests.ludwig_plugin import driver, tiny
+from tests.third_party import ThirdPartyChecks
 
 
-class TestLudwig(Suite):
+class TestLudwig(Suite, ThirdPartyChecks):
     train = staticmethod(driver.train)
     immune = ("precision", "collate")
 

@@ -1,0 +1,1 @@
+"""The fix and the adapter that docs/plugins.md builds."""
