@@ -34,6 +34,7 @@ class Evidence:
         masters: The optimizers train tensors outside the model, which may be master copies.
         reentrant: Trained parameters that reentrant checkpointing may cut off.
         missing: Trainable parameters that have had no gradient on any rank.
+        waiting: Those of them whose optimizer has not had its turn.
         unheld: Trainable parameters that no optimizer holds.
         still: Those of them that have not changed on any rank.
     """
@@ -58,6 +59,7 @@ class Evidence:
     masters: bool = False
     reentrant: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list, metadata=_AGREED)
+    waiting: list[str] = field(default_factory=list, metadata=_AGREED)
     unheld: list[str] = field(default_factory=list, metadata=_AGREED)
     still: list[str] = field(default_factory=list, metadata=_AGREED)
 

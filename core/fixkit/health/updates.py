@@ -89,6 +89,8 @@ class Updates:
         # What belongs to an optimizer that has not had its turn may rest on purpose.
         due = self._stepped or held
         evidence.reentrant = [n for n in modes.behind_reentrant(self._model) if id(own[n]) in due]
+        idle = held - due
+        evidence.waiting = [name for name in evidence.missing if id(own.get(name)) in idle]
 
     def _held(self) -> list[Tensor]:
         return _held_by(self.optimizers)

@@ -112,7 +112,8 @@ class Verdict:
             found.append(
                 warning(f"Gradients arrive, but no weight moved in {span}.", done, "still")
             )
-        if names := self._unreached():
+        waiting = set(seen.waiting)
+        if names := [name for name in self._unreached() if name not in waiting]:
             done = (
                 "Freeze them if they are unused. Otherwise look for detach(), no_grad(), or "
                 "reentrant checkpointing after frozen layers."

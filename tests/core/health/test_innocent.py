@@ -203,6 +203,19 @@ def test_a_checkpointed_generator_that_rests_while_the_critic_learns():
     assert_trains(report)
 
 
+def test_a_critic_that_joins_late():
+    model = Model()
+    model.critic = nn.Linear(4, 1)
+    first = SGD([p for name, p in model.named_parameters() if "critic" not in name], 0.1)
+    steps, report = watch(model, [first, SGD(model.critic.parameters(), 0.1)])
+    steps.before_backward(model(), share=None).backward()
+    steps.after_backward()
+    first.step()
+    steps.after_update()
+    steps.close()
+    assert_trains(report)
+
+
 def test_a_script_that_calls_backward_behind_the_trainers_back():
     model = Model()
     optimizer = SGD(model.parameters(), 0.1)
