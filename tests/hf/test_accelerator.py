@@ -82,3 +82,11 @@ def test_accumulation_by_hand_is_left_alone_with_a_warning(accelerator):
     fixed = accumulating_loop(accelerator, 2, 2, context=False)
     assert_close(fixed.state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert "the script runs them itself" in str(fixkit.Session.of(fixed).report)
+
+
+def test_an_optimizer_that_is_never_prepared_is_named(accelerator):
+    model = accelerator.prepare(tiny.llama())
+    accelerator.backward(model(**transformers.default_data_collator(tiny.rows(2))).loss)
+    report = fixkit.Session.of(model).report
+    assert tiny.statuses(report)["health"] == {"warning"}
+    assert "No optimizer of the model went through accelerator.prepare" in str(report)

@@ -16,12 +16,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fixkit import Run, Session
+from fixkit import Finding, Run, Session
 from fixkit.adapting import Parts, on_meta
 from fixkit_hf import facts
 from fixkit_hf.loop_steps import LoopSteps
 
 _METHODS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
+_UNWATCHED = {
+    "loss": "So microbatches are not weighted by their targets.",
+    "health": "So the first steps are not checked.",
+}
 
 _loops: weakref.WeakKeyDictionary[Any, _Loop] = weakref.WeakKeyDictionary()
 
@@ -61,14 +65,25 @@ class _Loop:
 
     def watch(self, accelerator: Any) -> None:
         """Start to watch the steps, at the first one: by then a checkpoint has been read."""
-        model = self._trained()
-        if self._session is None or model is None or self.steps.started:
+        session, model = self._session, self._trained()
+        if session is None or self.steps.started:
             return
-        if optimizers := self._parts.optimizers_of(model):
-            known = facts.of_accelerator(accelerator, optimizers)
-            wrapped = known["sharding"] != "none"
-            run = self._session.describe(model, training=True, wrapped=wrapped, **known)
-            self.steps.start(self._session, run)
+        if model is None or not (optimizers := self._parts.optimizers_of(model)):
+            seen = "No optimizer of the model went through accelerator.prepare."
+            for fix, lost in _UNWATCHED.items():
+                if getattr(session.config, fix).enabled:
+                    session.report.add(Finding(fix, "warning", seen, f"{lost} Prepare it.", fix))
+            session.report.publish()
+            return
+        known = facts.of_accelerator(accelerator, optimizers)
+        run = session.describe(
+            model,
+            training=True,
+            wrapped=known["sharding"] != "none",
+            companions=self._companions(model),
+            **known,
+        )
+        self.steps.start(session, run)
 
     def _fix_models(self, accelerator: Any, objects: Sequence[Any]) -> Run | None:
         parts = self._parts
@@ -80,14 +95,12 @@ class _Loop:
         session, trained = self._session, parts.trained()
 
         known = facts.of_accelerator(accelerator, parts.all(Optimizer))
-        others = [model for model in parts.all(nn.Module) if model is not main]
-        names = [f"model {i}" if m in trained else "teacher" for i, m in enumerate(others, 2)]
         run = session.describe(
             main,
             training=True if trained else None,
             wrapped=main in parts.set_up and known["sharding"] != "none",
             tokenizer=parts.tokenizer(main, *(o for o in objects if isinstance(o, DataLoader))),
-            companions=list(zip(names, others, strict=True)),
+            companions=self._companions(main),
             **known,
         )
         fixes = ("init", "tokenizer", "precision", "loss")
@@ -99,6 +112,11 @@ class _Loop:
         for optimizer in new:
             optimizer.register_step_post_hook(self._publish_unless_watched)
         return run
+
+    def _companions(self, main: nn.Module) -> list[tuple[str, nn.Module]]:
+        trained = self._parts.trained()
+        others = (model for model in self._parts.all(nn.Module) if model is not main)
+        return [(f"model {i}" if m in trained else "teacher", m) for i, m in enumerate(others, 2)]
 
     def _publish_unless_watched(self, *hook_arguments: object) -> None:
         """For a loop that never calls ``accelerator.backward``."""
@@ -122,7 +140,7 @@ def patch_class(accelerator_class: Any) -> None:
     def watched_accumulate(accelerator: Any, *models: Any) -> Iterator[None]:
         loop = _loops.setdefault(accelerator, _Loop())
         loop.watch(accelerator)
-        with accumulate(accelerator, *models), loop.steps.microbatch():
+        with accumulate(accelerator, *models), loop.steps.microbatch(*models):
             yield
 
     @functools.wraps(backward)
