@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from fixkit import Collator
-from tests.hf import chats, families
+from tests.hf import chats, families, tiny
 from tests.hf.chats import chat, seen, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:fixkit")
@@ -131,3 +131,34 @@ def test_a_message_that_the_template_drops_is_named(family, messages, role):
 @pytest.mark.parametrize("family", sorted(families.FAMILIES.keys() - {"mistral"}))
 def test_a_system_message_inside_another_turn_is_not_missed(family):
     answers(family, [SYSTEM, *chat("q", "a")])
+
+
+def test_a_template_that_drops_all_reasoning_is_named():
+    tokenizer = chats.tokenizer(chats.turns("{{ m.content.split('</think>')[-1] }}"))
+    with pytest.warns(UserWarning, match="leaves out the reasoning of the last answer"):
+        Collator(tokenizer)([chat("q", "<think>hm</think>a")])
+
+
+def test_a_result_that_is_written_inside_the_turn_is_not_trained():
+    call = "{{ '<call>' + m.tool_calls[0].function | tojson + '<|more|>' }}"
+    result = "{{ '' if loop.last else 'gave ' + messages[loop.index].content }}"
+    template = (
+        "{% for m in messages %}{% if m.role != 'tool' %}<|open|>{{ m.role + '\n' }}"
+        "{% if m.tool_calls %}" + call + result + "{% endif %}"
+        "{{ m.content + '<|end|>' if m.content }}{% endif %}{% endfor %}" + chats.PROMPT
+    )
+    tokenizer = chats.tokenizer(template)
+    found = trained(tokenizer, Collator(tokenizer)([with_call("so")]))
+    assert found == [f"<call>{WRITTEN}<|more|>", "so<|end|>", "one<|end|>"]
+
+
+def test_with_no_closing_token_the_opening_that_stops_the_model_is_trained():
+    opening = "{{ {'user': '<|user|>', 'assistant': '<|bot|>', 'tool': '<|more|>'}[m.role] }}"
+    prompt = "{{ '<|bot|>' if add_generation_prompt }}"
+    tokenizer = chats.tokenizer(
+        "{% for m in messages %}" + opening + chats.CALLS + "{% endfor %}" + prompt
+    )
+    stops = tokenizer.convert_tokens_to_ids(["</s>", "<|user|>", "<|more|>"])
+    collator = Collator(tokenizer, model=tiny.llama(eos_token_id=stops))
+    found = trained(tokenizer, collator([chat("q", "a") + with_call()]))
+    assert found == ["a<|user|>", f"<call>{WRITTEN}<|more|>", "one</s>"]

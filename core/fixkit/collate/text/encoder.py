@@ -90,14 +90,9 @@ class Encoder:
             for number, message in enumerate(messages)
             if number >= first and message["role"] == ASSISTANT and message.get("weight") != 0
         ]
-        spans = [turns.span(number) for number in trained]
-        for number, message in enumerate(messages):
-            if message["role"] != ASSISTANT and turns.leaves_out(number):
-                self._notices.warn(
-                    f"The chat template leaves out a {message['role']!r} message, so the model is "
-                    "trained without it.",
-                    "Put its text in a message of the user's, or set another chat_template.",
-                )
+        spans = [span for number in trained for span in turns.spans(number)]
+        answered = trained[-1:] == [len(messages) - 1]
+        self._name_what_is_dropped(turns, messages, spans[-1][0] if answered else None)
         if template.terminator is not None:
             self.terminators.add(template.terminator)
         elif trained:
@@ -105,10 +100,26 @@ class Encoder:
                 "The chat template ends the last answer with no special token.",
                 "EOS is added where an answer ends a conversation, so the model learns to stop.",
             )
-            if trained[-1] == len(messages) - 1:
+            if answered:
                 spans[-1] = spans[-1][0], len(turns.text)  # The model must write its way to EOS.
                 return self._ended(self._labelled(turns.text, spans, special=False), turns.text)
         return self._labelled(turns.text, spans, special=False)
+
+    def _name_what_is_dropped(
+        self, turns: Turns, messages: list[Message], last_answer: int | None
+    ) -> None:
+        dropped = [
+            f"a {message['role']!r} message"
+            for number, message in enumerate(messages)
+            if message["role"] != ASSISTANT and turns.leaves_out(number)
+        ]
+        if last_answer is not None and turns.drops_reasoning(len(messages) - 1, last_answer):
+            dropped.append("the reasoning of the last answer")
+        for what in dict.fromkeys(dropped):
+            self._notices.warn(
+                f"The chat template leaves out {what}, so the model is trained without it.",
+                "If it matters, set a tokenizer.chat_template that writes it.",
+            )
 
     def _template(self, row: Row) -> Template:
         options = read_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}

@@ -28,6 +28,7 @@ class Template:
         space: What it writes before an answer but in no prompt, as after ``[/INST]``.
         closing: What it writes after an answer, up to and including the token that ends the turn.
         last_closing: The same for the answer that ends a conversation.
+        stops: The special tokens at which generation is known to stop.
         terminator: The id of the special token at the end of ``last_closing``, if there is one.
     """
 
@@ -62,7 +63,8 @@ class Template:
         self._added = added = {t: n for t, n in tokenizer.get_added_vocab().items() if t.strip()}
         shared = shared_start(between, tail)
         # Where several tokens close every answer, the turn lasts until the one that stops it.
-        stops = [token for token, number in added.items() if number in eos_ids and token in shared]
+        self.stops = [token for token, number in added.items() if number in eos_ids]
+        stops = [token for token in self.stops if token in shared]
         end, token = _first_token(tail, stops or added)
         self.terminator = added.get(token)
         self.last_closing = (tail[:end] if token else tail).strip()
@@ -85,14 +87,10 @@ class Template:
         return max((token for token in self._added if tail.endswith(token)), key=len, default="")
 
     @cached_property
-    def _argument_forms(self) -> list[bool]:
-        """The forms of a call's arguments that are written well: True for JSON text."""
+    def _arguments_as_text(self) -> bool:
+        """Whether a call's arguments must be JSON text. Most templates would quote that again."""
         as_dict = self._call({"key": _VALUE})
-        good = {
-            False: bool(as_dict) and "{'key'" not in as_dict,
-            True: _ARGUMENTS in self._call(_ARGUMENTS),
-        }
-        return [as_text for as_text in good if good[as_text]]
+        return (not as_dict or "{'key'" in as_dict) and _ARGUMENTS in self._call(_ARGUMENTS)
 
     def _call(self, arguments: Any) -> str:
         """Return the text of a conversation that ends in a tool call, if that is written out."""
@@ -120,8 +118,9 @@ class Template:
         return str(self._tokenizer.apply_chat_template(messages, tools=tools, **options))
 
     def _fitted(self, message: Message) -> Message:
-        if "tool_calls" in message and len(forms := self._argument_forms) == 1:
-            calls = [with_arguments(call, as_text=forms[0]) for call in message["tool_calls"]]
+        if "tool_calls" in message:
+            as_text = self._arguments_as_text
+            calls = [with_arguments(call, as_text=as_text) for call in message["tool_calls"]]
             message = {**message, "tool_calls": calls}
         return self._with_content(message)
 

@@ -34,13 +34,16 @@ class Turns:
         self._closes: dict[int, int] = {}
         self._marked = self._mark(_OPEN) or self._mark("")
 
-    def span(self, number: int) -> Span:
+    def spans(self, number: int) -> list[Span]:
         """Return what the model writes in a turn: all after the header, with the closing token."""
         message = self._messages[number]
         if self.leaves_out(number) and "tool_calls" not in message:
             raise self._lost(number)
         start = self._start(number)
         end = self._end(number, start)
+        if not self.text.endswith((stops := tuple(self._template.stops)), start, end):
+            # With no closing token, the model stops by opening the turn that comes next.
+            end += max((len(stop) for stop in stops if self.text.startswith(stop, end)), default=0)
         for call in message.get("tool_calls", ()):
             name = (call.get("function") or call).get("name") if isinstance(call, dict) else None
             if name and self.text.find(str(name), start, end) < 0:
@@ -48,7 +51,15 @@ class Turns:
                     f"The chat template leaves out the tool call of message {number}. Set a "
                     "tokenizer.chat_template that writes tool calls, or put the call in 'content'."
                 )
-        return start, end
+        return self._without_results(number, start, end)
+
+    def drops_reasoning(self, number: int, start: int) -> bool:
+        """Whether an answer that starts at ``start`` has reasoning that is not written out."""
+        message = self._messages[number]
+        before, found, _ = text_of(message).partition("</think>")
+        inline = before.rpartition("<think>")[2] if found else ""
+        reasoning = message.get("reasoning_content") or message.get("thinking") or inline
+        return isinstance(reasoning, str) and self.text.find(reasoning.strip(), start) < 0
 
     def leaves_out(self, number: int) -> bool:
         """Whether the template is seen to drop the text of a message."""
@@ -115,6 +126,17 @@ class Turns:
         if end == len(so_far) and end >= written:
             return end
         raise self._lost(number)
+
+    def _without_results(self, number: int, start: int, end: int) -> list[Span]:
+        """Leave out the results of tools, which some templates write before the turn's text."""
+        result = self._next(number)
+        if result is None or not start <= result < end:
+            return [(start, end)]
+        closing = self._template.call_closing
+        called = self.text.rfind(closing, start, result) if closing else -1
+        if called < 0 or self._opens.get(number, -1) < result:
+            raise self._lost(number)
+        return [(start, called + len(closing)), (self._opens[number], end)]
 
     def _own_closing(self, written: int, limit: int | None) -> str:
         closing = self._template.call_closing
