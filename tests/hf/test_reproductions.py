@@ -1,0 +1,11 @@
+"""A failure here means that transformers may have lost a fault: see docs/upstreaming.md."""
+
+import pytest
+
+from examples.reproductions import in_hf
+
+
+@pytest.mark.parametrize("fault", in_hf.FAULTS)
+def test_the_stock_framework_has_the_fault(fault):
+    present, seen = in_hf.FAULTS[fault]()
+    assert present, seen
