@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 LAUNCHER, DATA_SOURCE = "launchers.multiprocessing", "_data_source"
 # These are public. But a wrapper around a method that is gone would never run, and say nothing.
-STRATEGY_METHODS = {
+STRATEGY_METHODS: dict[str, tuple[str, ...]] = {
     "tensor_init_context": ("init", "tokenizer", "precision"),
     "load_checkpoint": ("init",),
     "load_model_state_dict": ("precision",),
