@@ -1,7 +1,7 @@
 """``to_empty()``, watched: what had values keeps them, and what has none is marked."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +60,9 @@ def unwatch(model: nn.Module) -> None:
     """Take off what ``watch`` put on."""
     for module in filter(is_watched, model.modules()):
         del vars(module)[OVERRIDE]
+        hooks = module._load_state_dict_pre_hooks
+        for key in [k for k, hook in hooks.items() if getattr(hook, "hook", None) is _on_load]:
+            del hooks[key]
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -68,7 +71,7 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def put_back(slots: Sequence[Slot]) -> list[str]:
-    """Undo what the framework's initialiser did to tensors with values. Name the parameters."""
+    """Undo what the framework's initialiser did to tensors with values. Name the saved ones."""
     restored = []
     for slot in slots:
         values = ledger.record_of(slot.module).rescued.pop(slot.attr, None)
@@ -81,8 +84,15 @@ def put_back(slots: Sequence[Slot]) -> list[str]:
             local.copy_(shards.local_of(values).flatten()[start : start + len(local)])
         else:
             parts.write(stored.of_tensor(slot.name, values), slot)
-        restored += [slot.name] if slot.kind == "parameter" else []
+        restored += [slot.name] if slot.saved else []
     return restored
+
+
+def _on_load(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    """The ``to_empty`` was the script's own. What it then loads is newer than what was rescued."""
+    rescued = ledger.record_of(module).rescued
+    for attr in [attr for attr in rescued if prefix + attr in state]:
+        del rescued[attr]
 
 
 def _for_framework(
@@ -93,6 +103,9 @@ def _for_framework(
     for slot in slots:
         record = ledger.record_of(slot.module)
         if slot.attr in record.valued and not slot.tensor.is_meta:
+            if not record.rescued:
+                register: Any = slot.module._register_load_state_dict_pre_hook
+                register(_on_load, with_module=True)
             record.rescued.setdefault(slot.attr, slot.tensor.detach())
     type(module).to_empty(module, device=device, recurse=recurse)
     for slot, tensor in old.items():

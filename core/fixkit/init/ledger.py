@@ -24,7 +24,7 @@ class Record:
         arrived: Its tensors that a ``load_state_dict`` took off the meta device.
         emptied: Its saved tensors that ``to_empty()`` replaced and no load has filled since.
         ties: For each parameter that was seen tied, a mark shared with the others.
-        source: The ``init.weights`` that it was loaded from.
+        source: The ``init.weights`` that it was loaded from, or was found not to need.
         inspected: Whether it was compared with a twin, which is done only once.
         held: The whole of each tensor that the script loaded, while other ranks may lack it.
         awaited: Whether it was left on the meta device for a framework to give it memory.

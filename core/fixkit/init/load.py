@@ -75,7 +75,9 @@ def load(
             shards.refresh(model)
     for group in [*(group for group, _ in plan.loads), *(group for group, _ in plan.values)]:
         for slot in group:
-            ledger.record_of(slot.module).reinitialised.discard(slot.attr)
+            record = ledger.record_of(slot.module)
+            record.reinitialised.discard(slot.attr)
+            record.rescued.pop(slot.attr, None)
     ledger.forget_emptied(model)
     repair.mark_initialised(model)
 

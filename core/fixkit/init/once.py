@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from fixkit.findings import Finding
-from fixkit.init import ledger, ranks, repair, shards
+from fixkit.findings import Finding, Status
+from fixkit.init import ledger, likeness, newcomers, ranks, repair, shards
 from fixkit.init.blueprint import Blueprint
 from fixkit.init.load import load
 from fixkit.init.slots import is_plain, obstacle, slots_of
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _LEFT = "weights left"
 _HAS_WEIGHTS = Finding("init", "not_needed", "The model has its weights.", topic=_LEFT)
 _loaded_for_training: set[str] = set()
+_replaced: dict[str | int, set[int]] = {}
+"""For each source that this process has loaded, the fingerprints of what it has overwritten."""
 
 
 def load_once(run: Run, groups: ranks.Groups | None, just_materialized: bool) -> None:
@@ -31,55 +33,105 @@ def load_once(run: Run, groups: ranks.Groups | None, just_materialized: bool) ->
         groups: The ranks that are known to be making this call, or None for the model's own.
         just_materialized: Whether the values that the model has are the framework's initialiser's.
     """
-    settings = run.config.init
-    if settings.weights is None:
+    weights = run.config.init.weights
+    if weights is None:
         return
-    origin = name_of(settings.weights)
+    if run.materializes and not any(p.requires_grad for p in run.model.parameters()):
+        return  # So far there may be only the teacher. The adapter calls again.
+    origin = name_of(weights)
+    groups = shards.groups_of(run.model) if groups is None else groups
     earlier = {record.source for record in ledger.records_in(run.model) if record.source}
-    # A script may train a model, and then reload or copy the result.
-    on_meta = any(parameter.is_meta for parameter in run.model.parameters())
-    may_be_trained = not (on_meta or just_materialized) and origin in _loaded_for_training
-    seen = f"{origin} went into a model for training, and this one may be the result."
-    if not earlier and may_be_trained and run.training is False:
-        done = "Left its weights. They are loaded if it is trained."
-        run.report.add(Finding("init", "warning", seen, done, "init.weights", topic=_LEFT))
-    elif not earlier:
-        # A reference model that was copied before the load is meant to have the weights too.
-        copies = [other for _, other in run.companions if _is_copy(other, run.model)]
-        _load(run, run.model, groups, just_materialized)
-        for model in copies:
-            _load(run, model, [], False)
-        done = "It was overwritten. To go on from trained weights, unset init.weights."
-        overwritten = Finding("init", "warning", seen, done, "init.weights", topic=_LEFT)
-        run.report.add(overwritten if may_be_trained and run.training else _HAS_WEIGHTS)
-        if copies:
-            seen = "Another model of the run was a copy of this one."
-            run.report.add(
-                Finding("init", "fixed", seen, "It got the weights too.", "init.weights")
-            )
-    elif origin not in earlier:
+    if not earlier:
+        _offer(run, run.model, groups, just_materialized)
+    elif not _offer_to_newcomers(run, groups, just_materialized) and origin not in earlier:
         seen = f"The model was already loaded from {min(earlier)}, and may have been trained since."
         done = f"Did not load {origin}. Call fixkit.load_weights to overwrite the weights."
         run.report.add(Finding("init", "warning", seen, done, "init.weights"))
-    if run.training and not isinstance(settings.weights, Mapping):
+    if run.training and not isinstance(weights, Mapping):
         _loaded_for_training.add(origin)
 
 
-def _load(run: Run, model: nn.Module, groups: ranks.Groups | None, just_materialized: bool) -> None:
+def _offer_to_newcomers(run: Run, groups: ranks.Groups, just_materialized: bool) -> bool:
+    """Deal with the models that have joined since the load. Return whether one was due for it."""
+    weights, offered = run.config.init.weights, False
+    assert weights is not None
+    for name, part in newcomers.find(run.model, weights, groups).items():
+        if newcomers.is_due(part, run.model, groups):
+            _offer(run, part, groups, just_materialized)
+            offered = True
+            continue
+        _settle(part, name_of(weights))
+        if likeness.compare(part, weights, (), groups).relation == "other":
+            seen = f"{name} joined the model after init.weights was loaded, and has other values."
+            done = "Left them. If it is meant to have the weights, call fixkit.load_weights on it."
+            ledger.note(part, [Finding("init", "warning", seen, done, "init.weights")])
+    return offered
+
+
+def _offer(run: Run, model: nn.Module, groups: ranks.Groups, just_materialized: bool) -> None:
+    """Load a model that is met for the first time. A script may have reloaded a trained one."""
+    settings = run.config.init
+    assert settings.weights is not None
+    origin = name_of(settings.weights)
+    key = id(settings.weights) if isinstance(settings.weights, Mapping) else origin
+    like = likeness.compare(model, settings.weights, _replaced.get(key, ()), groups)
+    # Where only a new head was trained, all that the source has is still the same.
+    related = {"near": not like.known, "same": bool(settings.initialize)}.get(like.relation)
+    if related and key in _replaced:
+        seen = f"{origin} was loaded before, and this model's weights look trained from it."
+        done = "Kept them. To start from that source again, call fixkit.load_weights."
+        run.report.add(Finding("init", "warning", seen, done, "init.weights", topic=_LEFT))
+        _settle(model, origin)
+        return
+
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    built_again = like.known and like.relation != "same"
+    is_new = on_meta or just_materialized or built_again or run.resuming
+    may_be_trained = not is_new and origin in _loaded_for_training
+    seen = f"{origin} went into a model for training, and this one may be the result."
+    if may_be_trained and run.training is False:
+        done = "Left its weights. They are loaded if it is trained."
+        run.report.add(Finding("init", "warning", seen, done, "init.weights", topic=_LEFT))
+        return
+
+    # A reference model that was copied before the load is meant to have the weights too.
+    copies = [other for _, other in run.companions if _is_copy(other, model)]
+    _load(run, model, groups, just_materialized)
+    for copy in copies:
+        _load(run, copy, [], False)
+    _replaced.setdefault(key, set()).add(like.fingerprint)
+    if like.relation == "near":
+        seen = f"The model had weights near those of {origin}: one was trained from the other."
+    done = "It was overwritten. To go on from trained weights, unset init.weights."
+    doubt = like.relation == "near" or (may_be_trained and run.training and like.relation != "same")
+    overwritten = Finding("init", "warning", seen, done, "init.weights", topic=_LEFT)
+    run.report.add(overwritten if doubt else _HAS_WEIGHTS)
+    if copies:
+        seen = "Another model of the run was a copy of this one."
+        status: Status = "warning" if like.relation == "near" else "fixed"  # It may be a teacher.
+        run.report.add(Finding("init", status, seen, "It got the weights too.", "init.weights"))
+
+
+def _load(run: Run, model: nn.Module, groups: ranks.Groups, just_materialized: bool) -> None:
     settings = run.config.init
     assert settings.weights is not None
     if just_materialized and not shards.is_sharded(model):
         # The framework shards after it has read a checkpoint on rank 0, and sends from there.
         on_meta = any(parameter.is_meta for parameter in model.parameters())
-        first_on_meta = next(iter(ranks.gather(groups or [], on_meta).values()))
-        with ranks.together(groups or []):
+        first_on_meta = next(iter(ranks.gather(groups, on_meta).values()))
+        with ranks.together(groups):
             if first_on_meta or not on_meta:
                 ledger.note(model, load(model, settings.weights, None, settings.initialize, []))
     else:
         ledger.note(model, load(model, settings.weights, None, settings.initialize, groups))
+    _settle(model, name_of(settings.weights))
     for module in model.modules():
-        record = ledger.record_of(module)
-        record.source, record.inspected = name_of(settings.weights), True
+        ledger.record_of(module).inspected = True
+
+
+def _settle(model: nn.Module, origin: str) -> None:
+    for module in model.modules():
+        ledger.record_of(module).source = origin
 
 
 def _is_copy(other: nn.Module, model: nn.Module) -> bool:

@@ -50,7 +50,7 @@ def make_plan(
     try:
         return _plan(model, slots, source, origin, initialize, early)
     except FixkitError as error:
-        if not (left := _frozen_children(model, slots)):
+        if not (left := frozen_children(model, slots)):
             raise
         rest = [slot for slot in slots if slot.name.partition(".")[0] not in left]
         try:
@@ -65,7 +65,7 @@ def make_plan(
     return plan
 
 
-def _frozen_children(model: nn.Module, slots: Sequence[Slot]) -> list[str]:
+def frozen_children(model: nn.Module, slots: Sequence[Slot]) -> list[str]:
     """Return the children that may be a teacher: they have values, and only others are trained."""
     bare = {slot.name.partition(".")[0] for slot in slots if slot.saved and ledger.is_bare(slot)}
     return [
@@ -206,6 +206,15 @@ def _plan_missing(
         raise FixkitError(
             f"The model has adapters, and {origin} lacks {listed(g[0].name for g in missing)}. "
             "Load the weights before adding adapters."
+        )
+    reached = {slot.name.partition(".")[0] for group, _ in plan.loads for slot in group}
+    others = {name.partition(".")[0] for name in refused}
+    if len(refused) > 2 and len(reached) == 1 and not unused and not others & reached:
+        raise FixkitError(
+            f"{tensors(len(refused))} of the model cannot be found in {origin}, which has nothing "
+            f"for {listed(sorted(others))}: {listed(refused)}. If that is a teacher, give it its "
+            "own weights first and freeze it with requires_grad_(False). Tensors that are new can "
+            "be named in `initialize`."
         )
     if refused:
         layout = (

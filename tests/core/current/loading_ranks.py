@@ -372,6 +372,29 @@ def resumed_weights_stay(layout, weights):
     assert_trains_as(model, trained)
 
 
+@case("fsdp2", "fsdp1 flat")
+def a_reloaded_result_keeps_its_weights(layout):
+    config = {"weights": saved(normal(), f"first-{layout}.pt")}
+    start(on_meta(), layout, config)
+    result, right = normal(), normal()
+    for model in (result, right):
+        model.blocks[1].down.weight.data[-1] += 0.01  # In the last rank's shard.
+    result, findings = start(shard(result, layout), "", config)
+    assert "Kept them" in said(findings, "warning")
+    assert_trains_as(result, right)
+
+
+@case()
+def a_second_student_beside_the_same_teacher_is_loaded():
+    config = {"weights": saved(normal(), "student.pt")}
+    teacher = normal(seed=7).requires_grad_(False)
+    for _ in range(2):
+        both = nn.ModuleDict({"student": shard(on_meta(), "fsdp2"), "teacher": teacher})
+        start(both, "", config)
+        assert_close(teacher(IDS), normal(seed=7)(IDS))
+        assert_trains_as(both.student, normal())
+
+
 @case(*[(call, fault) for call in ("function", "hook") for fault in ("missing", "cut", "late")])
 def one_ranks_fault_ends_both(call, fault):
     path, stock = saved(normal()), stored._read
