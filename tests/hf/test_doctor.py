@@ -3,6 +3,7 @@ import json
 import re
 
 import pytest
+import transformers
 from typer.testing import CliRunner
 
 from fixkit.cli import app
@@ -60,9 +61,22 @@ def test_a_config_without_a_tokenizer_shows_the_other_fixes(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     flat = " ".join(doctor(str(tmp_path)).split())
     assert "tokenizer warning" in flat
+    assert "has no tokenizer files" in flat
     assert "lm_head makes 32,000 logits" in flat
     assert ("precision fixed" in flat) == ("loaded in float16" in flat)
     assert "trained token" not in flat
+
+
+def test_an_encoder_decoder_has_its_labels_on_a_line_of_their_own():
+    transformers.T5Config(d_model=8, num_layers=1, decoder_start_token_id=0).save_pretrained(
+        "model"
+    )
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["What", "is", "2", "+", "2?", "It", "4."])
+    tokenizer.save_pretrained("model")
+    text = doctor("./model")
+    assert "\n  |What|is|2|+|2?|\n  |It|is|4.|" in text
+    assert trained_tokens(text)[:3] == ["It", "is", "4."]
 
 
 @pytest.mark.slow

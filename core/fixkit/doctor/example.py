@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from torch import nn
+
 from fixkit.collate.collator import Collator
 from fixkit.errors import FixkitError
 from fixkit.render import Page
@@ -19,27 +21,33 @@ _IGNORED = -100
 _MARK = "^"
 
 
-def show_example(page: Page, tokenizer: Any) -> None:
+def show_example(page: Page, tokenizer: Any, model: nn.Module) -> None:
     """Collate a conversation, or a pair if there is no chat template, and print its tokens."""
     sample: dict[str, Any]
-    if getattr(tokenizer, "chat_template", None):
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if getattr(tokenizer, "chat_template", None) and not has_encoder:
         page.heading(f"A conversation through fixkit.Collator ({_MARK} marks a trained token)")
         sample = {"messages": [{"role": role, "content": text} for role, text in _TURNS]}
     else:
         page.heading(f"A prompt and its completion ({_MARK} marks a trained token)")
-        page.paragraph("The tokenizer has no chat template.", label="  ")
+        note = "The first line goes to the encoder, and the second is the decoder's labels."
+        page.paragraph(note if has_encoder else "The tokenizer has no chat template.", label="  ")
         sample = {"prompt": _TURNS[0][1], "completion": f" {_TURNS[1][1]}"}
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            batch = Collator(tokenizer)([sample])
-    except FixkitError as error:
-        page.paragraph(str(error), "yellow", label="  ")
+            batch = Collator(tokenizer, model=model if has_encoder else None)([sample])
+    except Exception as error:  # A tokenizer's own errors have no common type.
+        kind = "" if isinstance(error, FixkitError) else f"{type(error).__name__}: "
+        page.paragraph(f"{kind}{error}", "yellow", label="  ")
         return
     ids, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
     trained = [label != _IGNORED for label in labels]
-    _show_tokens(page, [_text_of(tokenizer, number) for number in ids], trained)
-    page.paragraph(f"{sum(trained)} of {len(ids)} tokens are trained.", label="  ")
+    rows = [(ids, [False] * len(ids)), (labels, trained)] if has_encoder else [(ids, trained)]
+    for numbers, marked in rows:
+        _show_tokens(page, [_text_of(tokenizer, number) for number in numbers], marked)
+    count = sum(len(numbers) for numbers, _ in rows)
+    page.paragraph(f"{sum(trained)} of {count} tokens are trained.", label="  ")
     for note in (str(warning.message) for warning in caught):
         if note.startswith("fixkit: "):
             page.paragraph(note.removeprefix("fixkit: "), "yellow", label="  ")

@@ -52,7 +52,7 @@ def show_model(page: Page, source: str, config: Config | None) -> bool:
     print_findings(findings, title=title, stderr=False)
     stopped = {finding.fix for finding in findings if finding.status == "stopped"}
     if tokenizer is not None and "tokenizer" not in stopped:
-        show_example(page, tokenizer)
+        show_example(page, tokenizer, model)
     return not stopped
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import nn
 from fixkit import FixkitError
 
 _LOADS_IN_STORED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
+_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$")
 
 
 def build_model(
@@ -46,15 +48,20 @@ def load_tokenizer(source: str) -> Any:
     place = _located(source)
     if os.path.isfile(place):
         place = os.path.dirname(place) or "."
+    absent = FixkitError(f"{source} has no tokenizer files. Save the tokenizer with the model.")
+    if os.path.isdir(place) and not any(map(_TOKENIZER_FILE.search, os.listdir(place))):
+        raise absent
     with _explaining(f"Cannot load a tokenizer from {source}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     # Where there are no files, transformers 5 makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise FixkitError(f"{source} has no tokenizer files. Save the tokenizer with the model.")
+        raise absent
     return tokenizer
 
 
 def _located(source: str) -> str:
+    if not source.strip():
+        raise FixkitError("The model's name is empty. Give a hub id, a folder or a config.json.")
     path = os.path.expanduser(source)
     is_path = path.startswith((".", os.sep)) or path.endswith(".json") or path.count("/") > 1
     if is_path and not os.path.exists(path):
