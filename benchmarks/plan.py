@@ -95,7 +95,7 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
 
 
 def accuracy(device: str) -> None:
-    print("| Model | Run | fixkit | Peak | Tensors | Error | Total | Process | Error |")
+    print("| Model | Run | fixkit | Peak | Allocator | Error | Total | Process | Error |")
     print("|---" * 9 + "|")
     for case in CASES:
         run = f"{case['batch']} x {case['length']}"

@@ -15,6 +15,7 @@ from fixkit.plan.remedies import Remedy, find_remedies
 from fixkit.plan.setup import Fixes, Setup
 
 FORMAT_VERSION = 1
+_UNCHUNKED = "At this size the logits are not chunked. A small loss.chunk_tokens would force it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,14 +61,18 @@ def answer(plugins: pluggy.PluginManager, setup: Setup) -> Answer:
     estimator = Estimator(plugins)
     fixed = estimator.estimate(setup)
     model = estimator.model(setup)
+    stock = estimator.estimate(dataclasses.replace(setup, fixes=Fixes()))
+    assumptions = list(_assumptions(setup, getattr(model, "config", None)))
+    if setup.fixes.chunked and fixed.logits == stock.logits:
+        assumptions.insert(0, _UNCHUNKED)
     return Answer(
         setup=setup,
         parameters=sum(p.numel() for p in model.parameters()),
         trainable=sum(p.numel() for p in model.parameters() if p.requires_grad),
-        stock=estimator.estimate(dataclasses.replace(setup, fixes=Fixes())),
+        stock=stock,
         fixed=fixed,
         remedies=find_remedies(estimator, setup) if fixed.total > setup.memory else [],
-        assumptions=list(_assumptions(setup, getattr(model, "config", None))),
+        assumptions=assumptions,
     )
 
 

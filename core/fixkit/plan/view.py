@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _PARTS = ("weights", "gradients", "optimizer_state", "activations", "logits", "workspace")
 _SUMS = {"peak": "peak at once", "reserve": "reserve", "total": "total"}
 _LABEL, _NUMBER = 16, 11
+_CLOSE = 0.9
 
 
 def size(count: float) -> str:
@@ -83,7 +84,7 @@ def _verdict(page: Page, answer: Answer) -> None:
         page.paragraph(f"Fits: yes. With fixkit {needs}", "bold green")
         if not answer.fits(answer.stock):
             page.paragraph(f"Without fixkit it does not: it needs {size(answer.stock.total)}.")
-        if fixed.total > 0.9 * memory:
+        if fixed.total > _CLOSE * memory:
             page.paragraph("That is close to the limit, and within the estimate's error.", "yellow")
         return
     page.paragraph(f"Fits: no. With fixkit {needs}", "bold red")
@@ -98,3 +99,8 @@ def _verdict(page: Page, answer: Answer) -> None:
         for change in remedy.changes:
             page.paragraph(change, label=label)
             label = "+ ".rjust(len(label))
+    if any(remedy.total > _CLOSE * memory for remedy in answer.remedies):
+        text = (
+            f"Above {size(_CLOSE * memory)} is close to the limit, and within the estimate's error."
+        )
+        page.paragraph(text, "yellow")
