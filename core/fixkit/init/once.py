@@ -89,8 +89,13 @@ def _offer(run: Run, model: nn.Module, groups: ranks.Groups, just_materialized: 
     is_new = on_meta or just_materialized or built_again or run.resuming
     may_be_trained = not is_new and origin in _loaded_for_training
     seen = f"{origin} went into a model for training, and this one may be the result."
-    if may_be_trained and run.training is False:
+    idle = not (model.training and any(p.requires_grad for p in model.parameters()))
+    beside = run.training is None and idle and origin in _replaced and like.relation == "other"
+    if (may_be_trained and run.training is False) or (beside and not is_new):
         done = "Left its weights. They are loaded if it is trained."
+        if beside:
+            seen = f"{origin} went into another model, and this one is frozen or in eval mode."
+            done = "Left its weights, as a teacher's. To replace them, call fixkit.load_weights."
         run.report.add(Finding("init", "warning", seen, done, "init.weights", topic=_LEFT))
         return
 

@@ -131,3 +131,11 @@ def test_the_scripts_load_after_its_own_to_empty_stands(reference, load):
 def test_a_teacher_that_is_not_frozen_stops_with_the_remedy(config):
     with pytest.raises(fixkit.FixkitError, match=r"nothing for teacher.*requires_grad_"):
         run_init(nn.ModuleDict({"model": Tiny(), "teacher": Tiny()}), config)
+
+
+@pytest.mark.parametrize("build", [teacher, lambda: Tiny(vocabulary=20).eval()])
+def test_a_teacher_that_gets_the_students_config_is_left(config, build):
+    run_init(Tiny(), config)
+    before = copy.deepcopy(model := build())
+    assert "as a teacher's" in said(run_init(model, config), "warning")
+    assert same(model, before)
