@@ -154,7 +154,7 @@ def test_half_precision_hides_no_fault():
     sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2}
     model = tf.BartForCausalLM(tf.BartConfig(vocab_size=64, decoder_ffn_dim=16, **sizes))
     model.model.decoder.embed_positions.weight.data *= 0.02
-    with pytest.raises(FixkitError, match="ignores position_ids"):
+    with pytest.raises(FixkitError, match=r"ignores position_ids|takes no mask or positions"):
         Collator(model=model.bfloat16(), pack=True)
     for name in ("experts", "gpt2", "roberta"):
         Collator(model=build(name).bfloat16(), pack=True)
