@@ -39,5 +39,8 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
         for fix in ("init", "precision", "loss", "collate"):
             assert f"{fix:11}fixed" in report
     assert "teacher's lm_head would make" in reports[-1]
-    assert not re.findall(r"^\w+ +warning .*", printed, re.MULTILINE)
+    # Across ranks, the hand-written loop's mixed loss cannot be weighted by its targets.
+    warnings = re.findall(r"^\w+ +warning .*", printed, re.MULTILINE)
+    assert len(warnings) == ranks - 1
+    assert all(w in reports[-1] and "[loss.weigh_by_tokens]" in w for w in warnings)
     assert "no trainer was seen" not in printed

@@ -24,7 +24,9 @@ def holds(optimizer: Optimizer, model: nn.Module) -> bool:
 
 def without_guard(collate_fn: Any) -> Any:
     """Return the user's own collator, from under whatever the collate fix has put around it."""
-    while type(collate_fn).__module__.startswith("fixkit.") and hasattr(collate_fn, "collate_fn"):
+    from fixkit.collate.guard import Guard
+
+    while isinstance(collate_fn, Guard):
         collate_fn = collate_fn.collate_fn
     return collate_fn
 

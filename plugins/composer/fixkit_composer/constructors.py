@@ -46,7 +46,9 @@ def _cover_added_tokens(arguments: dict[str, Any]) -> None:
         session = Session.of(model) or Session()
         run = session.describe(model, tokenizer=tokenizer, rank=dist.get_global_rank())
         # The weights come first: once the embeddings have grown, they no longer fit.
-        session.fix(run, *[] if session.config.init.weights is None else ["init"], "tokenizer")
+        is_teacher = not on_meta(model) and not any(p.requires_grad for p in model.parameters())
+        loads = session.config.init.weights is not None and not is_teacher
+        session.fix(run, *["init"] if loads else [], "tokenizer")
         session.adopt(arguments["self"])
 
 
