@@ -16,12 +16,13 @@ def settings(tmp_path):
 
 
 def stored(settings, fixes):
-    """Return the first prompt of the training and of the validation set, as they are stored."""
+    """Return the prompts of the training and of the validation set, as they are stored."""
     model, _ = tiny.build(settings, fixes)
     files = {f"{name}_set": str(Path.cwd() / f"{name}.csv") for name in ("training", "validation")}
     training, validation, *_ = model.preprocess(**files, skip_save_processed_input=False)
     column = model.config_obj.input_features[0].proc_column
-    return [list(data.get(column, [0])[0]) for data in (training, validation)]
+    # Ludwig 0.10 shuffles the rows that it reads from its cache.
+    return [sorted(map(list, data.get(column))) for data in (training, validation)]
 
 
 def change_pad(settings):
@@ -52,6 +53,15 @@ def test_stale_rows_are_reused_only_by_stock_ludwig(settings, change, fixes):
     before = stored(settings, fixes)
     change(settings)
     assert (stored(settings, fixes) == before) == (fixes is None)
+
+
+def test_a_file_that_moves_to_another_split_is_not_lost(settings):
+    stored(settings, QUIET)
+    files = {"training_set": "training.csv", "test_set": "validation.csv"}
+    files = {name: str(Path.cwd() / file) for name, file in files.items()}
+    _, validation, test, _ = tiny.build(settings)[0].preprocess(**files)
+    assert validation is None
+    assert len(test) == len(ROWS)
 
 
 def test_rows_are_reused_until_fixkit_comes_or_goes(settings):

@@ -35,8 +35,13 @@ def logits(model):
 
 @pytest.mark.parametrize(
     "more",
-    [{}, {"adapter": LORA}, {"trainer": {"gradient_accumulation_steps": 2, "batch_size": 2}}],
-    ids=["full", "lora", "accumulating"],
+    [
+        {},
+        {"adapter": LORA},
+        {"trainer": {"gradient_accumulation_steps": 2, "batch_size": 2}},
+        {"adapter": LORA, "trainer": {"enable_gradient_checkpointing": True}},
+    ],
+    ids=["full", "lora", "accumulating", "recomputing"],
 )
 def test_loss_metrics_and_weights_are_the_stock_ones_without_full_logits(base, more):
     rows = ROWS.assign(answer=["Blue", "Four", "Cats", "Away"], question=2 * ROWS["question"])
@@ -101,13 +106,54 @@ def test_what_is_saved_loads_with_the_weights_that_it_had(base, tmp_path, adapte
     direct, _ = tiny.build(tiny.config(str(tmp_path / "other"), **more))
     tiny.train(direct)
     assert_close(logits(model), logits(direct))
-    assert ("same init.weights" in tiny.said(report, "warning")) == (adapter is LORA)
-    if adapter is MERGED and tiny.IS_OLD:
-        return  # That release cannot load what it merged: it looks for the adapter.
+    assert ("same init.weights" in tiny.said(report, "warning")) == (adapter is not None)
 
     loaded = fixkit_ludwig.load(folder, fixes)
+    for one in (model, loaded):
+        fixkit.apply(one)  # It must not read init.weights over what was trained.
+        assert_close(logits(one), logits(direct))
     assert tiny.responses(loaded) == tiny.responses(model)
+
+
+@pytest.mark.parametrize("bias", ["none", "all"])
+def test_a_loaded_adapter_trains_on_from_its_weights(tmp_path, bias):
+    base = tiny.save_base(tmp_path / "base", "healthy", attention_bias=True)
+    adapter = {**LORA, "dropout": 0.0, "bias_type": bias}
+    twice, _ = tiny.build(tiny.config(base, adapter=adapter, trainer={"epochs": 2}))
+    tiny.train(twice)
+    once, _ = tiny.build(tiny.config(base, adapter=adapter))
+    folder = save(once)
+
+    as_stock = fixkit_ludwig.load(folder, QUIET)
+    fixkit.apply(as_stock, {"init": False, **QUIET})
+    tiny.train(as_stock)
+    assert not torch.allclose(logits(as_stock), logits(twice), atol=1e-3)
+
+    loaded = fixkit_ludwig.load(folder, QUIET)
+    for model in (loaded, once):
+        folder = save(model)
+        assert_close(tiny.weights(model), tiny.weights(twice))
+        assert_close(logits(fixkit_ludwig.load(folder, QUIET)), logits(twice))
+    assert "goes on from the one" in tiny.said(fixkit.apply(loaded), "fixed", "init")
+
+
+def test_a_merged_adapter_is_not_trained_further(base):
+    model, _ = tiny.build(tiny.config(base("healthy"), adapter=MERGED))
+    tiny.train(model)
+    with pytest.raises(fixkit.FixkitError, match="adapter is merged"):
+        tiny.train(model)
+
+
+@pytest.mark.skipif(tiny.IS_OLD, reason="It has no named adapters.")
+def test_named_adapters_load_and_train_on(base):
+    model, _ = tiny.build(
+        tiny.config(base("healthy"), adapters={"adapters": {"a": LORA, "b": LORA}})
+    )
+    loaded = fixkit_ludwig.load(save(model), QUIET)
     assert_close(logits(loaded), logits(model))
+    for one in (model, loaded):
+        tiny.train(one)
+    assert_close(tiny.weights(loaded), tiny.weights(model))
 
 
 def test_stock_ludwig_can_load_only_on_the_old_line(base):

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 import fixkit
 import fixkit_ludwig
-from fixkit_ludwig import faults, releases, seams
+from fixkit_ludwig import entry, faults, releases, seams
 from tests.ludwig_plugin import tiny
 
 
@@ -37,6 +37,17 @@ def test_another_release_is_named_and_still_fixed(base, monkeypatch, capsys):
     assert "0.11.0 is not supported" in " ".join(capsys.readouterr().err.split())
     tiny.train(model)
     assert "no BOS" in tiny.said(report, "fixed")
+
+
+def test_another_release_is_named_when_it_rejects_the_config(monkeypatch, capsys):
+    class Patched(LudwigModel):
+        pass
+
+    entry.patch_class(Patched)  # As under fixkit run.
+    monkeypatch.setattr(ludwig, "__version__", "0.5.1")
+    with pytest.raises(Exception, match="Invalid model type"):
+        Patched({"model_type": "unknown to it", "input_features": [], "output_features": []})
+    assert "0.5.1 is not supported" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_missing_seam_turns_the_fixes_off_by_name(base, monkeypatch):

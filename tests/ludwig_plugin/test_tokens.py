@@ -98,6 +98,27 @@ def test_a_target_that_ends_in_eos_keeps_its_answer_and_has_one_eos(tmp_path, en
     assert "erases the answer" in tiny.said(report, "fixed", "collate")
 
 
+def test_no_ordinary_token_is_taken_for_padding(tmp_path):
+    """With no pad token, Ludwig 0.10 takes id 0, which here is "!"."""
+    backend = tiny.tokenizer("qwen").backend_tokenizer
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
+    base = tiny.save_base(tmp_path / "base", "qwen", words)
+    rows = ROWS.assign(question="!Hi! " + ROWS["question"], answer=ROWS["answer"] + "!")
+    model, report, *_ = run(tiny.config(base), rows=rows)
+    right = one_step_on_rows_apart(base, expected(words, "{question}", rows))
+    torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
+    assert ("an ordinary token again" in tiny.said(report, "fixed")) == tiny.IS_OLD
+
+
+def test_packed_rows_give_the_step_of_rows_apart(base):
+    words, rows = tiny.tokenizer("qwen"), ROWS.assign(question=[40 * "x", "a", "bb", "ccc"])
+    fixes = {"collate": {"pack": True}, "loss": {"chunk_tokens": 4}, **tiny.QUIET}
+    model, report, *_ = run(tiny.config(base("qwen")), fixes, rows)
+    right = one_step_on_rows_apart(base("qwen"), expected(words, "{question}", rows))
+    torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
+    assert "packed" in tiny.said(report, "fixed", "collate")
+
+
 def test_text_before_bos_is_kept(base):
     words, template = tiny.tokenizer("healthy"), "Be brief.<s>{question}"
     settings = tiny.config(base("healthy"), template)

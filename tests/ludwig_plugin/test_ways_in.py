@@ -19,11 +19,13 @@ ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 def test_the_section_goes_before_a_file_and_after_an_argument(base):
     Path("fixkit.yaml").write_text("loss: {chunk_tokens: 3}")
     settings = tiny.config(base("healthy"), fixkit={"loss": {"chunk_tokens": 5}})
-    for given, chunk in ((None, 5), ({"loss": {"chunk_tokens": 7}}, 7)):
+    cases = (None, 5, "fixkit.yaml"), ({"loss": {"chunk_tokens": 7}}, 7, "Ludwig's config")
+    for given, chunk, unused in cases:
         model = LudwigModel(settings)
         report = fixkit.apply(model, given)
         assert fixkit.apply(model) is report
         assert fixkit.Session.of(model).config.loss.chunk_tokens == chunk
+        assert f"{unused}. Configs are not merged" in tiny.said(report, "warning", "config")
 
 
 def test_a_typo_in_the_section_is_named(base):
@@ -36,6 +38,12 @@ def test_a_typo_in_the_section_is_named(base):
 def test_a_tokenizer_that_ludwig_would_not_use_is_refused(base):
     with pytest.raises(fixkit.FixkitError, match="loads the tokenizer from base_model"):
         fixkit.apply(LudwigModel(tiny.config(base("qwen"))), tokenizer=tiny.tokenizer("qwen"))
+
+
+def test_the_module_inside_is_refused(base):
+    model, _ = tiny.build({**tiny.config(base("qwen")), "trainer": {"type": "none"}}, None)
+    with pytest.raises(fixkit.FixkitError, match="Pass the LudwigModel itself"):
+        fixkit.apply(LudwigModel.create_model(model.config_obj))
 
 
 def test_a_model_can_be_fixed_after_stock_ludwig_trained_it(base):
@@ -78,7 +86,10 @@ def test_the_example_trains_and_a_new_process_predicts_evaluates_and_experiments
     prompts = [settings["prompt"]["template"].format(request=text) for text in rows["request"]]
     for name, wanted in (("predict", prompts), ("evaluate", prompts), ("experiment", prompts[-6:])):
         assert words.batch_decode(seen[name]["prompts"]) == wanted
+    targets = dict(zip(prompts, rows["command"] + "<|im_end|>", strict=True))
     for name in ("experiment", "script"):
-        ids, labels = seen[name]["rows"][0]
-        assert words.decode(ids) == prompts[0] + "light on kitchen<|im_end|>"
-        assert words.decode([n for n in labels if n != -100]) == "light on kitchen<|im_end|>"
+        assert len(seen[name]["rows"]) == settings["trainer"]["batch_size"]
+        for ids, labels in seen[name]["rows"]:  # In any order: Ludwig 0.10 shuffles its cache.
+            start = labels.count(-100)
+            assert labels[start:] == ids[start:]
+            assert words.decode(ids[start:]) == targets[words.decode(ids[:start])]

@@ -11,12 +11,17 @@ import pandas as pd
 import torch
 import transformers
 from ludwig.api import LudwigModel
+from ludwig.config_validation.validation import get_validator
 from ludwig.modules.loss_modules import NextTokenSoftmaxCrossEntropyLoss
 from ludwig.trainers.trainer import Trainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import fixkit
-from tests.core.loss.support import Meter
+from fixkit.testing import Meter
+
+# For each config, jsonschema first checks Ludwig's own constant schema, which takes most of a small
+# test's time. The configs are still checked against it.
+get_validator().check_schema = lambda schema: None
 
 IS_OLD = ludwig.__version__.startswith("0.10")
 QUIET = {"report": False}
@@ -70,7 +75,9 @@ def tokenizer(shape, template=None):
     if template := template or ("<s> $A" if shape == "llama" else None):
         specials = [(name, names.index(name)) for name in first + last]
         backend.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
-    return transformers.PreTrainedTokenizerFast(
+    # Ludwig 0.10 chooses the pad token by the tokenizer's class.
+    is_known = shape == "gpt2" and IS_OLD
+    return (transformers.GPT2TokenizerFast if is_known else transformers.PreTrainedTokenizerFast)(
         tokenizer_object=backend,
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,

@@ -7,29 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from fixkit import ConfigError, Finding, FixkitError, Session, load_config
-from fixkit_ludwig import releases, seams
+from fixkit import ConfigError, Finding, FixkitError, Session, find_config_file, load_config
+from fixkit_ludwig import releases, saved_config, seams
 from fixkit_ludwig.patching import Detour
 
 _FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
 _SAVED_CONFIG = "model_hyperparameters.json"
-_NULL_ADAPTERS = Finding(
-    "init",
-    "fixed",
-    "Ludwig's schema rejects the 'adapters: null' that Ludwig itself saved.",
-    "It is read as no adapters.",
-    "init",
-)
 
 _construct = Detour("__init__")
-_check_schema = Detour("check_schema")
 _being_loaded: ContextVar[Session | None] = ContextVar("fixkit_ludwig_load", default=None)
 _known: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -43,17 +34,13 @@ def attach(model: Any, session: Session, *, fix_now: bool) -> None:
         )
     if model not in _known:
         _read_section(model, session)
+    _name_release(session)
     if (reason := _reason_to_leave(model)) is not None:
         session.report.add(*(Finding(fix, *reason, setting=fix) for fix in _FIXES))
         session.report.publish()
     else:
         from fixkit_ludwig.model import attach as attach_model
 
-        if not releases.is_supported(version := releases.installed()):
-            seen = f"Ludwig {version} is not supported. Tested: {releases.TESTED}."
-            done = f"The fixes are on, since what they touch is in place. {releases.remedy()}"
-            session.report.add(Finding("ludwig", "warning", seen, done))
-            session.report.publish()
         attach_model(model, session, fix_now=fix_now)
     _known.add(model)
     session.adopt(model)
@@ -89,43 +76,54 @@ def load_attached(model_class: Any, path: str, session: Session, options: Mappin
 
 
 def _build(session: Session, construct: Callable[..., None], model: Any, *a: Any, **k: Any) -> None:
-    construct(model, *a, **k)
+    try:
+        construct(model, *a, **k)
+    except Exception:  # An old Ludwig rejects a config for an LLM, and does not say that it is old.
+        _name_release(session)
+        raise
     attach(model, session, fix_now=False)
 
 
 @contextlib.contextmanager
 def _loading(session: Session) -> Iterator[None]:
-    def check(stock: Callable[[Any], None], config: dict[str, Any]) -> None:
-        if config.get("adapters", ...) is None and session.config.init.enabled:
-            try:
-                return stock(config)
-            except Exception:  # If it has another fault, the second check raises that.
-                stock({key: value for key, value in config.items() if key != "adapters"})
-                return session.report.add(_NULL_ADAPTERS)
-        return stock(config)
-
     with contextlib.ExitStack() as stack:
         stack.callback(_being_loaded.reset, _being_loaded.set(session))
         if not seams.missing():
-            schema = importlib.import_module("ludwig.schema.model_types.base")
-            stack.enter_context(_check_schema.through(schema, check))
+            stack.enter_context(saved_config.accepting_nulls(session))
         yield
 
 
+def _name_release(session: Session) -> None:
+    if not releases.is_supported(version := releases.installed()):
+        seen = f"Ludwig {version} is not supported. Tested: {releases.TESTED}."
+        session.report.add(Finding("ludwig", "warning", seen, releases.remedy()))
+        session.report.publish()
+
+
 def _read_section(model: Any, session: Session) -> None:
-    """A ``fixkit:`` section of Ludwig's config goes before the config that fixkit finds itself."""
+    """A ``fixkit:`` section of Ludwig's config goes after an argument, and before any file."""
     section = seams.written_config(model).get("fixkit")
-    if section is None or session.config != load_config():
+    if section is None:
         return
     try:
-        session.config = load_config(section)
+        config = load_config(section)
     except ConfigError as error:
         raise ConfigError(f"In the fixkit section of Ludwig's config: {error}") from None
-    session.report.settings = session.config.report
+    if config == session.config:
+        return
+    ours = "the fixkit section of Ludwig's config"
+    if session.config == load_config():
+        session.config, session.report.settings = config, config.report
+        if (file := find_config_file()) is None:
+            return
+        seen = f"fixkit uses {ours}, and not {file}."
+    else:
+        seen = f"fixkit uses the config that it was given, and not {ours}."
+    session.report.add(Finding("config", "warning", seen, "Configs are not merged. Keep one."))
 
 
 def _reason_to_leave(model: Any) -> tuple[Any, str, str] | None:
-    if seams.written_config(model).get("model_type") != "llm":
+    if seams.model_type(model) != "llm":
         return "not_needed", "This Ludwig model's type is not llm.", "It is left as it is."
     if gone := seams.missing():
         seen = f"Ludwig {releases.installed()} lacks {gone[0]}, so this fix is off."

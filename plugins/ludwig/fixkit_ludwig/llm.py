@@ -11,10 +11,10 @@ from ludwig.accounting.used_tokens import get_used_tokens_for_llm
 from torch import Tensor
 
 from fixkit import FixkitError, Session
-from fixkit_ludwig import batches, checkpoints, generation, metrics, notes, seams
+from fixkit_ludwig import adapters, batches, checkpoints, generation, metrics, notes, seams
 from fixkit_ludwig.patching import Overrides, stock_view
 from fixkit_ludwig.rows import LEADING_PAD, Frame
-from fixkit_ludwig.state import State, saves_only_adapter
+from fixkit_ludwig.state import State
 
 if TYPE_CHECKING:
     from ludwig.models.llm import LLM as Stock
@@ -32,13 +32,32 @@ class FixedLLM(Overrides, Stock):  # type: ignore[misc]
         state.fix_base(self, training=True)
         super().prepare_for_training()
         state.session.fix(state.describe(self, training=True), "tokenizer", "precision")
-        state.is_trained = state.is_trained or not saves_only_adapter(self.config_obj)
+        state.is_trained = state.is_trained or not adapters.are_configured(self.config_obj)
         state.rehearsing = True
 
     def initialize_adapter(self) -> None:
-        if not self._fixkit.has_weights:  # A pretrained adapter, for prediction alone.
-            self._fixkit.fix_base(self, training=False)
-        super().initialize_adapter()
+        state = self._fixkit
+        if not state.has_weights:  # A pretrained adapter, for prediction alone.
+            state.fix_base(self, training=False)
+        trains = self.config_obj.trainer.type != "none"
+        if trains and state.session.config.init.enabled and adapters.are_on(self.model):
+            adapters.train_further(self.model)
+            if not seams.knows_its_adapter(self):
+                state.session.report.add(notes.SECOND_ADAPTER)
+        else:
+            super().initialize_adapter()
+
+    def to_device(self, device: Any) -> Any:
+        before, settings = self.model, self._fixkit.session.config.init
+        result = super().to_device(device)
+        is_named = settings.enabled and settings.weights is not None
+        if is_named and self.model is not before and self.config_obj.adapter:
+            raise FixkitError(
+                "To spread an adapter's model over several GPUs, Ludwig reads base_model again, "
+                "which drops init.weights. Name those weights as base_model, or show Ludwig one "
+                "GPU with CUDA_VISIBLE_DEVICES."
+            )
+        return result
 
     def load(self, save_path: str) -> None:
         state = self._fixkit

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fixkit import Finding, FixkitError, Session
-from fixkit_ludwig import llm, seams
+from fixkit_ludwig import adapters, llm, seams
 from fixkit_ludwig.patching import Overrides, wrapped
 from fixkit_ludwig.preprocessing import Source, storing_whole
-from fixkit_ludwig.state import saves_only_adapter
 from fixkit_ludwig.training import Follower, following
 
 if TYPE_CHECKING:
@@ -111,7 +110,7 @@ def attach(model: Any, session: Session, *, fix_now: bool) -> None:
     model._fixkit.session = session
     if model.model is not None:
         settings = model.config_obj
-        is_trained = settings.trainer.type != "none" and not saves_only_adapter(settings)
+        is_trained = settings.trainer.type != "none" and not adapters.are_configured(settings)
         state = llm.attach(model.model, session, is_trained=is_trained)
         if fix_now:
             state.start_over()

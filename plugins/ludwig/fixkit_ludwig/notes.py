@@ -76,6 +76,20 @@ MISALIGNED = _collate(
     "Both start at the first token.",
 )
 
+NULL_ADAPTERS = Finding(
+    "init",
+    "fixed",
+    "Ludwig's schema rejects the 'adapters: null' or 'merge: null' that Ludwig itself saved.",
+    "It is read as not set.",
+    "init",
+)
+SECOND_ADAPTER = Finding(
+    "init",
+    "fixed",
+    "Ludwig replaces the adapter that a model has with a new one when it trains.",
+    "Training goes on from the one that it has.",
+    "init",
+)
 ORPHANED_SCALES = Finding(
     "init",
     "fixed",

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 @fixkit.hookimpl
 def fixkit_adapt(target: object, session: Session) -> bool | None:
     """Attach to a ``LudwigModel``."""
+    if isinstance(target, getattr(sys.modules.get("ludwig.models.llm"), "LLM", ())):
+        raise fixkit.FixkitError(
+            "This is the module inside a LudwigModel, and most of Ludwig's faults lie outside it. "
+            "Pass the LudwigModel itself to fixkit.apply."
+        )
     module = sys.modules.get("ludwig.api")
     if module is None or not isinstance(target, module.LudwigModel):
         return None

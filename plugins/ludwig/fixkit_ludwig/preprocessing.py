@@ -72,7 +72,8 @@ def _get_dataset_cache(
     config = session.config
     if config.tokenizer.enabled or config.collate.enabled:
         _, settings, *data = args
-        files = [wrap(one).checksum for one in (*data, *kwargs.values()) if one is not None]
+        splits = enumerate((*data, *kwargs.values()))
+        files = [(place, wrap(one).checksum) for place, one in splits if one is not None]
         features = (*settings["input_features"], *settings["output_features"])
         columns = [feature["column"] for feature in features]
         switches = [config.tokenizer.enabled, config.collate.enabled]

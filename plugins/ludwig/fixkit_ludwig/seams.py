@@ -16,6 +16,7 @@ _MEMBERS = {
         "LLM.load",
         "LLM.prepare_for_training",
         "LLM.save",
+        "LLM.to_device",
         "LLM.train_loss",
         "LLM.update_metrics",
         "LLM.update_metrics_finetune_llm",
@@ -25,6 +26,7 @@ _MEMBERS = {
     "ludwig.accounting.used_tokens": ("get_used_tokens_for_llm",),
     "ludwig.features.text_feature": ("TextFeatureMixin.add_feature_data",),
     "ludwig.data.cache.manager": ("DatasetCache",),
+    "ludwig.config_validation.validation": ("get_schema",),
     "ludwig.schema.model_types.base": ("check_schema",),
     "ludwig.trainers.trainer": ("Trainer._train_loop", "Trainer.train_step"),
     "ludwig.distributed.base": ("DistributedStrategy.wait_optimizer_synced",),
@@ -58,6 +60,23 @@ def missing() -> list[str]:
 def written_config(model: Any) -> dict[str, Any]:
     """Return a ``LudwigModel``'s config as the user wrote it, with keys that Ludwig drops."""
     return dict(getattr(model, "_user_config", None) or {})
+
+
+def model_type(model: Any) -> Any:
+    """Return a ``LudwigModel``'s model type, or None in a release that has only one."""
+    parsed = getattr(getattr(model, "config_obj", None), "model_type", None)
+    return parsed or written_config(model).get("model_type")
+
+
+def llm_schema() -> dict[str, Any]:
+    """Return the JSON schema of an LLM's config."""
+    validation = importlib.import_module("ludwig.config_validation.validation")
+    return dict(validation.get_schema(model_type="llm"))
+
+
+def knows_its_adapter(llm: Any) -> bool:
+    """Whether Ludwig itself would keep the adapter that ``llm`` has."""
+    return bool(getattr(llm, "_adapter_initialized", False))
 
 
 def unpack(llm: Any, inputs: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fixkit import Finding, Run, Session
-from fixkit_ludwig import batches, faults, notes
+from fixkit_ludwig import adapters, batches, faults, notes
 from fixkit_ludwig.rows import Frame, Reader
 
 if TYPE_CHECKING:
@@ -91,14 +91,14 @@ class State:
     def _load_weights(self, llm: Any, training: bool) -> None:
         session, settings = self.session, self.session.config.init
         is_named = settings.enabled and settings.weights is not None
-        if is_named and self.is_trained:
+        if is_named and (self.is_trained or adapters.are_merged(llm.model)):
             seen = "The model has the weights that Ludwig trained, so init.weights is not read."
             session.report.add(Finding("init", "not_needed", seen, setting="init.weights"))
         else:
             # Not False: an adapter's base needs its weights in prediction too.
             session.fix(self.describe(llm, training=training or None), "init")
-        if is_named and training and saves_only_adapter(llm.config_obj):
-            seen = "Ludwig saves the adapter alone, and will load it onto base_model."
+        if is_named and training and adapters.are_configured(llm.config_obj):
+            seen = "Ludwig will load the saved adapter onto base_model, also if it is merged."
             done = "Give the same init.weights whenever you load this model."
             session.report.add(Finding("init", "warning", seen, done, "init.weights"))
         self.has_weights = True
@@ -110,10 +110,3 @@ class State:
         if may_fill and pad == 0 and pad not in tokenizer.added_tokens_decoder:
             tokenizer.pad_token = None
             self.session.report.add(notes.WORD_AS_PAD)
-
-
-def saves_only_adapter(config: Any) -> bool:
-    """Whether a saved model of this Ludwig config leaves out the base model's weights."""
-    after = getattr(config.adapter, "postprocessor", None)
-    merges = after is not None and after.merge_adapter_into_base_model
-    return bool(config.adapter or getattr(config, "adapters", None)) and not merges
