@@ -3,7 +3,10 @@
 #
 #   fixkit run ludwig train --config examples/ludwig_chat.yaml --dataset examples/ludwig_chat.csv \
 #       --skip_save_processed_input
-#   fixkit run ludwig predict --model_path results/experiment_run/model --dataset examples/ludwig_chat.csv
+#   fixkit run ludwig predict --model_path results/experiment_run/model \
+#       --dataset examples/ludwig_chat.csv
+#
+# The answers are then in results/command_response.csv.
 model_type: llm
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -32,7 +35,8 @@ trainer:
   eval_batch_size: 4
   learning_rate: 0.002
 
-generation: {max_new_tokens: 16, top_k: 1}
+# With Ludwig's default max_length, transformers warns once for every row.
+generation: {max_new_tokens: 16, max_length: null, top_k: 1}
 
 backend: {type: local}
 
