@@ -65,7 +65,7 @@ class Session:
         facts["companions"] = [
             (name, other)
             for name, wrapped in facts.get("companions", ())
-            if (other := _unwrapped(wrapped)) not in model.modules()
+            if id(other := _unwrapped(wrapped)) not in map(id, model.modules())
             and next(other.parameters(), None) is not None  # Not a loss function or a metric.
         ]
         return Run(model=model, config=self.config, report=self.report, **facts)

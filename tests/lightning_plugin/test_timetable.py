@@ -5,6 +5,7 @@ import functools
 import lightning as L
 import pytest
 import torch
+import torchmetrics
 import transformers
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.tuner import Tuner
@@ -221,3 +222,14 @@ def test_the_tuner_runs_its_trials_and_leaves_no_trace():
     trainer.fit(module, data)
     assert_same_weights(outcome(module), plain_loop(ragged(batch_size=2, accumulate=2)))
     assert not outcome(module, callback.report).messages("warning")
+
+
+def test_a_metric_is_taken_neither_for_a_head_nor_for_the_teacher():
+    """A torchmetrics module compares equal to anything."""
+    module, teacher = driver.Module(Job()), samples.llama(1).requires_grad_(False)
+    module.perplexity = torchmetrics.text.Perplexity()
+    session = fixkit.Session(CHUNKED)
+    session.fix(session.describe(module, companions=[("teacher", teacher)]))
+    teacher(**samples.stack(samples.rows(2)))
+    assert "Perplexity" not in str(session.report)
+    assert "teacher's lm_head would make" in str(session.report)

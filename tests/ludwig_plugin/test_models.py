@@ -59,16 +59,18 @@ def test_loss_metrics_and_weights_are_the_stock_ones_without_full_logits(base, m
     assert not tiny.said(report, "warning")
 
 
-def test_a_window_that_the_epoch_cuts_short_is_not_dropped(base):
+@pytest.mark.parametrize(("epochs", "every"), [(1, 2), (2, 100)], ids=["dropped", "halved"])
+def test_a_window_that_the_epoch_cuts_short_makes_a_whole_update(base, epochs, every):
+    """Ludwig drops it, unless a checkpoint falls there. Then it divides by the full count."""
     rows = pd.concat([ROWS, ROWS[:2]], ignore_index=True)
 
     def weights(fixes, **trainer):
-        settings = tiny.config(base("healthy"), trainer={"epochs": 2, **trainer})
+        settings = tiny.config(base("healthy"), trainer={"epochs": epochs, **trainer})
         model, _ = tiny.build(settings, fixes)
         tiny.train(model, rows)
         return tiny.weights(model)["lm_head.weight"]
 
-    split = {"batch_size": 2, "gradient_accumulation_steps": 2, "steps_per_checkpoint": 100}
+    split = {"batch_size": 2, "gradient_accumulation_steps": 2, "steps_per_checkpoint": every}
     right = weights(None)
     assert not torch.allclose(weights(None, **split), right, atol=1e-3)
     assert_close(weights(QUIET, **split), right)

@@ -59,6 +59,12 @@ def test_a_missing_seam_turns_the_fixes_off_by_name(base, monkeypatch):
     assert releases.TESTED in tiny.said(report, "warning", "collate")
 
 
+def test_a_moved_config_attribute_is_named(base):
+    model, _ = tiny.build(tiny.config(base("falcon")), None)
+    del model._user_config
+    assert "LudwigModel._user_config" in tiny.said(fixkit.apply(model, tiny.QUIET), "warning")
+
+
 def test_with_no_ludwig_the_python_is_named(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "ludwig.api", None)

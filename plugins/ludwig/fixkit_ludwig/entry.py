@@ -125,7 +125,7 @@ def _read_section(model: Any, session: Session) -> None:
 def _reason_to_leave(model: Any) -> tuple[Any, str, str] | None:
     if seams.model_type(model) != "llm":
         return "not_needed", "This Ludwig model's type is not llm.", "It is left as it is."
-    if gone := seams.missing():
+    if gone := seams.missing(model):
         seen = f"Ludwig {releases.installed()} lacks {gone[0]}, so this fix is off."
         return "warning", seen, f"Tested: {releases.TESTED}. {releases.remedy()}"
     return None

@@ -38,5 +38,8 @@ def _keeps(ids: Ids, bos: int | None = _BOS) -> bool:
 
 def _masks_padding() -> bool:
     rows = torch.tensor([[_PAD, _WORD], [_WORD, _WORD]])
-    _, mask = llm_utils.generate_merged_ids(rows, rows, special_ids(_PAD, _BOS, _EOS))
+    try:
+        _, mask = llm_utils.generate_merged_ids(rows, rows, special_ids(_PAD, _BOS, _EOS))
+    except TypeError:
+        return False
     return not mask[0, 0]

@@ -131,7 +131,7 @@ class FixedLLM(Overrides, Stock):  # type: ignore[misc]
 def attach(llm: Any, session: Session, *, is_trained: bool = False) -> State:
     """Put the timetable on ``llm``, if it is not there. No hook is called yet."""
     if not isinstance(llm, FixedLLM):
-        FixedLLM.put_on(llm, State(session, Frame.of(llm.tokenizer), is_trained))
+        FixedLLM.put_with_state(llm, State(session, Frame.of(llm.tokenizer), is_trained))
     state: State = llm._fixkit
     state.session = session
     return state

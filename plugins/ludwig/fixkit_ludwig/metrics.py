@@ -13,9 +13,10 @@ from ludwig.modules import metric_modules
 from ludwig.modules.metric_registry import get_metric_tensor_input
 from torch import Tensor
 
+from fixkit.adapting import Wrapped
 from fixkit_ludwig import seams
 from fixkit_ludwig.batches import IGNORED
-from fixkit_ludwig.patching import stock_view, wrapped
+from fixkit_ludwig.patching import stock_view
 
 _LOSS = metric_modules.NextTokenSoftmaxCrossEntropyMetric
 _PERPLEXITY = metric_modules.PerplexityMetric
@@ -96,5 +97,5 @@ def update(llm: Any, feature: Any, outputs: dict[str, Any]) -> None:
 
 
 def _record(metric: Any, value: Tensor) -> None:
-    with wrapped(metric, "get_current_value", lambda *_: value):
+    with Wrapped(metric, "get_current_value", lambda *_: value):
         metric.to(value.device).update(None, None)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fixkit import Finding, FixkitError, Session
+from fixkit.adapting import Wrapped
 from fixkit_ludwig import adapters, llm, seams
-from fixkit_ludwig.patching import Overrides, wrapped
+from fixkit_ludwig.patching import Overrides
 from fixkit_ludwig.preprocessing import Source, storing_whole
 from fixkit_ludwig.training import Follower, following
 
@@ -73,13 +74,13 @@ class FixedModel(Overrides, Stock):  # type: ignore[misc]
                     with following(trainer):
                         return run(dataset)
 
-                stack.enter_context(wrapped(trainer, "train_online", train))
+                stack.enter_context(Wrapped(trainer, "train_online", train))
                 return trainer
 
             if (known := getattr(self, seams.ONLINE_TRAINER)) is not None:
                 follow(known)
             else:
-                create = wrapped(self.backend, "create_trainer", lambda new, **k: follow(new(**k)))
+                create = Wrapped(self.backend, "create_trainer", lambda new, **k: follow(new(**k)))
                 stack.enter_context(create)
             return super().train_online(*args, **kwargs)
 
@@ -106,7 +107,7 @@ class FixedModel(Overrides, Stock):  # type: ignore[misc]
 def attach(model: Any, session: Session, *, fix_now: bool) -> None:
     """Put the timetable in place, if it is not."""
     if not isinstance(model, FixedModel):
-        FixedModel.put_on(model, _State(session))
+        FixedModel.put_with_state(model, _State(session))
     model._fixkit.session = session
     if model.model is not None:
         settings = model.config_obj

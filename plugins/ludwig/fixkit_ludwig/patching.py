@@ -13,7 +13,6 @@ from typing import Any
 
 from fixkit import adapting
 
-wrapped = adapting.Wrapped
 _STATE = "_fixkit"
 
 
@@ -26,10 +25,10 @@ class Overrides(adapting.Overrides):
     _fixkit: Any
 
     @classmethod
-    def put_on(cls, instance: Any, state: object) -> None:
+    def put_with_state(cls, instance: Any, state: object) -> None:
         """Put this class before the class of ``instance``."""
         vars(instance)[_STATE] = state
-        super().put_on(instance)
+        cls.put_on(instance)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self._fixkit.travels:

@@ -26,6 +26,8 @@ _MEMBERS = {
     "ludwig.accounting.used_tokens": ("get_used_tokens_for_llm",),
     "ludwig.features.text_feature": ("TextFeatureMixin.add_feature_data",),
     "ludwig.data.cache.manager": ("DatasetCache",),
+    "ludwig.data.cache.types": ("wrap",),
+    "ludwig.utils.strings_utils": ("UNKNOWN_SYMBOL",),
     "ludwig.config_validation.validation": ("get_schema",),
     "ludwig.schema.model_types.base": ("check_schema",),
     "ludwig.trainers.trainer": ("Trainer._train_loop", "Trainer.train_step"),
@@ -45,16 +47,25 @@ ONLINE_TRAINER = "_online_trainer"
 """The attribute of a ``LudwigModel`` that holds the trainer of ``train_online``."""
 
 
-def missing() -> list[str]:
-    """Return the seams that this Ludwig lacks."""
-    gone = []
+def missing(model: Any = None) -> list[str]:
+    """Return the seams that this Ludwig lacks, with those of a ``LudwigModel`` if one is given."""
+    attributes = ("_user_config", ONLINE_TRAINER, "backend.cache.get_dataset_cache")
+    gone = [f"LudwigModel.{n}" for n in attributes if model is not None and not _has(model, n)]
     for module, names in _MEMBERS.items():
-        for name in names:
-            try:
-                functools.reduce(getattr, name.split("."), importlib.import_module(module))
-            except (ImportError, AttributeError):
-                gone.append(f"{module}.{name}")
+        try:
+            found = importlib.import_module(module)
+        except ImportError:
+            found = None
+        gone += [f"{module}.{name}" for name in names if not _has(found, name)]
     return gone
+
+
+def _has(owner: object, dotted: str) -> bool:
+    try:
+        functools.reduce(getattr, dotted.split("."), owner)
+    except AttributeError:
+        return False
+    return True
 
 
 def written_config(model: Any) -> dict[str, Any]:

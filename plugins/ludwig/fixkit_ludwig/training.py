@@ -11,9 +11,9 @@ import torch
 from ludwig.callbacks import Callback
 
 from fixkit import Finding, Steps
+from fixkit.adapting import Wrapped
 from fixkit_ludwig import seams
 from fixkit_ludwig.llm import FixedLLM
-from fixkit_ludwig.patching import wrapped
 from fixkit_ludwig.state import State
 
 Method = Callable[..., Any]
@@ -84,7 +84,7 @@ def following(trainer: Any) -> Iterator[None]:
         yield
         return
     timetable = _Timetable(trainer, state)
-    with wrapped(trainer, seams.EPOCH, timetable.epoch), wrapped(trainer, "train_step", timetable):
+    with Wrapped(trainer, seams.EPOCH, timetable.epoch), Wrapped(trainer, "train_step", timetable):
         try:
             yield
         finally:
@@ -128,7 +128,7 @@ class _Timetable:
 
         state.step = step
         try:
-            with wrapped(trainer.distributed, "wait_optimizer_synced", before_unscaling):
+            with Wrapped(trainer.distributed, "wait_optimizer_synced", before_unscaling):
                 loss, *rest = train_step(inputs, targets, should_step=should_step, **options)
             if should_step:
                 steps.after_update()

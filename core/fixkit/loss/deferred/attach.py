@@ -73,12 +73,11 @@ def find_heads(model: nn.Module, name: str | None) -> dict[str, nn.Module]:
     modules = dict(model.named_modules())
     if name in modules:
         return {str(name): modules[name]}
-    if (
-        name is not None
-    ):  # A wrapper, such as PEFT's, puts a prefix before the name that users know.
+    if name is not None:
+        # A wrapper, such as PEFT's, puts a prefix before the name that users know.
         return {path: module for path, module in modules.items() if path.endswith(f".{name}")}
-    declared = list(_declared_heads(model))
-    return {path: module for path, module in modules.items() if module in declared}
+    declared = set(map(id, _declared_heads(model)))  # A torchmetrics module equals anything.
+    return {path: module for path, module in modules.items() if id(module) in declared}
 
 
 def check_head(model: nn.Module, name: str) -> None:
