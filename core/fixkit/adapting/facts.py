@@ -1,10 +1,10 @@
-"""Small questions that every adapter asks about a model, an optimizer or a collator."""
+"""Small questions that every adapter asks about a model or an optimizer."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import nn
@@ -20,15 +20,6 @@ def holds(optimizer: Optimizer, model: nn.Module) -> bool:
     """Whether the optimizer has any parameter of the model."""
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     return any(id(parameter) in held for parameter in model.parameters())
-
-
-def without_guard(collate_fn: Any) -> Any:
-    """Return the user's own collator, from under whatever the collate fix has put around it."""
-    from fixkit.collate.guard import Guard
-
-    while isinstance(collate_fn, Guard):
-        collate_fn = collate_fn.collate_fn
-    return collate_fn
 
 
 @contextlib.contextmanager
