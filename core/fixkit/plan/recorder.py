@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,10 +47,15 @@ class Recorder(TorchDispatchMode):
         self.paused = False
         self.gradient_shapes: set[tuple[int, ...]] = set()
         self._births: dict[int, int | None] = {id(t.untyped_storage()): None for t in existing}
+        self._releases: dict[int, Callable[[], object]] = {}
 
     def birth_of(self, tensor: Tensor) -> int | None:
         """Return the index of the event that made a live tensor's storage; None for a weight."""
         return self._births.get(id(tensor.untyped_storage()))
+
+    def release_of(self, tensor: Tensor) -> Callable[[], object]:
+        """Return a function that counts the tensor's storage as freed, if it is not yet."""
+        return self._releases.get(id(tensor.untyped_storage()), lambda: None)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -75,10 +80,11 @@ class Recorder(TorchDispatchMode):
         birth = self._births[id(storage)] = len(self.events)
         size = 0 if self.paused else storage.nbytes()
         self.events.append(Event(kind, size))
-        weakref.finalize(storage, self._release, id(storage), Event(kind, -size, birth))
+        key, freed = id(storage), Event(kind, -size, birth)
+        self._releases[key] = weakref.finalize(storage, self._release, key, freed)
 
     def _release(self, key: int, event: Event) -> None:
-        del self._births[key]
+        del self._births[key], self._releases[key]
         self.events.append(event)
 
 

@@ -133,13 +133,20 @@ def _watch_head(model: nn.Module, recorder: Recorder, heads: list[Head]) -> None
 
 def _watch_gradient(parameter: Tensor, recorder: Recorder) -> None:
     """Count a finished gradient apart, since it may be sharded or added to an earlier one."""
+    releases = []
+
+    def arrive(gradient: Tensor) -> None:
+        releases.append(recorder.release_of(gradient))
+        recorder.paused = True
 
     def move(parameter: Tensor) -> None:
         parameter.grad, recorder.paused = None, False
+        releases.pop()()
         recorder.events.append(Event(GRADIENTS, parameter.numel() * parameter.element_size()))
 
-    # Under a dispatch mode, older torch copies a gradient that it would otherwise just keep.
-    parameter.register_hook(lambda _: setattr(recorder, "paused", True))
+    # Under a dispatch mode, older torch copies a gradient, or holds on to it, where it would
+    # otherwise just keep it as ``grad``.
+    parameter.register_hook(arrive)
     parameter.register_post_accumulate_grad_hook(move)
 
 
