@@ -77,7 +77,11 @@ def _samples(model: nn.Module, source: Source) -> Iterator[tuple[bool, Tensor, T
     if all(ledger.is_bare(slot) for slot in slots_of(model) if slot.kind == "parameter"):
         return
     entries: Mapping[str, Stored] = describe(source)
-    for slot, key in keys_for(model, entries).items():
+    keys = keys_for(model, entries)
+    # New memory can still hold an earlier model. Only one name of a tie may show it as new.
+    if any(ledger.is_bare(slot) for slot in keys):
+        return
+    for slot, key in keys.items():
         if _is_comparable(slot, entry := entries[key]):
             ours = slot.local.view(-1)[:_SAMPLE].cpu()
             theirs = parts.read(entry, slot.part, torch.empty_like(ours, dtype=entry.dtype))
@@ -86,7 +90,7 @@ def _samples(model: nn.Module, source: Source) -> Iterator[tuple[bool, Tensor, T
 
 def _is_comparable(slot: Slot, entry: Stored) -> bool:
     """Whether this rank's values are one stretch of the stored ones."""
-    if ledger.is_bare(slot) or not slot.loadable or slot.shape != entry.shape:
+    if not slot.loadable or slot.shape != entry.shape:
         return False
     local, part = slot.local, slot.part
     in_rows = tuple(map(len, part.box[1:])) == entry.shape[1:] and part.strides is None

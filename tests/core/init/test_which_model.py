@@ -139,3 +139,17 @@ def test_a_teacher_that_gets_the_students_config_is_left(config, build):
     before = copy.deepcopy(model := build())
     assert "as a teacher's" in said(run_init(model, config), "warning")
     assert same(model, before)
+
+
+def test_memory_that_still_holds_an_earlier_trial_is_not_taken_for_its_result(reference, config):
+    """As in Composer under FSDP1: a tied head is set from the embedding, and is never emptied."""
+    run_init(Tiny(), config, training=True)
+    model = on_meta()
+    run_init(model, config, materializes=True, **FSDP)
+    for module in model.modules():
+        if module is not model.head:
+            module.to_empty(device="cpu", recurse=False)
+    model.head.weight = model.embed.weight
+    model.head.weight.data.copy_(reference.head.weight + 1e-4)
+    run_init(model, config, **FSDP)
+    assert same(model, reference)
