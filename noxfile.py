@@ -24,6 +24,8 @@ ENV = {
 }
 TESTING = ["pytest", "pytest-xdist", "hypothesis", "hatchling"]
 HF_TESTING = [*TESTING, "peft", "trl", "datasets"]
+# The slow tests run on the newest stack. To repeat them on an older one, pass -m "".
+NOT_AGAIN = ["-m", "not slow"]
 LIGHTNING = ["pytorch-lightning", "jsonargparse[signatures]"]
 
 
@@ -54,26 +56,16 @@ def install(session: nox.Session, stack: str, *packages: str) -> None:
     session.install("-c", f"constraints/{stack}.txt", *packages)
 
 
-def pytest(session: nox.Session, *paths: str) -> None:
+def pytest(session: nox.Session, *options: str) -> None:
     env = {**ENV, "OMP_NUM_THREADS": "1"}
-    session.run("pytest", "-q", "-n2", "--dist=loadfile", *paths, *session.posargs, env=env)
+    session.run("pytest", "-q", *options, *session.posargs, env=env)
 
 
 def newest(session: nox.Session, *options: str) -> None:
     extras = ".[hf,lightning,optim]"
     install(session, "hf", "-e", extras, *HF_TESTING, *LIGHTNING, "bitsandbytes", "triton")
-    pytest(session, "tests/core", "tests/hf", "tests/lightning_plugin", "tests/manual", *options)
-
-
-@nox.session(python=NEW)
-def lint(session: nox.Session) -> None:
-    """ruff on everything; mypy and the import rules on the source."""
-    tools = ["ruff", "mypy", "types-PyYAML", "import-linter"]
-    install(session, "hf", "-e", ".[hf,lightning,testing]", "peft", *LIGHTNING, *tools)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
-    session.run("lint-imports")
+    folders = ["tests/core", "tests/hf", "tests/lightning_plugin", "tests/manual"]
+    pytest(session, "-n2", "--dist=loadfile", *folders, *options)
 
 
 @nox.session(python=NEW)
@@ -86,15 +78,8 @@ def hf(session: nox.Session) -> None:
 def composer(session: nox.Session) -> None:
     """The Composer plugin, and the HF plugin on the oldest transformers that it supports."""
     install(session, "composer", "-e", ".[hf,composer,optim]", *HF_TESTING)
-    left_out = ["tests/hf/current", "tests/composer_plugin/foundry"]
-    pytest(session, "tests/composer_plugin", "tests/hf", *(f"--ignore={p}" for p in left_out))
-
-
-@nox.session(python=NEW)
-def foundry(session: nox.Session) -> None:
-    """The Composer plugin in llm-foundry, which needs another transformers."""
-    session.install("-e", ".", "llm-foundry==0.22.0", "setuptools<81", "pytest")
-    session.run("pytest", "-q", "tests/composer_plugin/foundry", *session.posargs, env=ENV)
+    pytest(session, "tests/composer_plugin", "--ignore=tests/composer_plugin/foundry")
+    pytest(session, "tests/hf", "--ignore=tests/hf/current", *NOT_AGAIN)
 
 
 @nox.session(python=LUDWIG)
@@ -109,30 +94,51 @@ def ludwig10(session: nox.Session) -> None:
     """The Ludwig plugin on 0.10, with the packages of its day."""
     session.install("--exclude-newer=2024-08-01", "-r", "constraints/ludwig10.txt", "setuptools")
     session.install("-r", "constraints/ludwig10.txt", "-e", ".", *TESTING)
-    pytest(session, "tests/ludwig_plugin", "tests/core/test_config.py")
+    pytest(session, "tests/ludwig_plugin", "tests/core/test_config.py", *NOT_AGAIN)
 
 
 @nox.session(python=OLD)
 def oldest(session: nox.Session) -> None:
     """The core, with no framework, at the lower bound of each dependency."""
     install(session, "oldest", "-e", ".", *TESTING, "setuptools")  # For torch.compile.
-    pytest(session, "tests/core", "--ignore=tests/core/current")
+    pytest(session, "tests/core", "--ignore=tests/core/current", *NOT_AGAIN)
 
 
 @nox.session(python=NEW, reuse_venv=False)
 def package(session: nox.Session) -> None:
-    """Run the example outside the checkout, installed from a wheel and then from a git URL."""
+    """Outside the checkout, run the example from a wheel, and doctor from a git URL."""
     with tempfile.TemporaryDirectory() as folder:
         session.run("uv", "build", "--quiet", "--out-dir", folder, external=True)
         shutil.copytree("examples", folder, dirs_exist_ok=True)
         wheel = next(Path(folder).glob("*.whl"))
-        for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+        example = ["run", "python", "finetune.py", "--steps", "2"]
+        for source, command, sign in (
+            (wheel.as_uri(), example, "ran on them in chunks"),
+            (f"git+{ROOT.as_uri()}", ["doctor"], "loaded  collate, composer, health, hf, init"),
+        ):
             install(session, "hf", "--reinstall-package=fixkit", f"fixkit[hf] @ {source}")
             with session.chdir(folder):
-                command = ["fixkit", "run", "python", "finetune.py", "--steps", "2"]
-                output = session.run(*command, env=ENV, silent=True)
-            if "ran on them in chunks" not in output or "nan" in output.split():
-                session.error(f"The example went wrong when installed from {source}:\n{output}")
+                output = session.run("fixkit", *command, env=ENV, silent=True)
+            if sign not in output or "nan" in output.split():
+                session.error(f"It went wrong when installed from {source}:\n{output}")
+
+
+@nox.session(python=NEW)
+def foundry(session: nox.Session) -> None:
+    """The Composer plugin in llm-foundry, which needs another transformers."""
+    session.install("-e", ".", "llm-foundry==0.22.0", "setuptools<81", "pytest")
+    pytest(session, "tests/composer_plugin/foundry")
+
+
+@nox.session(python=NEW)
+def lint(session: nox.Session) -> None:
+    """ruff on everything; mypy and the import rules on the source."""
+    tools = ["ruff", "mypy", "types-PyYAML", "import-linter"]
+    install(session, "hf", "-e", ".[hf,lightning,testing]", "peft", *LIGHTNING, *tools)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
 
 
 @nox.session(python=NEW, default=False)
@@ -145,7 +151,7 @@ def quick(session: nox.Session) -> None:
 def deepspeed(session: nox.Session) -> None:
     """The HF Trainer under DeepSpeed, which every Trainer imports wherever it is installed."""
     install(session, "hf", "-e", ".[hf]", "deepspeed", "setuptools", "pytest")
-    session.run("pytest", "-q", "tests/hf/current/check_deepspeed.py", *session.posargs, env=ENV)
+    pytest(session, "tests/hf/current/check_deepspeed.py")
 
 
 @nox.session(python=NEW, default=False)

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -14,3 +15,5 @@ def _no_ambient_config(tmp_path, monkeypatch):
     """Each test starts in an empty folder, out of reach of any fixkit config."""
     monkeypatch.delenv("FIXKIT_CONFIG", raising=False)
     monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):  # Launchers leave ranks and ports there.
+        yield

@@ -36,7 +36,8 @@ def with_trainer(resume=None, **more):
     args = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 3}
     trainer = tiny.trainer(
         None if more else model(),
-        args={**args, "ddp_find_unused_parameters": True},
+        # transformers 4 would by default average the ranks' means, which fixkit corrects.
+        args={**args, "ddp_find_unused_parameters": True, "average_tokens_across_devices": True},
         train_dataset=tiny.rows(ragged=True),
         data_collator=collator(),
         preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
