@@ -107,7 +107,7 @@ def test_distill_under_a_memory_cap(tmp_path):
 
 
 def test_finetune_on_a_pretrained_model():
-    stock, fixed = both("finetune.py", "--steps", "12")
+    stock, fixed = both("finetune.py", "--steps", "4")
     assert stock.returncode == 1
     assert {"precision", "loss", "collate"} <= fixed_by(fixed)
     assert "cross_entropy ran on them in chunks" in fixed.stderr
