@@ -1,4 +1,4 @@
-"""Module hooks that follow a model into its copies but not into its pickles."""
+"""Module hooks: ours, which follow a model into its copies but not its pickles, and others'."""
 
 from typing import Any, TypeVar
 
@@ -40,3 +40,9 @@ def remove_hooks(module: nn.Module, kind: type[TransientHook]) -> None:
             module._forward_pre_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_always_called.pop(key, None)
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether an accelerate hook brings this module's weights in for each forward pass."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook]))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from fixkit.module_hooks import is_offloaded
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PACKING = ("quant_state", "quant_storage")
@@ -52,7 +54,7 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 def on_meta(model: nn.Module) -> list[str]:
     """Name the tensors that have no values, but for those that a hook brings in for each call."""
-    offloaded = {part for m in model.modules() if _is_offloaded(m) for part in m.modules()}
+    offloaded = {part for m in model.modules() if is_offloaded(m) for part in m.modules()}
     return [
         name
         for prefix, module in model.named_modules()
@@ -107,8 +109,3 @@ def _summaries(
     shards = ((name, local(tensor)) for name, tensor in tensors)
     pending = {name: reduce(values) for name, values in shards if values is not None}
     return {name: result.item() for name, result in pending.items()}
-
-
-def _is_offloaded(module: nn.Module) -> bool:
-    hook = vars(module).get("_hf_hook")
-    return any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook]))

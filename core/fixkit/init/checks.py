@@ -9,8 +9,9 @@ from fixkit.errors import FixkitError
 from fixkit.findings import Finding
 from fixkit.init import ledger
 from fixkit.init.repair import BUFFER_REMEDY
-from fixkit.init.slots import by_tensor, is_offloaded, memory_of, slots_of
+from fixkit.init.slots import by_tensor, memory_of, slots_of
 from fixkit.init.wording import listed, tensors
+from fixkit.module_hooks import is_offloaded
 
 
 def check_values(model: nn.Module, fsdp: bool, rank: int, resuming: bool) -> list[Finding]:

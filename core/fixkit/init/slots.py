@@ -9,6 +9,7 @@ from torch import nn
 
 from fixkit.errors import FixkitError
 from fixkit.init import shards
+from fixkit.module_hooks import is_offloaded
 
 
 @dataclass(frozen=True)
@@ -127,12 +128,6 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
     if tensor.is_meta or not is_plain(tensor) or tensor.numel() == 0:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def is_offloaded(module: nn.Module) -> bool:
-    """Whether an accelerate hook brings this module's weights in for each forward pass."""
-    hook = vars(module).get("_hf_hook")
-    return any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook]))
 
 
 def obstacle(model: nn.Module) -> str | None:

@@ -20,13 +20,13 @@ from fixkit.init.slots import (
     by_tensor,
     exchange,
     home_device,
-    is_offloaded,
     is_plain,
     obstacle,
     refill,
     slots_of,
 )
 from fixkit.init.wording import listed
+from fixkit.module_hooks import is_offloaded
 
 # These pass assign=True as one step of a load that they finish themselves.
 _LOADERS = {"accelerate", "diffusers", "peft", "torch", "transformers"}

@@ -11,12 +11,10 @@ import torch
 from ludwig.callbacks import Callback
 
 from fixkit import Finding, Steps
-from fixkit.adapting import Wrapped
+from fixkit.adapting import Method, Wrapped
 from fixkit_ludwig import seams
 from fixkit_ludwig.llm import FixedLLM
 from fixkit_ludwig.state import State
-
-Method = Callable[..., Any]
 
 _SHARDING = {"FSDPStrategy": "fsdp", "DeepSpeedStrategy": "deepspeed"}
 _SHORT_WINDOW = Finding(
