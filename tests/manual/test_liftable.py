@@ -10,7 +10,7 @@ from tests.processes import ROOT, run
 
 CORE = ROOT / "core" / "fixkit"
 FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
-SHARED = ("errors", "findings", "module_hooks", "origin", "steps", "twins")
+SHARED = ("common/rng", "errors", "findings", "module_hooks", "origin", "steps", "twins")
 NEEDS_TRITON = "loss/steps/kernels.py"  # Imported only for tensors on a GPU.
 
 USES = """

@@ -48,9 +48,8 @@ def probe(model: nn.Module, facts: Facts) -> Tolerance:
         reason = f"The model {obstacle}, so it could not be run to test its padding."
         return Tolerance(reason, "" if facts.causal else reason)
     try:
-        with undisturbed(model) as cleanup:
+        with undisturbed(model):
             trial = _Trial(model, facts)
-            cleanup.callback(trial.restore_weights)
             right = "" if trial.unchanged(left=False) else _CHANGES
             if not facts.left:
                 return Tolerance(untested, right)
@@ -77,14 +76,7 @@ class _Trial:
         self._device = parameters[0].device if parameters else torch.device("cpu")
         self._ids = ordinary_ids(model, facts, _TOKENS)
         self._rounding = rounding(model)
-        self._versions = [parameter._version for parameter in parameters]
         self._alone = self._run(self._ids, [1] * _TOKENS, None)
-
-    def restore_weights(self) -> None:
-        """A model that rescales its weights to evaluate scales them back in a training pass."""
-        if [parameter._version for parameter in self._model.parameters()] != self._versions:
-            self._model.train()
-            self._run(self._ids, [1] * _TOKENS, None)
 
     def first_position(self) -> int | None:
         """Return the first of the position ids that the model gives itself."""

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from fixkit.collate.facts import Facts
+from fixkit.collate.snapshot import restoring
+from fixkit.common.rng import preserve_rng_state
 from fixkit.module_hooks import TransientHook
 
 
@@ -17,12 +19,16 @@ def cannot_run(model: nn.Module) -> str:
     parameters = list(model.parameters())
     if any(parameter.is_meta for parameter in parameters):
         return "is on the meta device"
+    if any(map(nn.parameter.is_lazy, parameters)):
+        return "has lazy parameters"
+    return "is sharded" if _is_sharded(model) else ""
+
+
+def _is_sharded(model: nn.Module) -> bool:
     marks = ("placements", "ds_id", "_fsdp_flattened", "_is_flat_param")
-    if any(hasattr(parameter, mark) for parameter in parameters for mark in marks) or any(
+    return any(hasattr(p, mark) for p in model.parameters() for mark in marks) or any(
         getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()
-    ):
-        return "is sharded"
-    return ""
+    )
 
 
 def ordinary_ids(model: nn.Module, facts: Facts, count: int) -> list[int]:
@@ -65,26 +71,21 @@ def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[contextlib.ExitStack]:
-    """Evaluate without gradients, then put back the modes, the layers and the random state."""
-    states = [(module, dict(vars(module)), dict(module._modules)) for module in model.modules()]
-    devices = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
-    with torch.random.fork_rng(devices=sorted(devices)), torch.no_grad(), _unwatched(model):
-        for module, _, _ in states:
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Evaluate without gradients, then put back the model's state and the random state."""
+    with (
+        preserve_rng_state(parameter.device for parameter in model.parameters()),
+        torch.no_grad(),
+        _unwatched(model),
+        restoring(model, sharded=_is_sharded(model)),
+    ):
+        for module in model.modules():
             module.training = False
         try:
-            with contextlib.ExitStack() as cleanup:
-                yield cleanup
+            yield
         finally:
             # Autocast would reuse the weights that it has just cast, which have no gradient.
             torch.clear_autocast_cache()
-            # Some models swap their layers for good when they meet a short input.
-            rebuilt = any(module._modules != children for module, _, children in states)
-            for module, attributes, children in states:
-                module.training = attributes["training"]
-                if rebuilt:
-                    vars(module).update(attributes)
-                    module._modules.update(children)
 
 
 @contextlib.contextmanager

@@ -76,11 +76,11 @@ def untested(model: nn.Module | None, facts: Facts) -> Isolation:
 def probe(model: nn.Module, facts: Facts, call: Callable[..., Any], device: Any) -> Isolation:
     """Return a way to pack that gives the outputs of the samples alone, or raise.
 
-    ``call`` runs the model on inputs that are on ``device``. Its random state, mode and gradients
-    are left as they are.
+    ``call`` runs the model on inputs that are on ``device``. The model and the random state are
+    left as they are.
     """
     refuse_compression(model)
-    with undisturbed(model) as cleanup:
+    with undisturbed(model):
         try:
             trial = _Trial(model, facts, call, device)
         except FixkitError:
@@ -88,7 +88,6 @@ def probe(model: nn.Module, facts: Facts, call: Callable[..., Any], device: Any)
         except Exception as error:  # Any model may be passed.
             reason = f"it could not be run on token ids alone ({type(error).__name__}: {error})"
             raise refusal(model, reason) from error
-        cleanup.callback(trial.restore_weights)
         faults = []
         for isolation in trial.candidates():
             try:
@@ -132,12 +131,6 @@ class _Trial:
         later = self._run(torch.cat([self._ids[:, :-1], self._others[:, -1:]], dim=1))
         looks_ahead = _worst(later[:, :-1], self._alone[:, :-1]) > self._noise
         self._guess = dataclasses.replace(untested(model, facts), looks_ahead=looks_ahead)
-
-    def restore_weights(self) -> None:
-        """A model that rescales its weights to evaluate scales them back in a training pass."""
-        if "rescale_every" in vars(getattr(self._model, "config", self)):
-            self._model.train()
-            self._run(self._ids)
 
     def candidates(self) -> Iterator[Isolation]:
         """Yield the ways to try, the cheapest first. Fused kernels must not meet a square mask."""

@@ -1,0 +1,1 @@
+"""What the fixes share. It imports only torch and the standard library."""

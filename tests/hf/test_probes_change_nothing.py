@@ -1,0 +1,136 @@
+"""A model that a Collator has run to test its padding or packing trains as if it had not."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fixkit
+from fixkit.testing import samples
+
+IDS = torch.arange(4, 20)[None]
+
+
+class CachesInAnAttribute(nn.Linear):
+    cached = None
+
+    def forward(self, x):
+        if not self.training and self.cached is None:
+            self.cached = self.weight.detach().bfloat16().float()
+        return F.linear(x, self.weight if self.cached is None else self.cached)
+
+
+class CachesInAHelper(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.helper = type("Helper", (), {})()
+        self.helper.cache = {}
+
+    def forward(self, x):
+        if not self.training:
+            self.helper.cache.setdefault("weight", self.weight.detach())
+        return F.linear(x, self.helper.cache.get("weight", self.weight))
+
+
+class MergesInPlace(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.delta, self.merged = nn.Parameter(torch.randn(sizes) / 10), False
+
+    def forward(self, x):
+        if not (self.training or self.merged):
+            self.weight.data += self.delta
+            self.merged = True
+        return F.linear(x, self.weight if self.merged else self.weight + self.delta)
+
+
+class SwapsItsData(nn.Linear):
+    def forward(self, x):
+        if not self.training:
+            self.weight.data = self.weight.data.bfloat16().float()
+        return super().forward(x)
+
+
+class Freezes(nn.Linear):
+    def forward(self, x):
+        if not self.training:
+            self.weight.requires_grad_(False)
+        return super().forward(x)
+
+
+class ReplacesItsParameter(nn.Linear):
+    def forward(self, x):
+        if not self.training:
+            self.weight = nn.Parameter(self.weight.detach(), requires_grad=False)
+        return super().forward(x)
+
+
+class CountsAndDraws(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_buffer("calls", torch.ones(()))
+
+    def forward(self, x):
+        self.calls += 1
+        noise = random.random() + np.random.rand() + torch.rand(())
+        return super().forward(x) * (self.calls * noise if self.training else 1)
+
+
+def gradients(layer, between):
+    random.seed(0)
+    np.random.seed(0)
+    model = samples.llama()
+    width = model.config.hidden_size
+    torch.manual_seed(0)
+    model.model.layers[0].self_attn.o_proj = layer(width, width)
+    between(model)
+    model(input_ids=IDS, labels=IDS).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def evaluate(model):
+    with torch.no_grad():
+        model.eval()(IDS)
+    model.train()
+
+
+def probe(model, pack):
+    tokenizer = samples.tokenizer()
+    tokenizer.padding_side = "right" if pack else "left"
+    passes = []
+    # A closure, since the attributes of the model's hooks are put back too.
+    with model.model.norm.register_forward_hook(lambda *_: passes.append(1)):
+        fixkit.Collator(tokenizer, model=model, pack=pack)
+    assert passes
+
+
+@pytest.mark.parametrize("pack", [False, True], ids=["padding", "packing"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        CachesInAnAttribute,
+        CachesInAHelper,
+        MergesInPlace,
+        SwapsItsData,
+        Freezes,
+        ReplacesItsParameter,
+        CountsAndDraws,
+    ],
+)
+def test_the_gradients_are_those_of_a_model_that_was_not_probed(layer, pack):
+    expected = gradients(layer, lambda model: None)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(gradients(layer, evaluate), expected, rtol=0, atol=0)
+    found = gradients(layer, lambda model: probe(model, pack))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_lazy_parameters_wait_for_the_first_real_batch():
+    model, tokenizer = samples.llama(), samples.tokenizer()
+    model.model.layers[0].self_attn.o_proj = lazy = nn.LazyLinear(model.config.hidden_size)
+    tokenizer.padding_side = "left"
+    fixkit.Collator(tokenizer, model=model)
+    assert lazy.has_uninitialized_params()
