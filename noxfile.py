@@ -64,7 +64,7 @@ def pytest(session: nox.Session, *options: str) -> None:
 def newest(session: nox.Session, *options: str) -> None:
     extras = ".[hf,lightning,optim]"
     install(session, "hf", "-e", extras, *HF_TESTING, *LIGHTNING, "bitsandbytes", "triton")
-    folders = ["tests/core", "tests/hf", "tests/lightning_plugin", "tests/manual"]
+    folders = ["tests/core", "tests/hf", "tests/lightning_plugin", "tests/docs"]
     pytest(session, "-n2", "--dist=loadfile", *folders, *options)
 
 
@@ -79,7 +79,7 @@ def composer(session: nox.Session) -> None:
     """The Composer plugin, and the HF plugin on the oldest transformers that it supports."""
     install(session, "composer", "-e", ".[hf,composer,optim]", *HF_TESTING)
     pytest(session, "tests/composer_plugin", "--ignore=tests/composer_plugin/foundry")
-    pytest(session, "tests/hf", "--ignore=tests/hf/current", *NOT_AGAIN)
+    pytest(session, "tests/hf", "--ignore=tests/hf/newest_stack", *NOT_AGAIN)
 
 
 @nox.session(python=LUDWIG)
@@ -101,7 +101,7 @@ def ludwig10(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """The core, with no framework, at the lower bound of each dependency."""
     install(session, "oldest", "-e", ".", *TESTING, "setuptools")  # For torch.compile.
-    pytest(session, "tests/core", "--ignore=tests/core/current", *NOT_AGAIN)
+    pytest(session, "tests/core", "--ignore=tests/core/newest_stack", *NOT_AGAIN)
 
 
 @nox.session(python=NEW, reuse_venv=False)
@@ -151,7 +151,7 @@ def quick(session: nox.Session) -> None:
 def deepspeed(session: nox.Session) -> None:
     """The HF Trainer under DeepSpeed, which every Trainer imports wherever it is installed."""
     install(session, "hf", "-e", ".[hf]", "deepspeed", "setuptools", "pytest")
-    pytest(session, "tests/hf/current/check_deepspeed.py")
+    pytest(session, "tests/hf/newest_stack/check_deepspeed.py")
 
 
 @nox.session(python=NEW, default=False)

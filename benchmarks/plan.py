@@ -43,9 +43,9 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
     from transformers import AutoModelForCausalLM, logging
 
     import fixkit
-    from fixkit.manager import load_plugins
-    from fixkit.plan.estimate import Estimator
-    from fixkit.plan.setup import Fixes, Setup
+    from fixkit.commands.plan.estimate import Estimator
+    from fixkit.commands.plan.setup import Fixes, Setup
+    from fixkit.plugins import load_plugins
 
     warnings.simplefilter("ignore", FutureWarning)
     logging.set_verbosity_error()

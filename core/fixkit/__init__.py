@@ -7,54 +7,54 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fixkit.collate.collator import Collator as Collator
+    from fixkit.config.load import find_config_file as find_config_file
+    from fixkit.config.load import load_config as load_config
     from fixkit.config.schema import Config as Config
     from fixkit.config.section import Section as Section
-    from fixkit.config.sources import find_config_file as find_config_file
-    from fixkit.config.sources import load_config as load_config
     from fixkit.errors import ConfigError as ConfigError
     from fixkit.errors import FixkitError as FixkitError
-    from fixkit.findings import Finding as Finding
+    from fixkit.fixes.collate.collator import Collator as Collator
+    from fixkit.fixes.init.load import load_weights as load_weights
+    from fixkit.fixes.loss.functional import linear_cross_entropy as linear_cross_entropy
+    from fixkit.fixes.loss.functional import linear_kl_div as linear_kl_div
+    from fixkit.fixes.loss.functional import linear_log_probs as linear_log_probs
+    from fixkit.fixes.precision.upcast import upcast_trainable as upcast_trainable
+    from fixkit.fixes.tokenizer.normalize import normalize_tokenizer as normalize_tokenizer
     from fixkit.hookspecs import hookimpl as hookimpl
-    from fixkit.init.load import load_weights as load_weights
-    from fixkit.loss.functions import linear_cross_entropy as linear_cross_entropy
-    from fixkit.loss.functions import linear_kl_div as linear_kl_div
-    from fixkit.loss.functions import linear_log_probs as linear_log_probs
-    from fixkit.precision.upcast import upcast_trainable as upcast_trainable
-    from fixkit.report import Report as Report
+    from fixkit.report.finding import Finding as Finding
+    from fixkit.report.report import Report as Report
     from fixkit.run import Run as Run
     from fixkit.session import Session as Session
     from fixkit.session import apply as apply
     from fixkit.steps import Microbatch as Microbatch
     from fixkit.steps import Steps as Steps
     from fixkit.steps import StepWatcher as StepWatcher
-    from fixkit.tokenizer.normalize import normalize_tokenizer as normalize_tokenizer
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Collator": "collate.collator",
+    "Collator": "fixes.collate.collator",
     "Config": "config.schema",
     "ConfigError": "errors",
-    "Finding": "findings",
+    "Finding": "report.finding",
     "FixkitError": "errors",
     "Microbatch": "steps",
-    "Report": "report",
+    "Report": "report.report",
     "Run": "run",
     "Section": "config.section",
     "Session": "session",
     "StepWatcher": "steps",
     "Steps": "steps",
     "apply": "session",
-    "find_config_file": "config.sources",
+    "find_config_file": "config.load",
     "hookimpl": "hookspecs",
-    "linear_cross_entropy": "loss.functions",
-    "linear_kl_div": "loss.functions",
-    "linear_log_probs": "loss.functions",
-    "load_config": "config.sources",
-    "load_weights": "init.load",
-    "normalize_tokenizer": "tokenizer.normalize",
-    "upcast_trainable": "precision.upcast",
+    "linear_cross_entropy": "fixes.loss.functional",
+    "linear_kl_div": "fixes.loss.functional",
+    "linear_log_probs": "fixes.loss.functional",
+    "load_config": "config.load",
+    "load_weights": "fixes.init.load",
+    "normalize_tokenizer": "fixes.tokenizer.normalize",
+    "upcast_trainable": "fixes.precision.upcast",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,5 @@
 """``python -m fixkit``."""
 
-from fixkit.cli import main
+from fixkit.commands.cli import main
 
 main()

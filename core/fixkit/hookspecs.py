@@ -1,7 +1,7 @@
-"""The hooks. Adapters decide when each is called; fixes do the work.
+"""The hooks, in the order in which they fire. Adapters decide when; fixes do the work.
 
-A fix's hook can be called many times for one model, and must then change nothing more. It is not
-called at all while its config section is ``false``.
+A hook can be called many times for one model, and must then change nothing more. A plugin whose
+config section is ``false`` is left out of the hooks in ``fixkit.stages``, and gets the others.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
     from fixkit.config.section import Section
     from fixkit.run import Run
-    from fixkit.session import Session
     from fixkit.steps import StepWatcher
 
 hookspec = pluggy.HookspecMarker("fixkit")
@@ -29,7 +28,7 @@ CollateFn = Callable[[Any], Any]
 
 @hookspec
 def fixkit_add_config() -> Mapping[str, type[Section]] | None:
-    """Name a third-party fix's config section, best as its entry point is named."""
+    """Name the plugin's config section, best as its entry point is named."""
 
 
 @hookspec
@@ -41,7 +40,7 @@ def fixkit_validate(run: Run) -> None:
 
 @hookspec
 def fixkit_load_weights(run: Run) -> None:
-    """Give the model its weights. Called before it is moved, wrapped or resumed."""
+    """Load the model's weights. Called before it is moved, wrapped or resumed."""
 
 
 @hookspec
@@ -83,8 +82,11 @@ def fixkit_check_health(run: Run) -> StepWatcher | None:
 
 
 @hookspec(firstresult=True)
-def fixkit_adapt(target: object, session: Session) -> bool | None:
-    """If ``target`` belongs to this adapter's framework, attach to it and return True."""
+def fixkit_adapt(target: object, session: Any) -> bool | None:
+    """If ``target`` belongs to this adapter's framework, attach to it and return True.
+
+    ``session`` is the ``fixkit.Session`` through which the adapter then calls the other hooks.
+    """
 
 
 @hookspec

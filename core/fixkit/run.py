@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from fixkit.config.schema import Config
-    from fixkit.report import Report
+    from fixkit.config.section import Sections
+    from fixkit.report.report import Report
 
 Sharding = Literal["none", "ddp", "fsdp", "deepspeed"]
 
@@ -25,7 +25,7 @@ class Run:
         name: Empty for the model that the run is about. For a companion, such as a teacher, what
             the report calls it.
         companions: The run's other models, each with its name.
-        config: The settings in force.
+        config: The ``Config`` in force.
         report: Where the fixes record what they saw and did.
         tokenizer: The model's tokenizer, if the adapter or the user named one.
         training: Whether the model will be trained. None for a bare module, where only its mode
@@ -36,17 +36,19 @@ class Run:
         optimizer_class: The class of the optimizer that the trainer will build, if it is known.
         sharding: How the model is, or will be, spread over ranks.
         wrapped: Whether that has happened already, so that parameters must stay as they are.
-        materializes: Whether the framework has yet to give meta tensors memory, as FSDP does. If
+        materializes: Whether the framework has yet to materialize meta tensors, as FSDP does. If
             so, the adapter calls the init fix again once it has, before any checkpoint is read.
         rank: This process's global rank.
         resuming: Whether a checkpoint will replace the weights.
         train_data: While the collate hook is called for a training loader, its data set.
+        called_again: The stages that the adapter will call again before the first step, once it
+            knows more, such as the optimizers. A fix that needs to know may wait for that call.
     """
 
     model: nn.Module
     name: str = ""
     companions: Sequence[tuple[str, nn.Module]] = ()
-    config: Config
+    config: Sections
     report: Report
     tokenizer: Any = None
     training: bool | None = None
@@ -60,3 +62,4 @@ class Run:
     rank: int = 0
     resuming: bool = False
     train_data: Any = None
+    called_again: Sequence[str] = ()

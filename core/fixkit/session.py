@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fixkit.adapting.facts import holds
-from fixkit.config.sources import ConfigSource, load_config
+from fixkit.common.modules import is_fsdp_managed, unwrap_model
+from fixkit.common.optimizers import holds
+from fixkit.common.run_marker import mark_seen
+from fixkit.config.load import ConfigSource, read_config
+from fixkit.config.schema import Config, with_defaults
 from fixkit.errors import FixkitError
-from fixkit.findings import Finding
-from fixkit.launch.seen import mark_seen
-from fixkit.manager import load_plugins
-from fixkit.report import Report
+from fixkit.plugins import config_sections, load_plugins
+from fixkit.report.finding import Finding
+from fixkit.report.report import Report
 from fixkit.run import Run
+from fixkit.stages import COLLATE, HEALTH, LOSS, MODEL_STAGES, PRECISION, STAGES, stage_index
 from fixkit.steps import Steps, stopping
-
-_MODEL_HOOKS = {
-    "init": "fixkit_load_weights",
-    "tokenizer": "fixkit_normalize_tokenizer",
-    "precision": "fixkit_set_precision",
-    "loss": "fixkit_chunk_loss",
-}
 
 _sessions: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionary()
 
@@ -33,23 +31,43 @@ _sessions: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionar
 class Session:
     """One config and one report, shared by a model and the trainer that holds it.
 
+    Args:
+        config: A ``Config``, a mapping or a path. By default, the one that ``load_config`` finds.
+        plugins: Modules or objects with hooks, for this session alone. ``config`` may set their
+            sections.
+
     Attributes:
-        config: The settings in force.
+        config_given: Whether the config was passed or assigned, and not found.
         report: The findings so far.
         tokenizer: The tokenizer that the user passed to ``apply``, if any.
         plugins: The pluggy manager.
     """
 
-    def __init__(self, config: ConfigSource = None) -> None:
-        self.config = load_config(config)
-        self.report = Report(self.config.report)
+    _config: Config
+
+    def __init__(self, config: ConfigSource = None, *, plugins: Iterable[object] = ()) -> None:
+        self._extra_plugins = list(plugins)
+        self.plugins = load_plugins(self._extra_plugins)
+        self.report = Report()
         self.tokenizer: Any = None
-        self.plugins = load_plugins()
+        self.config = config
+
+    @property
+    def config(self) -> Config:
+        """The settings in force. What is assigned is read like the constructor's argument."""
+        self._config = with_defaults(self._config, self.plugins)
+        return self._config
+
+    @config.setter
+    def config(self, source: ConfigSource) -> None:
+        self._config = read_config(source, self.plugins)
+        self.config_given = source is not None
+        self.report.settings = self._config.report
 
     @staticmethod
     def of(target: object) -> Session | None:
         """Return the session that a model or trainer, or the model inside it, already has."""
-        return next((_sessions[known] for known in _stand_ins(target) if known in _sessions), None)
+        return next((_sessions[known] for known in _aliases(target) if known in _sessions), None)
 
     def adopt(self, target: object) -> None:
         """Make this the session of a model or trainer."""
@@ -61,70 +79,85 @@ class Session:
         if self.tokenizer is not None:
             facts["tokenizer"] = self.tokenizer
         facts = {**facts, **_sharding_in_place(model)}
-        model = _unwrapped(model)
+        model = unwrap_model(model)
         facts["companions"] = [
             (name, other)
             for name, wrapped in facts.get("companions", ())
-            if id(other := _unwrapped(wrapped)) not in map(id, model.modules())
+            if id(other := unwrap_model(wrapped)) not in map(id, model.modules())
             and next(other.parameters(), None) is not None  # Not a loss function or a metric.
         ]
         return Run(model=model, config=self.config, report=self.report, **facts)
 
     def fix(self, run: Run, *fixes: str) -> None:
-        """Call the hooks of the named fixes, or else of init, tokenizer, precision and loss.
+        """Call the hooks of the named stages, or of all that change the model, in their order.
 
-        The loss fix is the last before the model runs. So with it come ``fixkit_fix_model`` and
-        the companions: each that has no session of its own gets the loss fix too, and the
-        precision fix if an optimizer holds it.
+        With the last stage before the model runs come ``fixkit_fix_model`` and the companions:
+        each that has no session of its own gets that stage too, and its precision is set if an
+        optimizer holds it.
         """
         mark_seen()
+        stages = sorted(fixes or MODEL_STAGES, key=stage_index)
         with stopping(self.report, "config"):
             self.plugins.hook.fixkit_validate(run=run)
-        for fix in fixes or _MODEL_HOOKS:
-            if self._enabled(run, fix):
-                with stopping(self.report, fix):
-                    getattr(self.plugins.hook, _MODEL_HOOKS[fix])(run=run)
+        for stage in stages:
+            self._call(stage, run)
         self.adopt(run.model)
-        if not fixes or "loss" in fixes:
+        if LOSS in stages:
             with stopping(self.report, "plugins"):
                 self.plugins.hook.fixkit_fix_model(run=run)
             self._fix_companions(run)
 
     def wrap_loader(self, run: Run, loader: object, *, training: bool = False) -> None:
-        """Call the collate hook, and give its result to ``loader`` as its ``collate_fn``.
+        """Call ``fixkit_wrap_collator``, and give its result to ``loader`` as its ``collate_fn``.
 
         ``training`` says that the model will be trained on this loader's batches.
         """
-        if not self._enabled(run, "collate"):
+        if not self._hook(COLLATE, run).get_hookimpls():
             return
         if not isinstance(loader, DataLoader):
             seen = f"The batches come from a {type(loader).__name__}, which is not a DataLoader."
-            run.report.add(Finding("collate", "warning", seen, "They are not checked.", "collate"))
+            run.report.add(Finding(COLLATE, "warning", seen, "They are not checked.", COLLATE))
         elif loader.batch_sampler is None:
-            run.report.add(Finding("collate", "not_needed", "The data set makes its own batches."))
+            run.report.add(Finding(COLLATE, "not_needed", "The data set makes its own batches."))
         else:
             run = dataclasses.replace(run, train_data=loader.dataset) if training else run
-            with stopping(self.report, "collate"):
-                wrapped = self.plugins.hook.fixkit_wrap_collator(
-                    run=run, collate_fn=loader.collate_fn
-                )
+            wrapped = self._call(COLLATE, run, collate_fn=loader.collate_fn)
             loader.collate_fn = loader.collate_fn if wrapped is None else wrapped
 
     def watch_steps(self, run: Run) -> Steps:
         """Call the hooks that follow training, as it starts. The result does not pickle."""
         with stopping(self.report, "config"):
             watchers = self.plugins.hook.fixkit_watch_steps(run=run)
-        if self._enabled(run, "health"):
-            with stopping(self.report, "health"):
-                watchers += self.plugins.hook.fixkit_check_health(run=run)
-        return Steps(watchers, self.report)
+        return Steps([*watchers, *self._call(HEALTH, run)], self.report)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A trainer can be pickled for another process; a manager that holds modules cannot.
-        return {**self.__dict__, "plugins": None}
+        # A trainer can be pickled for another process; a module, and so a manager, cannot.
+        extra = [p.__name__ if isinstance(p, ModuleType) else p for p in self._extra_plugins]
+        return {**vars(self), "plugins": None, "_extra_plugins": extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, plugins=load_plugins())
+        if "config" in state:  # Pickle format 1.
+            state = {"_config": state.pop("config"), "config_given": True, **state}
+        stored = state.get("_extra_plugins", ())
+        extra = [importlib.import_module(p) if isinstance(p, str) else p for p in stored]
+        vars(self).update(state, _extra_plugins=extra, plugins=load_plugins(extra))
+
+    def _call(self, stage: str, run: Run, **arguments: Any) -> Any:
+        with stopping(self.report, stage):
+            return self._hook(stage, run)(run=run, **arguments)
+
+    def _hook(self, stage: str, run: Run) -> Any:
+        """Return a stage's hook without the plugins that have all their sections turned off."""
+        hook = getattr(self.plugins.hook, STAGES[stage])
+        sections = config_sections(self.plugins)
+        turned_off = []
+        for impl in hook.get_hookimpls():
+            names = [name for name, (owner, _) in sections.items() if owner is impl.plugin]
+            if names and all(_is_turned_off(run, name) for name in names):
+                turned_off.append(impl.plugin)
+                seen = "Turned off in the config."
+                run.report.add(*(Finding(name, "not_needed", seen, setting=name) for name in names))
+        return self.plugins.subset_hook_caller(hook.name, turned_off)
 
     def _fix_companions(self, run: Run) -> None:
         for name, model in run.companions:
@@ -133,13 +166,7 @@ class Session:
                 other = dataclasses.replace(
                     run, model=model, name=name, companions=(), tokenizer=None
                 )
-                self.fix(other, *["precision"] if trained else [], "loss")
-
-    def _enabled(self, run: Run, fix: str) -> bool:
-        enabled: bool = getattr(run.config, fix).enabled
-        if not enabled:
-            run.report.add(Finding(fix, "not_needed", "Turned off in the config.", setting=fix))
-        return enabled
+                self.fix(other, *[PRECISION] if trained else [], LOSS)
 
 
 def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None) -> Report:
@@ -154,18 +181,17 @@ def apply(target: object, config: ConfigSource = None, *, tokenizer: Any = None)
     Returns:
         The report, which goes on collecting findings while the run lasts.
     """
-    config = None if config is None else load_config(config)
-    session = Session.of(target) or Session(config)
-    before = session.config, session.tokenizer
-    if config is not None:
+    known = Session.of(target)
+    session = known or Session(config)
+    before = session.config, session.config_given, session.tokenizer
+    if known and config is not None:
         session.config = config
     if tokenizer is not None:
         session.tokenizer = tokenizer
-    session.report.settings = session.config.report
     try:
         _adapt(target, session)
     except FixkitError:
-        session.config, session.tokenizer = before
+        session.config, session.config_given, session.tokenizer = before
         raise
     return session.report
 
@@ -176,9 +202,7 @@ def _adapt(target: object, session: Session) -> None:
     elif isinstance(target, nn.Module):
         session.fix(session.describe(target))
         seen = "A module has no data loader."
-        session.report.add(
-            Finding("collate", "not_needed", seen, "See fixkit.Collator.", "collate")
-        )
+        session.report.add(Finding(COLLATE, "not_needed", seen, "See fixkit.Collator.", COLLATE))
         session.report.publish()
     else:
         kind = type(target)
@@ -189,7 +213,11 @@ def _adapt(target: object, session: Session) -> None:
         )
 
 
-def _stand_ins(target: object) -> Iterator[object]:
+def _is_turned_off(run: Run, section: str) -> bool:
+    return not getattr(getattr(run.config, section, None), "enabled", True)
+
+
+def _aliases(target: object) -> Iterator[object]:
     """Yield the target, its model, and the modules that are that model under a wrapper."""
     if isinstance(target, Hashable):
         yield target
@@ -206,18 +234,8 @@ def _sharding_in_place(model: nn.Module) -> dict[str, Any]:
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return {"sharding": "ddp", "wrapped": True}
-        if getattr(module, "_is_fsdp_managed_module", False):
+        if is_fsdp_managed(module):
             return {"sharding": "fsdp", "wrapped": True}
         if type(module).__name__ == "DeepSpeedEngine":
             return {"sharding": "deepspeed", "wrapped": True}
     return {}
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif (compiled := model._modules.get("_orig_mod")) is not None:
-            model = compiled
-        else:
-            return model

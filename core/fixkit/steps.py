@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fixkit.errors import FixkitError
-from fixkit.findings import Finding
+from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fixkit.origin import Origin
-    from fixkit.report import Report
+    from fixkit.common.loss_graph import CrossEntropyInfo
+    from fixkit.report.report import Report
 
 
 @dataclass(kw_only=True)
@@ -38,11 +38,11 @@ class Microbatch:
     divisor: Tensor | float | None = None
 
     @functools.cached_property
-    def origin(self) -> Origin | None:
+    def origin(self) -> CrossEntropyInfo | None:
         """The cross-entropy that the loss is a multiple of, if any. Read it before backward."""
-        from fixkit.origin import origin_of
+        from fixkit.common.loss_graph import cross_entropy_info
 
-        return origin_of(self.loss)
+        return cross_entropy_info(self.loss)
 
 
 class StepWatcher:

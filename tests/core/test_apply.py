@@ -67,7 +67,8 @@ def test_a_plugin_can_wrap_a_built_in_fix():
 
 @pytest.mark.slow
 def test_importing_and_finding_plugins_loads_no_framework():
-    code = "import sys, fixkit.cli, fixkit.launch.watch as w; w.load_plugins(); print(*sys.modules)"
+    code = "import sys, fixkit.commands.cli, fixkit.commands.run.import_hooks as hooks\n"
+    code += "hooks.load_plugins(); print(*sys.modules)"
     modules = set(run(sys.executable, "-c", code).stdout.split())
     assert "fixkit_hf.plugin" in modules
     assert not modules & {"torch", "transformers", "accelerate"}

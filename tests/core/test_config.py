@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixkit import Config, ConfigError, load_config
-from fixkit.config.problems import valid_keys
+from fixkit.config.schema import valid_keys
 from tests.processes import ROOT
 
 YAML = "loss:\n  chunk_tokens: 512\nprecision: false\n"
 EXPECTED = Config.model_validate({"loss": {"chunk_tokens": 512}, "precision": False})
+KEYS = valid_keys({name: type(section) for name, section in Config()})
 
 
 def write(name, content):
@@ -159,7 +160,7 @@ def test_the_constructor_gives_the_same_errors():
         Config(loss={"chunk_token": 5})
 
 
-WORDS = [key.rpartition(".")[2] for key in valid_keys(Config)]
+WORDS = [key.rpartition(".")[2] for key in KEYS]
 PIECES = [*WORDS, ": ", "\n", "  ", "- ", "{", "}", "[", "]", "&a ", "*a", "~", "1", "no", "\0"]
 
 
@@ -186,7 +187,7 @@ LINES = {"yaml": "{}:\n  {}: {}", "toml": "{}.{} = {}", "json": '{{"{}": {{"{}":
 @pytest.mark.parametrize("suffix", LINES)
 def test_any_value_gives_a_config_or_an_error_that_prints_as_text(suffix):
     rng = random.Random(0)
-    keys = [key.split(".") for key in valid_keys(Config) if "." in key]
+    keys = [key.split(".") for key in KEYS if "." in key]
     for value in VALUES:
         for key in [["init", "weights"], ["report", "path"], *rng.sample(keys, 3)]:
             try:
@@ -198,5 +199,5 @@ def test_any_value_gives_a_config_or_an_error_that_prints_as_text(suffix):
 
 def test_every_key_is_documented():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    keys = [key for key in valid_keys(Config) if not key.endswith(".enabled")]
+    keys = [key for key in KEYS if not key.endswith(".enabled")]
     assert [key for key in keys if f"`{key}`" not in docs] == []

@@ -6,8 +6,8 @@ import pytest
 import transformers
 from typer.testing import CliRunner
 
-from fixkit.cli import app
-from fixkit.doctor import shared_memory
+from fixkit.commands.cli import app
+from fixkit.commands.doctor import shared_memory
 from tests.hf import tiny
 
 TEMPLATE = (

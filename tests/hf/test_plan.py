@@ -7,9 +7,9 @@ import transformers
 from typer.testing import CliRunner
 
 import fixkit
-from fixkit.cli import app
-from fixkit.plan.setup import GIB
-from fixkit.plan.trace import Step, trace_blocks
+from fixkit.commands.cli import app
+from fixkit.commands.plan.setup import GIB
+from fixkit.commands.plan.trace import Step, trace_blocks
 from fixkit_hf.models import build_model
 from tests.core.plan.support import allocated_peak
 from tests.hf import tiny

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import fixkit
 from fixkit import FixkitError
-from fixkit.cli import app
+from fixkit.commands.cli import app
 from tests.hf import tiny
 
 CLASSES = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}

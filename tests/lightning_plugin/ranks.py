@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.launch.watch import watch_imports
+from fixkit.commands.run.import_hooks import watch_imports
 from fixkit.testing import CHUNKED, Job, assert_same_weights, differ, plain_loop, ranks, samples
 from fixkit.testing.samples import ADAM
 from fixkit_lightning import FixKit

@@ -1,21 +1,28 @@
 """What adapters have in common: facts about a run's objects, and ways into one object's methods."""
 
-from fixkit.adapting.collators import without_guard
-from fixkit.adapting.facts import holds, on_meta, rereading_if_cast
-from fixkit.adapting.overrides import Overrides
-from fixkit.adapting.parts import Parts
-from fixkit.adapting.tokenizers import tokenizer_of
-from fixkit.adapting.wrapping import Method, Wrapped, is_spawning
+from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
+from fixkit.adapting.manual_loop import Parts
+from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
+from fixkit.common.collators import without_guard
+from fixkit.common.hooks import TransientHook
+from fixkit.common.loss_graph import may_be_offloaded
+from fixkit.common.modules import is_trainable, on_meta, unwrap_model
+from fixkit.common.optimizers import holds, unwrap_optimizer
 
 __all__ = [
     "Method",
     "Overrides",
     "Parts",
+    "TransientHook",
     "Wrapped",
     "holds",
     "is_spawning",
+    "is_trainable",
+    "may_be_offloaded",
     "on_meta",
     "rereading_if_cast",
     "tokenizer_of",
+    "unwrap_model",
+    "unwrap_optimizer",
     "without_guard",
 ]

@@ -17,9 +17,9 @@ class RngState:
         self._numpy_state = self._numpy.get_state() if self._numpy else None
         self._cpu_state = torch.get_rng_state()
         self._device_states = {
-            device: backend.get_rng_state(device)
+            device: getattr(torch, device.type).get_rng_state(device)
             for device in set(devices)
-            if hasattr(backend := getattr(torch, device.type, None), "get_rng_state")
+            if hasattr(getattr(torch, device.type, None), "get_rng_state")
         }
 
     def restore(self) -> None:

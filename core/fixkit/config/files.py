@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
+from fixkit.common.text import printable
 from fixkit.config.yaml_text import MAX_DEPTH, parse_yaml
 from fixkit.errors import ConfigError
-from fixkit.render import printable
 
 if sys.version_info >= (3, 11):
     import tomllib

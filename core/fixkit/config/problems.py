@@ -2,31 +2,21 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from fixkit.config.model import Model, Problem, fields_of, problems_in
+from fixkit.config.pydantic_compat import Problem
 from fixkit.config.section import canonical
 
 _MOST_PROBLEMS = 10
 
 
-def describe_problems(
-    error: ValidationError, data: Any, keys: list[str], within: tuple[str, ...] = ()
-) -> str:
-    """Say what is wrong with ``data``. ``within`` is the path to the part that was validated."""
-    problems = [found._replace(path=within + found.path) for found in problems_in(error)]
+def describe_problems(problems: list[Problem], data: Any, keys: list[str]) -> str:
+    """Say what is wrong with ``data``. ``keys`` are the valid ones."""
     described = [_describe(problem, data, keys) for problem in problems[:_MOST_PROBLEMS]]
     if more := len(problems) - len(described):
         described.append(f"There are {more:,} more faults.")
     return " ".join(described)
-
-
-def describe_unknown(key: str, keys: list[str]) -> str:
-    """Say that ``key`` is none of ``keys``."""
-    return f"Unknown key '{key[:200]}'. The nearest valid one is '{_nearest(key[:200], keys)}'."
 
 
 def brief(value: Any) -> str:
@@ -40,7 +30,7 @@ def brief(value: Any) -> str:
 def _describe(problem: Problem, data: Any, keys: list[str]) -> str:
     key = ".".join(problem.path)[:200]
     if problem.kind == "unknown":
-        return describe_unknown(key, keys)
+        return f"Unknown key '{key}'. The nearest valid one is '{_nearest(key, keys)}'."
     if problem.kind == "ours":
         where = f"In '{key}', " if key else "At the top level, "
         return f"{where}{problem.message}."
@@ -59,11 +49,3 @@ def _nearest(typed: str, keys: list[str]) -> str:
 
     nearest = max(keys, key=closeness)
     return nearest if nearest != typed else nearest.replace(".", ": {", 1) + ": ...}"
-
-
-def valid_keys(model: type[Model]) -> Iterator[str]:
-    """Yield every section and every dotted key."""
-    for name, field in fields_of(model).items():
-        yield name
-        if isinstance(field.default, Model):
-            yield from (f"{name}.{key}" for key in valid_keys(type(field.default)))

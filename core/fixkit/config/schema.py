@@ -1,88 +1,125 @@
-"""The whole config. Each fix owns its section, next to its code."""
+"""``Config``: a section for each plugin that offers one, and the report's."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pluggy
 from pydantic import ValidationError
 
-from fixkit.collate.config import CollateConfig
-from fixkit.config.extensions import plugin_sections, read_extensions
-from fixkit.config.problems import describe_problems, valid_keys
-from fixkit.config.section import Section, Settings, beside_config
+from fixkit.common.text import printable
+from fixkit.config.problems import describe_problems
+from fixkit.config.pydantic_compat import Problem, fields_of, problems_in
+from fixkit.config.section import Section, Sections, canonical
 from fixkit.errors import ConfigError
-from fixkit.health.config import HealthConfig
-from fixkit.init.config import InitConfig
-from fixkit.loss.config import LossConfig
-from fixkit.precision.config import PrecisionConfig
-from fixkit.render import printable
-from fixkit.tokenizer.config import TokenizerConfig
+from fixkit.plugins import NOT_INSTALLED, config_sections, find_plugins
+from fixkit.report.config import ReportConfig
+from fixkit.stages import stage_index
+
+Kinds = Mapping[str, type[Section]]
 
 
-class ReportConfig(Section):
-    """Where the report goes."""
-
-    enabled: bool = True
-    """Whether the report prints on standard error."""
-
-    path: Path | None = None
-    """A file to write the report to, as JSON."""
-
-    @classmethod
-    def _read_path(cls, typed: Any) -> Any:
-        if not isinstance(typed, str | os.PathLike):
-            return typed
-        path = beside_config(Path(typed)).absolute()
-        if os.path.isdir(path):
-            raise ValueError(f"{path} is a folder; name a file, such as {path / 'report.json'}")
-        return path
-
-
-class Config(Settings, extra="allow"):
+class Config(Sections):
     """Every setting. The defaults need no file; ``fixkit.load_config`` reads one.
 
-    The section of a third-party plugin is an attribute too.
+    Each plugin's section is an attribute, whether the plugin is built in or not.
     """
 
-    init: InitConfig = InitConfig()
-    tokenizer: TokenizerConfig = TokenizerConfig()
-    precision: PrecisionConfig = PrecisionConfig()
-    loss: LossConfig = LossConfig()
-    collate: CollateConfig = CollateConfig()
-    health: HealthConfig = HealthConfig()
-    report: ReportConfig = ReportConfig()
-
     def __init__(self, /, **sections: Any) -> None:
-        self._fill(sections, "The config")
+        with _errors_from("The config"):
+            Sections.__init__(self, **sections)
 
     # Without this mark pydantic would validate through __init__.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
-    def _of(cls, data: Mapping[Any, Any], origin: str) -> "Config":
-        made = cls.__new__(cls)
-        made._fill({str(key): value for key, value in data.items()}, origin)
-        return made
-
-    def _fill(self, data: dict[str, Any], origin: str) -> None:
-        try:
-            Settings.__init__(self, **data)
-        except ValidationError as error:
-            problems = describe_problems(error, data, list(valid_keys(Config)))
-            raise ConfigError(printable(f"{origin}: {problems}")) from None
-        except ConfigError as error:
-            raise ConfigError(printable(f"{origin}: {error}")) from None
-
-    @classmethod
     def _read(cls, data: Any) -> Any:
-        data = super()._read(data)
-        return read_extensions(data, cls) if isinstance(data, Mapping) else data
+        return _read_sections(data, None) if isinstance(data, Mapping) else data
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)  # type: ignore[misc]
-        except AttributeError:
-            if name.startswith("_") or name not in (sections := plugin_sections()[0]):
-                raise AttributeError(f"The config has no section {name!r}.") from None
-        return sections[name]()
+
+def validate_config(
+    data: Mapping[Any, Any], origin: str, plugins: pluggy.PluginManager | None = None
+) -> Config:
+    """Return the config in ``data``. ``plugins`` may offer sections beside the installed ones."""
+    with _errors_from(origin):
+        return Config.model_construct(**_read_sections(data, plugins))
+
+
+def with_defaults(config: Config, plugins: pluggy.PluginManager) -> Config:
+    """Return ``config`` with a section for each plugin that has joined since it was read."""
+    given = dict(config)
+    missing = _defaults({name: kind for name, kind in _kinds(plugins).items() if name not in given})
+    return config.model_copy(update=missing) if missing else config
+
+
+def valid_keys(kinds: Kinds) -> list[str]:
+    """Return every section and every dotted key."""
+    return [key for n, kind in kinds.items() for key in (n, *(f"{n}.{f}" for f in fields_of(kind)))]
+
+
+def _kinds(plugins: pluggy.PluginManager) -> dict[str, type[Section]]:
+    offered = config_sections(plugins)
+    return {name: offered[name][1] for name in sorted(offered, key=stage_index)}
+
+
+def _defaults(kinds: Kinds) -> dict[str, Section]:
+    sections = {}
+    for name, kind in kinds.items():
+        with contextlib.suppress(ValidationError):  # One with a required key has no default.
+            sections[name] = kind()
+    return sections
+
+
+def _read_sections(data: Mapping[Any, Any], plugins: pluggy.PluginManager | None) -> dict[str, Any]:
+    installed, entries = find_plugins()
+    kinds: Kinds = {**_kinds(installed), **_kinds(plugins or installed), "report": ReportConfig}
+    failures = {canonical(e.name): e.reason for e in entries if e.error is not None}
+    read: dict[str, Section] = {}
+    problems: list[Problem] = []
+    for key, value in data.items():
+        name = canonical(key)
+        if name in read:
+            problems.append(Problem("ours", (), f"the key '{name}' is given twice; keep one"))
+        elif name in kinds:
+            read[name] = _read_section(kinds[name], name, value, problems)
+        elif name in failures:
+            read[name] = _read_section(Section, name, _only_enabled(value), problems)
+            if read[name].enabled:
+                raise ConfigError(
+                    f"The section '{name}' asks for a plugin that did not load ({failures[name]}). "
+                    f"Repair its package, or write `{name}: false`."
+                )
+        elif not entries:
+            raise ConfigError(NOT_INSTALLED)
+        else:
+            problems.append(Problem("unknown", (str(key),), ""))
+    if problems:
+        raise ConfigError(describe_problems(problems, data, valid_keys(kinds)))
+    return {**_defaults(kinds), **read}
+
+
+def _read_section(kind: type[Section], name: str, value: Any, problems: list[Problem]) -> Section:
+    """Return the section, or a placeholder after adding what is wrong to ``problems``."""
+    if isinstance(value, kind):
+        return value
+    try:
+        return kind(**kind._read({} if value is None else value))
+    except ValidationError as error:
+        problems += (found._replace(path=(name, *found.path)) for found in problems_in(error))
+    except ValueError as error:
+        problems.append(Problem("ours", (name,), str(error)))
+    return Section(enabled=False)
+
+
+def _only_enabled(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: item for key, item in value.items() if canonical(key) == "enabled"}
+    return value
+
+
+@contextlib.contextmanager
+def _errors_from(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(printable(f"{origin}: {error}")) from None

@@ -1,4 +1,4 @@
-"""The base of every config section."""
+"""The base of every config section, and their container."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from fixkit.config.model import Model, fields_of
+from fixkit.config.pydantic_compat import Model, fields_of
 
 _folder: ContextVar[Path | None] = ContextVar("folder", default=None)
 _hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
@@ -33,8 +33,6 @@ class Settings(Model):
 
     @classmethod
     def _read_field(cls, name: str, value: Any) -> Any:
-        if value is None and isinstance(fields_of(cls)[name].default, Section):
-            return {}
         kind = _hints(cls)[name]
         kinds = {kind, *get_args(kind)}
         if isinstance(value, str) and get_origin(kind) is Literal:
@@ -60,6 +58,16 @@ class Section(Settings):
         if not isinstance(data, Mapping | cls):
             raise ValueError("give its settings as keys and values, or `false` to turn it off")
         return super()._read(data)
+
+
+class Sections(Model, extra="allow"):
+    """Sections by name, as attributes. Which ones there are is up to the plugins."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)  # type: ignore[misc]
+        except AttributeError:
+            raise AttributeError(f"The config has no section {name!r}.") from None
 
 
 @contextlib.contextmanager

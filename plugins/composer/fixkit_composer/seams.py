@@ -14,6 +14,8 @@ from typing import Any
 from composer import DataSpec, State, Trainer
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from fixkit.adapting import TransientHook
+
 TESTED = "Composer 0.32.1"
 LOOP, MICROBATCH = "_train_loop", "_train_microbatch"
 _MICROBATCH_ARGUMENTS = ["use_grad_scaling", "current_batch_size", "is_final_microbatch"]
@@ -61,8 +63,11 @@ def take_sync_hook_off_head(state: State) -> None:
     modules = list(state.model.modules())
     units = [module.module for module in modules if isinstance(module, FullyShardedDataParallel)]
     for head in modules:
-        homes = (type(hook).__module__ for hook in head._forward_pre_hooks.values())
-        if any(home.startswith("fixkit.loss.") for home in homes) and head not in units:
+        hooks = head._forward_pre_hooks.values()
+        if (
+            any(isinstance(h, TransientHook) and h.fix == "loss" for h in hooks)
+            and head not in units
+        ):
             for handle in handles:
                 if handle.id in head._backward_hooks:
                     handle.remove()

@@ -8,9 +8,9 @@ from torch import nn
 from typer.testing import CliRunner
 
 import fixkit
-from fixkit.cli import app
-from fixkit.doctor import shared_memory
-from fixkit.doctor.frameworks import is_supported
+from fixkit.commands.cli import app
+from fixkit.commands.doctor import shared_memory
+from fixkit.commands.doctor.frameworks import is_supported
 from tests.processes import run
 
 
@@ -172,12 +172,12 @@ def test_a_model_with_nothing_to_build_it_is_explained(monkeypatch):
 
 @pytest.mark.slow
 def test_help_and_a_plain_check_up_import_nothing_heavy(segments):
-    code = f"""import sys, pathlib, fixkit.cli
-fixkit.cli.app(["--help"], standalone_mode=False)
+    code = f"""import sys, pathlib, fixkit.commands.cli
+fixkit.commands.cli.app(["--help"], standalone_mode=False)
 assert not {{"torch", "numpy", "pydantic", "pluggy"}} & {{*sys.modules}}
-from fixkit.doctor import shared_memory
+from fixkit.commands.doctor import shared_memory
 shared_memory.FOLDER = pathlib.Path({str(segments)!r})
-fixkit.cli.app(["doctor"], standalone_mode=False)
+fixkit.commands.cli.app(["doctor"], standalone_mode=False)
 assert not {{"torch", "transformers"}} & {{*sys.modules}}
 """
     text = run(sys.executable, "-c", code).stdout

@@ -14,7 +14,7 @@ from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 from fixkit import FixkitError
-from fixkit.health import tensors
+from fixkit.fixes.health import tensors
 from tests.core.health.loop import VOCAB, Model, said, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::FutureWarning")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fixkit.init.plugin import fixkit_watch_imports
+from fixkit.fixes.init.plugin import fixkit_watch_imports
 from tests.core.init.models import Tiny
 
 

@@ -117,5 +117,5 @@ def test_a_bad_source_is_a_config_error(value):
 
 @pytest.mark.slow
 def test_the_entry_module_and_the_config_need_no_torch():
-    code = "import sys, fixkit.init.plugin, fixkit.init.config; sys.exit('torch' in sys.modules)"
+    code = "import sys, fixkit; fixkit.Config().init; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

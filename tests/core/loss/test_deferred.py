@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from fixkit import FixkitError
-from fixkit.loss.deferred import chunked
+from fixkit.fixes.loss.deferred import chunked
 from tests.core.loss.support import LENGTH, VOCAB, backward, batch, grads, pair, statuses
 
 IDS, LABELS = batch()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.loss.deferred.source import Source
+from fixkit.fixes.loss.deferred.source import Source
 from tests.core.loss.support import (
     Meter,
     TinyLM,

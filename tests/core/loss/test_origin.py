@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.origin import origin_of
+from fixkit.common.loss_graph import cross_entropy_info
 from tests.core.loss.support import VOCAB, batch, grads, pair
 
 WEIGHTS = torch.linspace(0, 2, VOCAB)
@@ -71,7 +71,7 @@ def test_a_mean_shows_its_count_and_keeps_its_gradient(model, name):
     model.zero_grad()
 
     loss = MEANS[name](model(ids), labels)
-    origin = origin_of(loss)
+    origin = cross_entropy_info(loss)
     assert (origin.targets, origin.classes) == ((labels >= 0).sum(), VOCAB)
     assert float(origin.scale * origin.targets) == pytest.approx(1, rel=1e-6)
     loss.backward()
@@ -81,13 +81,13 @@ def test_a_mean_shows_its_count_and_keeps_its_gradient(model, name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_no_other_loss_passes_for_a_mean(model, name):
     ids, labels = batch()
-    origin = origin_of(OTHERS[name](model(ids), labels))
+    origin = cross_entropy_info(OTHERS[name](model(ids), labels))
     assert origin is None or float(origin.scale * origin.targets) != pytest.approx(1, rel=1e-3)
 
 
 def test_class_weights_count_in_place_of_targets(model):
     ids, labels = batch()
-    origin = origin_of(flat(model(ids), labels, weight=WEIGHTS))
+    origin = cross_entropy_info(flat(model(ids), labels, weight=WEIGHTS))
     assert_close(origin.targets, WEIGHTS[labels[labels >= 0]].sum())
     assert_close(origin.scale, 1 / origin.targets)
 
@@ -95,7 +95,7 @@ def test_class_weights_count_in_place_of_targets(model):
 def test_the_chunked_function_is_recognised():
     labels = batch()[1]
     hidden, weight = torch.randn(*labels.shape, 4), torch.randn(VOCAB, 4, requires_grad=True)
-    origin = origin_of(fixkit.linear_cross_entropy(hidden, weight, labels))
+    origin = cross_entropy_info(fixkit.linear_cross_entropy(hidden, weight, labels))
     assert origin.targets == (labels >= 0).sum()
 
 
@@ -103,10 +103,10 @@ def test_tensors_that_a_hook_gives_back_only_once_are_not_read():
     logits = torch.zeros(5, 3, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
         loss = F.cross_entropy(logits, torch.zeros(5).long(), reduction="sum") / torch.tensor(5)
-        assert origin_of(loss) is None
+        assert cross_entropy_info(loss) is None
         loss.backward()
 
 
 def test_a_count_stays_exact_in_half_precision():
     logits = torch.zeros(1001, 3, dtype=torch.bfloat16, requires_grad=True)
-    assert origin_of(F.cross_entropy(logits, torch.zeros(1001).long())).targets == 1001
+    assert cross_entropy_info(F.cross_entropy(logits, torch.zeros(1001).long())).targets == 1001

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fixkit
-from fixkit.manager import load_plugins
-from fixkit.plan.estimate import Estimator
+from fixkit.commands.plan.estimate import Estimator
+from fixkit.plugins import load_plugins
 
 VOCABULARY, WIDTH = 4000, 64
 

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import fixkit
-from fixkit.plan import state
-from fixkit.plan.remedies import find_remedies
-from fixkit.plan.setup import GIB, Fixes, Setup, parse_size
-from fixkit.plan.trace import Step, trace, trace_blocks
+from fixkit.commands.plan import state
+from fixkit.commands.plan.remedies import find_remedies
+from fixkit.commands.plan.setup import GIB, Fixes, Setup, parse_size
+from fixkit.commands.plan.trace import Step, trace, trace_blocks
 from tests.core.plan import support
 from tests.core.plan.support import Model
 

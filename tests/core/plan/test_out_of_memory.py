@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fixkit
-from fixkit.plan import breakdown
+from fixkit.commands.plan import breakdown
 from tests.core.plan.support import Model
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from fixkit.precision.upcast import upcast_trainable
+from fixkit.fixes.precision.upcast import upcast_trainable
 
 
 class Rotary(nn.Module):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fixkit.precision.upcast import upcast_trainable
+from fixkit.fixes.precision.upcast import upcast_trainable
 from tests.core.precision.models import IDS, assert_as_close_as_fp16, gradient, tiny, train_only
 
 PARTS = ["", "embed", "norm", "blocks.1", "head", "bias", "weight", "out_proj", "in_proj"]

@@ -6,7 +6,7 @@ from torch import distributed, nn
 from torch.optim import SGD, AdamW
 
 import fixkit
-from fixkit.precision.plugin import fixkit_set_precision
+from fixkit.fixes.precision.plugin import fixkit_set_precision
 from tests.core.precision.models import dtypes, tiny
 
 FP16, FP32 = {torch.float16}, {torch.float32}

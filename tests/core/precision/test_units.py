@@ -3,7 +3,7 @@
 import torch
 
 import fixkit
-from fixkit.precision.plugin import fixkit_set_precision, fixkit_watch_steps
+from fixkit.fixes.precision.plugin import fixkit_set_precision, fixkit_watch_steps
 from tests.core.precision.models import dtypes, tiny
 
 

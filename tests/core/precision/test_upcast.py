@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fixkit.errors import FixkitError
-from fixkit.precision.upcast import upcast_trainable
+from fixkit.fixes.precision.upcast import upcast_trainable
 from tests.core.precision.models import IDS, dtypes, tiny
 
 

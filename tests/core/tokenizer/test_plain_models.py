@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fixkit
-from fixkit.tokenizer.plugin import fixkit_normalize_tokenizer, fixkit_validate
+from fixkit.fixes.tokenizer.plugin import fixkit_normalize_tokenizer, fixkit_validate
 
 
 class Words:

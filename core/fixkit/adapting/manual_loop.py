@@ -1,0 +1,91 @@
+"""For a hand-written loop: what its framework has been given so far, and what follows from it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from fixkit.adapting.lookup import tokenizer_of
+from fixkit.common.optimizers import holds
+from fixkit.report.finding import Finding
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
+
+
+class Parts:
+    """Models, optimizers and loaders, which can arrive in any order. Nothing is kept alive.
+
+    Attributes:
+        set_up: The models that the framework has wrapped. The adapter adds them.
+        from_meta: The models that came on the meta device, on any rank. The adapter adds them.
+        restored: The modules that a checkpoint has been read into. The adapter adds them.
+    """
+
+    def __init__(self) -> None:
+        self.set_up: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.restored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.from_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._calls: list[list[weakref.ref[Any]]] = []
+
+    def add(self, items: Iterable[object]) -> None:
+        """Take note of the models, optimizers and loaders among the arguments of one call."""
+        kinds = (nn.Module, Optimizer, DataLoader)
+        known = {id(item) for item in self.all(object)}
+        new = {id(item): item for item in items if isinstance(item, kinds)}
+        self._calls = [call for call in self._calls if any(ref() is not None for ref in call)]
+        self._calls.append([weakref.ref(item) for key, item in new.items() if key not in known])
+
+    def all(self, kind: type, *, newest_first: bool = False) -> list[Any]:
+        """Return those of one kind. Those of one call are always in the order given."""
+        calls = reversed(self._calls) if newest_first else self._calls
+        items = (reference() for call in calls for reference in call)
+        return [item for item in items if item is not None and isinstance(item, kind)]
+
+    def optimizers_of(self, model: nn.Module) -> list[Optimizer]:
+        """Return the optimizers that hold the model."""
+        return [optimizer for optimizer in self.all(Optimizer) if holds(optimizer, model)]
+
+    def trained(self) -> list[nn.Module]:
+        """Return the models that an optimizer holds, those of the newest first."""
+        optimizers = self.all(Optimizer, newest_first=True)
+        models = self.all(nn.Module)
+        return list(dict.fromkeys(m for each in optimizers for m in models if holds(each, m)))
+
+    def main(self) -> nn.Module | None:
+        """Return the model that the run is about: the newest optimizer's, if there is one."""
+        return next(iter(self.trained() or self.all(nn.Module)), None)
+
+    def tokenizer(self, model: nn.Module, *loaders: object) -> Any:
+        """Return the tokenizer of the model, of these loaders, or of those that came before."""
+        return tokenizer_of(model, *loaders, *self.all(DataLoader, newest_first=True))
+
+    def is_due(self, fix: str, run: Run) -> bool:
+        """Whether a fix may run now. Some wait for an optimizer, and the report says so."""
+        if run.name:  # Across ranks precision cannot wait: the model is about to be wrapped.
+            due = {"init": run.config.init.weights is None, "precision": run.sharding != "none"}
+            return due.get(fix, fix == "loss")
+        if fix == "init" and run.config.init.weights is not None:
+            if run.resuming:
+                seen = "The script has loaded a checkpoint, so init.weights is not read again."
+                run.report.add(Finding("init", "not_needed", seen, topic="waiting"))
+                return False
+            waits = run.model not in self.from_meta
+        elif fix == "precision":
+            half = (p.requires_grad and p.dtype == torch.float16 for p in run.model.parameters())
+            waits = run.sharding == "none" and any(half)
+        else:
+            return True
+        if waits and not run.training and getattr(run.config, fix).enabled:
+            seen = "No optimizer has been set up for the model, so it may be a teacher."
+            done = "This fix runs once one is."
+            run.report.add(Finding(fix, "warning", seen, done, fix, topic="waiting"))
+            return False
+        run.report.add(Finding(fix, "not_needed", "Nothing waits.", topic="waiting"))
+        return True

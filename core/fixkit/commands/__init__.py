@@ -1,0 +1,1 @@
+"""The ``fixkit`` command and its subcommands."""

@@ -1,0 +1,125 @@
+"""The ``fixkit`` command."""
+
+# typer 0.12, which Ludwig 0.10 asks for, does not know `X | None`.
+# ruff: noqa: UP045
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Optional
+
+import typer
+
+import fixkit
+from fixkit.commands.plan.setup import OPTIMIZERS, PRECISIONS, Fixes, Setup, parse_size
+from fixkit.common.text import printable
+from fixkit.errors import FixkitError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_MODEL_HELP = "A hub id, a folder or a config.json. No weights are read."
+_ConfigFile = Annotated[
+    Optional[Path],
+    typer.Option(metavar="FILE", help="A YAML, TOML or JSON config.", readable=False),
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fixkit {fixkit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Fixes for the five failures that cost language-model fine-tuners days."""
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND...", help="For example: python train.py")
+    ],
+    config: _ConfigFile = None,
+) -> None:
+    """Run a command with fixkit on, in it and in the Python processes that it starts."""
+    from fixkit.commands.run.launcher import launch
+
+    launch(command, config)
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    batch: Annotated[int, _option("N", "Rows in one pass on one device.")] = Setup.batch,
+    length: Annotated[int, _option("N", "Tokens in a row.")] = Setup.length,
+    accumulation: Annotated[int, _option("N", "Passes for one update.")] = Setup.accumulation,
+    precision: Annotated[str, _option("NAME", f"{', '.join(PRECISIONS)}.")] = Setup.precision,
+    optimizer: Annotated[str, _option("NAME", f"{', '.join(OPTIMIZERS)}.")] = Setup.optimizer,
+    lora: Annotated[Optional[int], _option("RANK", "Train only LoRA adapters.")] = None,
+    checkpointing: Annotated[
+        bool, typer.Option("--checkpointing", help="Recompute each block's activations.")
+    ] = False,
+    teacher: Annotated[Optional[str], _option("MODEL", "A model to distil from.")] = None,
+    devices: Annotated[int, _option("N", "The number of devices.")] = Setup.devices,
+    memory: Annotated[str, _option("SIZE", "The size of each device.")] = "80GB",
+    sharding: Annotated[str, _option("NAME", "ddp or fsdp, on several.")] = Setup.sharding,
+    device: Annotated[str, _option("NAME", "cuda or cpu.")] = Setup.device,
+    config: _ConfigFile = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
+) -> None:
+    """Say whether a run fits in memory, and if not, what would."""
+    from fixkit.commands.plan.models import quietly
+    from fixkit.config.load import load_config
+    from fixkit.plugins import load_plugins
+
+    setup = Setup(
+        model=model,
+        batch=batch,
+        length=length,
+        accumulation=accumulation,
+        precision=precision.lower(),
+        optimizer=optimizer.lower().replace("_", "-"),
+        lora=lora,
+        checkpointing=checkpointing,
+        teacher=teacher,
+        device=device.lower(),
+        devices=devices,
+        memory=parse_size(memory),
+        sharding=sharding.lower(),
+        fixes=Fixes.of(load_config(config)),
+    )
+    with quietly():
+        from fixkit.commands.plan.answer import answer
+        from fixkit.commands.plan.view import show
+
+        result = answer(load_plugins(), setup)
+    print(result.to_json()) if json else show(result)
+
+
+@app.command()
+def doctor(
+    model: Annotated[Optional[str], typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
+    config: _ConfigFile = None,
+) -> None:
+    """Check the installation and the config, and show what the fixes would do to a model."""
+    from fixkit.commands.doctor.checkup import check_up
+
+    if not check_up(model, config):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    """Run the command line. An error of ours is one message and exit code 2, with no traceback."""
+    try:
+        app(prog_name="fixkit")
+    except FixkitError as error:
+        print(f"fixkit: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,139 @@
+"""Undoes what a forward pass does to a model: layers cache, merge and repack their weights."""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# A module can refer to its trainer and its data set, which are no part of its state.
+_MAX_DEPTH = 3
+_MAX_ITEMS = 1000
+_STATS = ("running_mean", "running_var")
+
+
+@contextlib.contextmanager
+def restoring(model: nn.Module, *, sharded: bool = False) -> Iterator[None]:
+    """Leave the model's attributes, the objects in them and its tensors' values as they were.
+
+    Nothing is copied but the storage that the block writes to. State outside the model, in a
+    class or a global, is out of reach.
+
+    Args:
+        model: The model that the block runs.
+        sharded: Whether FSDP or ZeRO-3 swaps the parameters as the model runs. Their own records
+            must not be rolled back, so only the modules' attributes and tensors' values are.
+    """
+    modules = [m for m in model.modules() if not (sharded and "_fsdp_wrapped_module" in m._modules)]
+    tensors = [*model.parameters(), *model.buffers()]
+    held: list[Any]
+    if sharded:
+        held = [part for module in modules for part in (module, module._buffers, module._modules)]
+    else:
+        held = list(_reachable([*modules, *tensors]))
+        tensors = [item for item in held if isinstance(item, Tensor)]
+    with contextlib.ExitStack() as undo:
+        for item in held:
+            if isinstance(item, dict | list | set):
+                undo.callback(_refill, item, _contents(item))
+            if _has_attributes(item):
+                undo.callback(_refill, vars(item), _contents(vars(item)))
+            if isinstance(item, Tensor) and type(item.data) is Tensor:
+                undo.callback(setattr, item, "data", item.data)
+            if isinstance(item, nn.Parameter):
+                undo.callback(item.requires_grad_, item.requires_grad)
+        with _eager(), _CopyOnWrite(tensors, undo.callback):
+            yield
+
+
+def _reachable(roots: list[Any]) -> Iterator[Any]:
+    seen = {id(root): root for root in roots}
+    queue = deque((root, 0) for root in seen.values())
+    while queue:
+        item, depth = queue.popleft()
+        yield item
+        inner = list(vars(item).values()) if _has_attributes(item) else []
+        if isinstance(item, dict | list | tuple) and len(item) <= _MAX_ITEMS:
+            inner += dict.values(item) if isinstance(item, dict) else item
+        for other in inner if depth < _MAX_DEPTH else ():
+            if id(other) not in seen:
+                seen[id(other)] = other
+                queue.append((other, depth + 1))
+
+
+def _has_attributes(item: object) -> bool:
+    return bool(type(item).__dictoffset__) and not isinstance(item, type | ModuleType)
+
+
+def _contents(container: Any) -> list[Any]:
+    """Return the items in order, with each key of a dict before its value."""
+    if isinstance(container, dict):
+        return [part for pair in list(container.items()) for part in pair]
+    return list(container)
+
+
+def _refill(container: Any, before: list[Any]) -> None:
+    if list(map(id, _contents(container))) == list(map(id, before)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(before[::2], before[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, list):
+        container.extend(before)
+    else:
+        container.update(before)
+
+
+def _eager() -> Any:
+    """Keep ``torch.compile`` from specializing on the block's inputs, or giving up on its code."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):  # torch 2.6
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+class _CopyOnWrite(TorchDispatchMode):
+    """Copies a storage of ``tensors`` before the first write to it, and registers the way back."""
+
+    supports_higher_order_operators = True  # FlexAttention is one.
+
+    def __init__(self, tensors: list[Tensor], on_exit: Callable[..., Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        storages = (storage for tensor in tensors for storage in _storages(tensor))
+        self._unwritten = {storage._cdata: storage for storage in storages if storage.nbytes()}
+        self._on_exit = on_exit
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+        for place, argument in enumerate(arguments):
+            # Batch norm writes its statistics, but its schema does not say so.
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name in _STATS:
+                self._copy(args[place] if place < len(args) else kwargs.get(argument.name))
+        return op(*args, **kwargs)
+
+    def _copy(self, written: Any) -> None:
+        for tensor in tree_leaves(written):
+            for storage in _storages(tensor) if isinstance(tensor, Tensor) else ():
+                if self._unwritten.pop(storage._cdata, None) is not None:
+                    self._on_exit(_write_back, storage, storage.clone())
+
+
+def _storages(tensor: Tensor) -> Iterator[torch.UntypedStorage]:
+    if hasattr(tensor, "__tensor_flatten__"):  # A DTensor, or one of torchao's.
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from _storages(inner)
+    elif tensor.layout == torch.strided:
+        yield tensor.untyped_storage()
+
+
+def _write_back(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if storage.nbytes() == saved.nbytes():  # FSDP frees what it has gathered.
+        storage.copy_(saved)

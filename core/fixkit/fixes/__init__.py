@@ -1,0 +1,1 @@
+"""The built-in fixes. Each is an ordinary plugin, and none imports another."""

@@ -1,0 +1,87 @@
+"""Fits a base model's checkpoint to a model that PEFT has given LoRA adapters."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from fixkit.errors import FixkitError
+from fixkit.fixes.init import ledger
+from fixkit.fixes.init.slots import Slot
+from fixkit.fixes.init.wording import listed
+
+_BASE = re.compile(r"(?<![^.])(base_layer|original_module)\.")
+_COPY = re.compile(r"(?<![^.])modules_to_save\.[^.]+\.")
+_OWN = re.compile(r"(?<![^.])lora_(embedding_)?[AB]\.")
+_REMEDY = "Load the weights before adding adapters."
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether PEFT has wrapped a layer of ``model``."""
+    return any("base_layer" in module._modules for module in model.modules())
+
+
+def base_name(name: str) -> str:
+    """Return the name that a base weight had before PEFT wrapped its layer."""
+    return _BASE.sub("", name)
+
+
+def original_name(name: str) -> str:
+    """Return the name of the weight that a ``modules_to_save`` weight is a copy of."""
+    return _COPY.sub("original_module.", name)
+
+
+def base_names(
+    model: nn.Module, slots: Sequence[Slot], keys: Iterable[str], early: bool
+) -> dict[str, str]:
+    """Map the name of each slot that the source should fill to its name in that source.
+
+    Adapters are left out if the source is a base model's. ``early`` is as in ``make_plan``.
+    """
+    if not has_adapters(model) or any(_BASE.search(key) or _OWN.search(key) for key in keys):
+        return {slot.name: slot.name for slot in slots}
+    if (reason := _depends_on_base(model)) is not None:
+        raise FixkitError(f"A base checkpoint cannot go under these adapters: {reason}. {_REMEDY}")
+    if bare := [slot.name for slot in slots if _OWN.search(slot.name) and ledger.is_bare(slot)]:
+        raise FixkitError(
+            f"The adapters have no values ({listed(bare)}), and the checkpoint has none for them. "
+            + _REMEDY
+        )
+    by_name = {slot.name: slot for slot in slots}
+    return {
+        slot.name: base_name(_COPY.sub("", slot.name))
+        for slot in slots
+        if not _OWN.search(slot.name)
+        if not _COPY.search(slot.name) or _is_fresh_copy(slot, by_name, early)
+    }
+
+
+def _is_fresh_copy(slot: Slot, by_name: dict[str, Slot], early: bool) -> bool:
+    """Whether a ``modules_to_save`` copy still equals its original. If not, it was trained."""
+    original = by_name.get(original_name(slot.name))
+    if ledger.is_bare(slot) or original is None:
+        return True
+    if early or not (slot.whole and original.whole):
+        raise FixkitError(
+            f"In a sharded model, fixkit cannot tell whether {slot.name} was trained. {_REMEDY}"
+        )
+    return not original.tensor.is_meta and torch.allclose(
+        slot.local, original.local.to(slot.local), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def _depends_on_base(model: nn.Module) -> str | None:
+    configs = [c for m in model.modules() for c in vars(m).get("peft_config", {}).values()]
+    for config in configs:
+        start = getattr(config, "init_lora_weights", None)
+        if type(config).__name__ != "LoraConfig":
+            return f"they come from a {type(config).__name__}, and only LoRA is supported"
+        if start not in (True, False, "gaussian"):
+            return f"init_lora_weights={start!r} made them from the weights that were there"
+        for option in ("use_dora", "trainable_token_indices", "layer_replication"):
+            if getattr(config, option, None):
+                return f"{option} made them from the weights that were there"
+    if any(vars(module).get("merged_adapters") for module in model.modules()):
+        return "they are merged into the weights"
+    return None if configs else "their config is not on the model"

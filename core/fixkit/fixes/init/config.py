@@ -1,0 +1,49 @@
+"""The ``init`` config section."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from fixkit.config.section import Section, beside_config
+from fixkit.fixes.init.hub import is_hub_id
+
+if TYPE_CHECKING:
+    _Source = Path | str | Mapping[str, Any] | None
+else:
+    _Source = Any  # pydantic would copy a state dict, and make a path of a hub id.
+
+
+class InitConfig(Section):
+    """Settings of the init fix."""
+
+    weights: _Source = Field(default=None, repr=False)
+    """A file, a folder, a hub id or a state dict to load into the model, once."""
+
+    initialize: tuple[str, ...] = ()
+    """Patterns, such as ``score.*``, for new tensors that ``weights`` may lack."""
+
+    load_into_meta: bool = True
+    """Whether, under ``fixkit run``, a ``load_state_dict`` into meta tensors takes effect."""
+
+    repair: bool = True
+    """Whether ties and non-persistent buffers are checked and restored after the script's load."""
+
+    check_optimizer: bool = True
+    """Whether an optimizer that holds replaced parameters is rebound, or stops the run."""
+
+    @classmethod
+    def _read_weights(cls, source: Any) -> Any:
+        if source is None or isinstance(source, Mapping):
+            return source
+        if not isinstance(source, str | os.PathLike) or not str(source).strip():
+            raise ValueError(f"{source!r} is not a path, a hub id or a state dict")
+        if isinstance(source, str) and is_hub_id(source, beside_config("")):
+            return source
+        return beside_config(Path(source)).absolute()
+
+    @classmethod
+    def _read_initialize(cls, patterns: Any) -> Any:
+        return (patterns,) if isinstance(patterns, str) else patterns

@@ -1,0 +1,1 @@
+"""A linear layer and its loss, computed in chunks of tokens."""

@@ -1,0 +1,73 @@
+"""Cross-entropy of rows of logits, with its gradient, in torch operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fixkit.fixes.loss.chunked.linear import Ids, wide
+from fixkit.fixes.loss.chunked.transform import Transform, store_gradient
+from fixkit.fixes.loss.job import RowStep
+
+
+@dataclass
+class CrossEntropyStep(RowStep):
+    """With ``z`` the transformed logits, ``L = logsumexp(z)`` and ``w`` the class weights:
+
+    ``w[y] * ((1 - smoothing) * (L - z[y]) + z_loss * L**2) + smoothing * mean(w * (L - z))``
+    """
+
+    labels: Tensor
+    transform: Transform
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+    class_weights: Tensor | None = None
+
+    def is_in_place(self, dtypes: Sequence[torch.dtype]) -> bool:
+        return self.transform.is_in_place(dtypes[0])
+
+    def __call__(
+        self, logits: Sequence[Tensor], ids: Ids, upstream: Tensor | None
+    ) -> Sequence[Tensor]:
+        z, bend = self.transform.apply(logits[0], slope=upstream is not None)
+        labels = self.labels[ids].unsqueeze(1)
+        weights = None if self.class_weights is None else self.class_weights.to(z.dtype)
+        label_weight = 1.0 if weights is None else weights[labels]
+        on_label = (1.0 - self.smoothing) * label_weight
+
+        top = z.amax(1, keepdim=True)
+        z.sub_(top)
+        loss = z.gather(1, labels).mul_(-on_label)
+        mass = on_label  # How much of log(sum) is in the loss, and so of softmax in the gradient.
+        if self.smoothing:
+            spread = z.mean(1) if weights is None else z @ weights / len(weights)
+            loss -= self.smoothing * spread.unsqueeze(1)
+            mass = mass + self.smoothing * (1.0 if weights is None else weights.mean())
+        total = z.exp_().sum(1, keepdim=True)
+        log_total = total.log()
+        loss += mass * log_total
+        if self.z_loss:
+            lse = top + log_total
+            loss += self.z_loss * label_weight * lse.square()
+            mass = mass + 2 * self.z_loss * label_weight * lse
+
+        if upstream is not None:
+            gain = upstream.unsqueeze(1).to(z.dtype) * self.transform.gain
+            z.mul_(gain * mass / total).scatter_add_(1, labels, gain * -on_label)
+            if self.smoothing:
+                share = gain * (self.smoothing / z.shape[1])
+                z.sub_(share) if weights is None else z.addcmul_(share, weights, value=-1)
+            store_gradient(logits[0], z, bend)
+        return (loss.squeeze(1),)
+
+
+def mean_factor(
+    labels: Tensor, keep: Tensor, class_weights: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Return what turns a sum over the kept rows into their mean; zero if they weigh nothing."""
+    weights = keep if class_weights is None else class_weights[labels[keep]]
+    total = weights.sum(dtype=wide(dtype))
+    return torch.where(total == 0, 0.0, 1 / total)

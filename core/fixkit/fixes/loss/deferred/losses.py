@@ -1,0 +1,176 @@
+"""The loss functions of ``torch.nn.functional``, run in chunks on deferred logits.
+
+Each takes the arguments of the function that it stands for, and returns ``NotImplemented`` for a
+use that it cannot chunk.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fixkit.common.loss_graph import mark_cross_entropy
+from fixkit.fixes.loss.checks import is_plain, kept_labels
+from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyStep, mean_factor
+from fixkit.fixes.loss.chunked.linear import Ids, wide
+from fixkit.fixes.loss.deferred import forms
+from fixkit.fixes.loss.deferred.chunked import Matrix
+from fixkit.fixes.loss.deferred.reductions import REDUCTIONS
+from fixkit.fixes.loss.job import rows_where
+
+_MODES = ("mean", "sum", "none")
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """``F.cross_entropy``, with class indices or with probabilities."""
+    reduction = _reduction(size_average, reduce, reduction)
+    if not 0 <= label_smoothing <= 1 or reduction not in _MODES:
+        return NotImplemented
+    if not target.is_floating_point():
+        options = {"label_smoothing": label_smoothing}
+        return _of_labels(F.cross_entropy, input, target, weight, ignore_index, reduction, options)
+    if target.shape != input.shape or input.dim() < 2 or weight is not None or ignore_index >= 0:
+        return NotImplemented
+    samples = [torch.zeros(1, 1, dtype=t.dtype, device=t.device) for t in (input, target)]
+    dtype = F.cross_entropy(samples[0], samples[1]).dtype
+    if label_smoothing:
+        target = target * (1 - label_smoothing) + label_smoothing / input.shape[1]
+    terms = torch.log_softmax(input, 1, dtype=wide(dtype)) * target
+    if reduction == "none":
+        return -_call(torch.sum, terms, 1).to(dtype)
+    rows = input.numel() // input.shape[1] if reduction == "mean" else 1
+    return (-_call(torch.sum, terms) / rows).to(dtype)
+
+
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Any:
+    """``F.nll_loss``."""
+    reduction = _reduction(size_average, reduce, reduction)
+    if reduction not in _MODES:
+        return NotImplemented
+    return _of_labels(F.nll_loss, input, target, weight, ignore_index, reduction, {})
+
+
+def _of_labels(
+    loss: Callable[..., Tensor],
+    input: Any,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    options: dict[str, float],
+) -> Any:
+    matrix = Matrix.of(input)
+    if matrix is None or matrix.axis != 1 or not is_plain(target):
+        return NotImplemented
+    if (target.dtype, target.shape, target.device) != (torch.int64, matrix.leading, input.device):
+        return NotImplemented
+    if weight is not None and (weight.shape != (matrix.width,) or weight.requires_grad):
+        return NotImplemented
+    one_weight = None if weight is None else weight[:1]
+    dtype = loss(matrix.sample(), target.new_zeros(1), one_weight, **options).dtype
+    exact = wide(dtype)
+    weights = None if weight is None else weight.to(exact, copy=True)
+    labels = target.reshape(-1).clone()
+    keep = kept_labels(labels, matrix.width, ignore_index)
+
+    def of_rows(values: Tensor, ids: Ids) -> Sequence[Tensor]:
+        rows = loss(
+            values.to(exact),
+            labels[ids],
+            weights,
+            ignore_index=ignore_index,
+            reduction="none",
+            **options,
+        )
+        return (rows,)
+
+    match = forms.match_scores if loss is F.cross_entropy else forms.match_log_softmax
+    tuned = None
+    if (scores := match(matrix.resolved)) is not None:
+        smoothing = options.get("label_smoothing", 0.0)
+        tuned = [scores.head], CrossEntropyStep(labels, scores.transform, smoothing, 0.0, weights)
+    factor = mean_factor(labels, keep, weights, dtype) if reduction == "mean" else None
+    (result,) = matrix.run(
+        of_rows, tuned=tuned, kept=rows_where(keep), total=reduction != "none", factor=factor
+    )
+    mark_cross_entropy(result, labels, keep, matrix.width, weights, factor)
+    if reduction == "none":
+        return result.view(target.shape).to(dtype, copy=True)
+    if factor is not None:  # With no target, torch gives a loss of NaN and gradients of zero.
+        result = result + torch.where(factor == 0, torch.nan, 0.0)
+    return result.to(dtype)
+
+
+def kl_div(
+    input: Any,
+    target: Any,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Any:
+    """``F.kl_div``. Its terms are recorded like any other arithmetic; only the sum is here."""
+    reduction = _reduction(size_average, reduce, reduction)
+    if reduction not in ("sum", "mean", "batchmean") or input.dim() == 0:
+        return NotImplemented
+    terms = F.kl_div(input, target, reduction="none", log_target=log_target)
+    divisor = {"sum": 1, "mean": terms.numel(), "batchmean": input.shape[0]}[reduction]
+    return (_call(torch.sum, terms, dtype=wide(terms.dtype)) / divisor).to(terms.dtype)
+
+
+def mse_loss(
+    input: Any,
+    target: Any,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Any:
+    """``F.mse_loss``, which some distillation applies to the logits themselves."""
+    reduction = _reduction(size_average, reduce, reduction)
+    if weight is not None or input.shape != target.shape or reduction not in _MODES:
+        return NotImplemented
+    samples = [torch.zeros(1, dtype=t.dtype, device=t.device) for t in (input, target)]
+    dtype = F.mse_loss(samples[0], samples[1]).dtype
+    terms = (input.to(wide(dtype)) - target).square()
+    return (terms if reduction == "none" else _call(getattr(torch, reduction), terms)).to(dtype)
+
+
+def _call(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    result: Tensor = REDUCTIONS[op](*args, **kwargs)
+    return op(*args, **kwargs) if result is NotImplemented else result
+
+
+def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    return str(torch.nn._reduction.legacy_get_string(size_average, reduce))
+
+
+LOSSES: dict[Any, Callable[..., Any]] = {
+    F.cross_entropy: cross_entropy,
+    F.nll_loss: nll_loss,
+    F.kl_div: kl_div,
+    F.mse_loss: mse_loss,
+}

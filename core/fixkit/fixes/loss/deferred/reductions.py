@@ -1,0 +1,243 @@
+"""The tensor functions that remove the vocabulary axis, run in chunks.
+
+Each takes the arguments of the torch function that it stands for, and returns ``NotImplemented``
+for a use that it cannot chunk.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fixkit.fixes.loss.checks import is_plain
+from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyStep
+from fixkit.fixes.loss.chunked.linear import Ids, wide
+from fixkit.fixes.loss.deferred import forms
+from fixkit.fixes.loss.deferred.chunked import Matrix, Tuned
+from fixkit.fixes.loss.job import rows_where
+
+Dims = int | Sequence[int] | None
+
+
+def sum_or_mean(
+    op: Any, input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    """``sum`` and ``mean`` over any axes that include the vocabulary."""
+    matrix = Matrix.of(input)
+    if matrix is None or (axes := _axes(matrix, dim)) is None:
+        return NotImplemented
+    result_dtype = op(matrix.sample(), dtype=dtype).dtype
+    exact = wide(result_dtype) if result_dtype.is_floating_point else torch.int64
+    total = len(axes) == input.dim()
+
+    def add_up(values: Tensor, ids: Ids) -> Sequence[Tensor]:
+        return ((values if dtype is None else values.to(dtype)).sum(1, dtype=exact),)
+
+    if (form := forms.match_divergence(matrix.resolved)) is not None and exact != torch.int64:
+        result = _sum_divergence(matrix, form, add_up, total=total)
+    else:
+        (result,) = matrix.run(add_up, total=total, differentiable=exact != torch.int64)
+    if not total:
+        result = matrix.restore(result.unsqueeze(1)).sum(axes, keepdim)
+    elif keepdim:
+        result = result.view([1] * input.dim())
+    if op is torch.mean:
+        result = result / (input.numel() // result.numel())
+    return _own(result.to(result_dtype))
+
+
+def _sum_divergence(matrix: Matrix, form: forms.Divergence, add_up: Any, *, total: bool) -> Tensor:
+    tuned = (form.heads, form.step)
+    if form.weights is None:
+        return matrix.run(add_up, tuned=tuned, total=total)[0]
+    # The tuned step leaves the weights out, and ``add_up``, which stands in for it, must too.
+    weights = form.weights.to(wide(form.heads[0].linear.dtype))
+    kept = rows_where(weights != 0)
+
+    def unweighted(values: Tensor, ids: Ids) -> Sequence[Tensor]:
+        return (add_up(values, ids)[0] / weights[ids],)
+
+    if total:
+        return matrix.run(unweighted, tuned=tuned, kept=kept, total=True, factor=weights)[0]
+    return matrix.run(unweighted, tuned=tuned, kept=kept)[0] * weights
+
+
+def associative(op: Any, input: Any, dim: Dims = None, keepdim: bool = False) -> Any:
+    """Reductions that can be finished on the rows' results, such as ``logsumexp`` and ``any``."""
+    matrix = Matrix.of(input)
+    if matrix is None or (axes := _axes(matrix, dim)) is None:
+        return NotImplemented
+    differentiable = op not in (torch.any, torch.all)
+    if len(axes) > 1 and op in (torch.amax, torch.amin) and matrix.recorded.live:
+        return NotImplemented  # Ties would share the gradient by rows instead of by entries.
+    if op in (torch.amax, torch.amin):
+        matrix.make_repeatable()
+    dtype = op(matrix.sample(), 1).dtype
+    (rows,) = matrix.run(
+        lambda values, ids: (op(_widened(values), 1, keepdim=True),), differentiable=differentiable
+    )
+    result = matrix.restore(rows)
+    for axis in axes:
+        if axis != matrix.axis:
+            result = op(result, axis, keepdim=True)
+    return _own((result if keepdim else result.squeeze(axes)).to(dtype))
+
+
+def extreme(op: Any, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    """``max``, ``min``, ``argmax`` and ``argmin``."""
+    if dim is None and op in (torch.max, torch.min):
+        return associative(torch.amax if op is torch.max else torch.amin, input)
+    matrix = Matrix.of(input)
+    if matrix is None or not matrix.is_axis(dim):
+        return NotImplemented
+    return _per_row(matrix, lambda values: op(values, 1, keepdim=True), keepdim=keepdim)
+
+
+def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """``topk`` along the vocabulary."""
+    matrix = Matrix.of(input)
+    if matrix is None or not matrix.is_axis(dim) or matrix.is_most_of_a_row(k):
+        return NotImplemented
+    return _per_row(matrix, lambda v: torch.topk(v, k, 1, largest, sorted), keepdim=True)
+
+
+def _per_row(matrix: Matrix, pick: Callable[[Tensor], Any], *, keepdim: bool) -> Any:
+    """Run a function that returns indices, or a named pair of values and indices."""
+    probe = pick(matrix.sample().expand(1, matrix.width))
+    pair = isinstance(probe, tuple)
+    if pair:
+        matrix.make_repeatable()
+    results = matrix.run(
+        lambda values, ids: tuple(pick(values)) if pair else (pick(values),), differentiable=pair
+    )
+    shaped = [matrix.restore(result) for result in results]
+    shaped = [_own(result if keepdim else result.squeeze(matrix.axis)) for result in shaped]
+    return type(probe)(shaped) if pair else shaped[0]
+
+
+def gather(input: Any, dim: int, index: Any) -> Any:
+    """``gather`` along the vocabulary."""
+    matrix = Matrix.of(input)
+    if matrix is None or not matrix.is_axis(dim) or not _is_index(index, input):
+        return NotImplemented
+    if (
+        index.dim() != input.dim()
+        or index.numel() == 0
+        or matrix.is_most_of_a_row(index.shape[dim])
+    ):
+        return NotImplemented
+    columns = index.movedim(matrix.axis, -1)
+    if columns.shape[:-1] != matrix.leading:  # A smaller index reads the first rows only.
+        if any(have < need for have, need in zip(matrix.leading, columns.shape, strict=False)):
+            return NotImplemented
+        corner = [slice(None if d == matrix.axis else n) for d, n in enumerate(index.shape)]
+        return gather(input[tuple(corner)], dim, index)
+    columns = columns.reshape(-1, columns.shape[-1]).to(torch.int64, copy=True)
+    if ((columns < 0) | (columns >= matrix.width)).any():
+        return NotImplemented
+
+    scores = forms.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
+    if scores is None:
+        matrix.make_repeatable()
+        (rows,) = matrix.run(lambda values, ids: (values.gather(1, columns[ids]),))
+    else:
+        tuned: Tuned = ([scores.head], CrossEntropyStep(columns[:, 0], scores.transform))
+        (losses,) = matrix.run(lambda v, ids: (-v.gather(1, columns[ids])[:, 0],), tuned=tuned)
+        rows = -losses.unsqueeze(1).to(input.dtype)
+    return _own(matrix.restore(rows))
+
+
+def take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
+    """``take_along_dim``, where it is a plain ``gather``."""
+    matrix = Matrix.of(input)
+    if matrix is None or dim is None or not _is_index(indices, input):
+        return NotImplemented
+    if (
+        indices.dim() != input.dim()
+        or indices.movedim(matrix.axis, -1).shape[:-1] != matrix.leading
+    ):
+        return NotImplemented
+    return gather(input, dim, indices)
+
+
+def pick_entries(input: Any, index: Any) -> Any:
+    """``logits[rows, labels]``, and ``logits[..., ids]`` for a few ids."""
+    if not isinstance(index, tuple) or len(index) < 2:
+        return NotImplemented
+    *rows, last = index
+    if not isinstance(last, int | list) and not _is_index(last, input):
+        return NotImplemented
+    whole = all(
+        part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in rows
+    )
+    if whole and isinstance(last, int):
+        return NotImplemented  # A view, which a later write must reach.
+    if not whole and not all(_is_index(part, input) for part in index):
+        return NotImplemented
+    reaches_last_axis = len(index) == input.dim() or (whole and len(index) == 2 and rows[0] is ...)
+    matrix = Matrix.of(input) if reaches_last_axis else None
+    if matrix is None or not matrix.is_axis(-1):
+        return NotImplemented
+    if whole:
+        ids = torch.as_tensor(last, device=input.device)
+        if ids.dim() != 1 or ids.dtype != torch.int64:
+            return NotImplemented
+        return gather(input, -1, _wrapped(ids, matrix.width).expand(*matrix.leading, -1))
+    *rows, last = torch.broadcast_tensors(*(part.to(input.device) for part in index))
+    picked = gather(input[tuple(rows)], -1, _wrapped(last, matrix.width).unsqueeze(-1))
+    return picked if picked is NotImplemented else _own(picked.squeeze(-1))
+
+
+def _wrapped(ids: Tensor, width: int) -> Tensor:
+    return torch.where(ids < 0, ids + width, ids)
+
+
+def _is_index(index: Any, input: Tensor) -> bool:
+    return (
+        isinstance(index, Tensor)
+        and is_plain(index)
+        and index.dtype == torch.int64
+        and index.device.type in (input.device.type, "cpu")
+    )
+
+
+def _axes(matrix: Matrix, dim: Dims) -> list[int] | None:
+    """Return the reduced axes, if they are valid and the vocabulary is one of them."""
+    rank = matrix.tensor.dim()
+    dims = list(dim or range(rank)) if dim is None or isinstance(dim, Sequence) else [dim]
+    if not all(isinstance(d, int) and -rank <= d < rank for d in dims):
+        return None
+    axes = [d % rank for d in dims]
+    return axes if matrix.axis in axes and len(set(axes)) == len(axes) else None
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(wide(values.dtype)) if values.is_floating_point() else values
+
+
+def _own(result: Tensor) -> Tensor:
+    """Return a tensor that is no view, as torch's own reductions do."""
+    return result.clone() if result._is_view() else result
+
+
+def _table() -> dict[Any, Callable[..., Any]]:
+    table: dict[Any, Callable[..., Any]] = {Tensor.__getitem__: pick_entries}
+    families: dict[Callable[..., Any], str] = {
+        sum_or_mean: "sum mean",
+        associative: "logsumexp amax amin any all",
+        extreme: "max min argmax argmin",
+    }
+    for handler, names in families.items():
+        for name in names.split():
+            op = getattr(torch, name)
+            table[op] = table[getattr(Tensor, name)] = functools.partial(handler, op)
+    for single in (topk, gather, take_along_dim):
+        table[getattr(torch, single.__name__)] = table[getattr(Tensor, single.__name__)] = single
+    return table
+
+
+REDUCTIONS = _table()

@@ -1,1 +1,0 @@
-"""Row steps: what happens to a chunk of logits between the matmuls."""

@@ -1,0 +1,1 @@
+"""The report of a run: its findings, on the terminal and as JSON."""

@@ -1,0 +1,131 @@
+"""The report of a run: its findings, on the terminal and as JSON."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fixkit.errors import FixkitError
+from fixkit.report.config import ReportConfig
+from fixkit.report.finding import Finding, Notify
+from fixkit.report.terminal import print_findings
+from fixkit.report.workers import Relay
+from fixkit.stages import stage_index
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """What each fix saw and did. It stays live: findings arrive for as long as the run goes on."""
+
+    def __init__(self, settings: ReportConfig | None = None) -> None:
+        self.settings = settings or ReportConfig()
+        self._findings: list[Finding] = []
+        self._relay: Relay | None = None
+        self._shown: set[tuple[str, str, str]] | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Every finding so far, in the order in which the fixes run."""
+        self.collect()
+        return self._sorted()
+
+    def add(self, *findings: Finding) -> None:
+        """Record findings. A repeat is dropped, and ``not_needed`` yields to any other outcome."""
+        before = self._findings
+        for finding in findings:
+            self._findings = _merged(self._findings, finding)
+        if self._shown is not None and self._findings != before:
+            self._emit()
+
+    def relay(self) -> Notify:
+        """Return a picklable ``add`` that also works in data-loader workers."""
+        if self._relay is None:
+            self._relay = Relay(self.add)
+        return self._relay
+
+    def collect(self) -> None:
+        """Take in what data-loader workers have found."""
+        if self._relay is not None:
+            self.add(*self._relay.collect())
+
+    def publish(self) -> None:
+        """On rank 0, print the report and write its JSON file, as the config asks.
+
+        The report prints once. A finding that arrives later prints on its own and updates the file.
+        """
+        self.collect()
+        if self._shown is None:
+            self._emit()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report in its JSON format."""
+        rows = [{**dataclasses.asdict(found), "message": found.message} for found in self.findings]
+        return {"format_version": FORMAT_VERSION, "findings": rows}
+
+    def to_json(self) -> str:
+        """Return the report as JSON text."""
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    def write_json(self, path: str | os.PathLike[str]) -> None:
+        """Write the report to ``path``, making its folder if need be."""
+        file = Path(path)
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(self.to_json(), encoding="utf-8")
+        except OSError as error:
+            raise FixkitError(
+                f"Cannot write the report to {file}: {error.strerror}. Choose another report.path."
+            ) from error
+
+    def __str__(self) -> str:
+        return "\n".join(f"{f.fix}: {f.status}: {f.message}" for f in self.findings)
+
+    def _sorted(self) -> list[Finding]:
+        return sorted(self._findings, key=lambda finding: stage_index(finding.fix))
+
+    def _emit(self) -> None:
+        first = self._shown is None
+        shown = self._shown or set()
+        news = [
+            finding
+            for finding in self._sorted()
+            if _identity(finding) not in shown and (first or finding.status != "not_needed")
+        ]
+        self._shown = shown | {_identity(finding) for finding in news}
+        if _rank() != 0:
+            return
+        if self.settings.enabled and news:
+            print_findings(news, title="fixkit report" if first else "fixkit update")
+        if self.settings.path is not None:
+            try:
+                self.write_json(self.settings.path)
+            except FixkitError as error:  # A full disk under the report must not end the training.
+                print(f"fixkit: {error}", file=sys.stderr)
+
+
+def _identity(finding: Finding) -> tuple[str, str, str]:
+    return finding.fix, finding.status, finding.topic or finding.message
+
+
+def _merged(findings: Iterable[Finding], new: Finding) -> list[Finding]:
+    findings = list(findings)
+    if new in findings:
+        return findings
+    kept = [f for f in findings if not (new.topic and (f.fix, f.topic) == (new.fix, new.topic))]
+    if new.status == "not_needed" and any(
+        f.fix == new.fix and f.status != "not_needed" for f in kept
+    ):
+        return kept
+    return [f for f in kept if (f.fix, f.status) != (new.fix, "not_needed")] + [new]
+
+
+def _rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    rank = os.environ.get("RANK", "0")
+    return int(rank) if rank.isdigit() else 0

@@ -1,0 +1,32 @@
+"""Draws findings on a terminal or in a log file."""
+
+import textwrap
+from collections.abc import Iterable
+
+from fixkit.common.text import printable
+from fixkit.report.finding import Finding
+
+_INDENT = 23
+_STYLES = {"fixed": "green", "not_needed": "dim", "warning": "yellow", "stopped": "bold red"}
+
+
+def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = True) -> None:
+    """Print findings, by default to standard error. Their text is never read as markup."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+    console.print(Text(f"\n{printable(title)}", style="bold"))
+    for finding in findings:
+        message = finding.message
+        if finding.setting and finding.status != "not_needed":
+            message += f" [{finding.setting}]"
+        lines = textwrap.wrap(
+            printable(message),
+            max(console.width - _INDENT, 30),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        fix = (f"{printable(finding.fix):10} ", "bold")
+        status = (f"{finding.status:12}", _STYLES[finding.status])
+        console.print(Text.assemble(fix, status, ("\n" + " " * _INDENT).join(lines)))

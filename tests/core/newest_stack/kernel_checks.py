@@ -1,0 +1,97 @@
+"""Checks of the Triton kernels: on a GPU if there is one, and else in Triton's interpreter.
+
+Triton chooses its interpreter when it is imported, so test_kernels.py runs these in a new process.
+"""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fixkit
+from fixkit.fixes.loss.chunked import fused
+from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyStep
+from fixkit.fixes.loss.chunked.divergence import DivergenceStep
+from fixkit.fixes.loss.chunked.transform import Transform
+from tests.core.loss.support import batch, grads, own_loss, pair, statuses
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WIDTH = 150
+LABELS = torch.tensor([0, 77, WIDTH - 1], device=DEVICE)
+WEIGHTS = torch.linspace(0.1, 2, WIDTH, device=DEVICE)
+PLAIN, SCALED, CAPPED = Transform(), Transform(0.5), Transform.of(2.0, 30.0)
+STEPS = {
+    "cross-entropy": CrossEntropyStep(LABELS, PLAIN),
+    "scaled": CrossEntropyStep(LABELS, SCALED),
+    "capped": CrossEntropyStep(LABELS, CAPPED),
+    "smoothed": CrossEntropyStep(LABELS, PLAIN, 0.1),
+    "every option": CrossEntropyStep(LABELS, CAPPED, 0.1, 0.01, WEIGHTS),
+    **{
+        f"{direction}, {name}": DivergenceStep(*transforms, direction, 0.3)
+        for direction in ("forward", "reverse", "js")
+        for name, transforms in {"scaled": (SCALED, PLAIN), "capped": (CAPPED, CAPPED)}.items()
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def _kernels_on(monkeypatch):
+    monkeypatch.setattr(fused, "KERNEL_DEVICES", {DEVICE})
+    monkeypatch.setattr(fused, "BLOCK", 64)  # A row is two full blocks and a part of one.
+    monkeypatch.setattr(fused, "_faults", {})
+
+
+def outcome(step, logits, upstream):
+    logits = [part.clone() for part in logits]
+    (loss,) = step(logits, slice(0, 3), upstream)
+    return loss if upstream is None else (loss, logits[0])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_kernel_equals_the_torch_path(name, dtype, backward):
+    step = STEPS[name]
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(2, 3, WIDTH)).to(DEVICE, dtype)
+    if not getattr(step, "smoothing", 0):
+        logits[:, :, 5] = -torch.inf
+    logits = list(logits[: 1 if isinstance(step, CrossEntropyStep) else 2])
+    upstream = torch.tensor([1.0, -0.5, 3.0], device=DEVICE) if backward else None
+    assert_close(outcome(fused.FusedStep(step), logits, upstream), outcome(step, logits, upstream))
+
+
+@pytest.mark.parametrize("name", ["cross-entropy", "forward, scaled"])
+def test_a_kernel_does_not_hide_a_nan(name):
+    logits = torch.zeros(2, 3, WIDTH, device=DEVICE)
+    logits[0, 1, 9] = torch.nan
+    logits = list(logits[: 1 if name == "cross-entropy" else 2])
+    assert outcome(fused.FusedStep(STEPS[name]), logits, None).isnan().tolist() == [0, 1, 0]
+
+
+def train_step():
+    *models, report = pair(dtype=torch.float32)
+    ids, labels = (tensor.to(DEVICE) for tensor in batch())
+    for model in models:
+        own_loss(model.to(DEVICE)(ids), labels).backward()
+    assert_close(grads(models[1]), grads(models[0]))
+    return report
+
+
+def test_losses_use_the_kernels_once_they_have_passed_the_check():
+    assert statuses(train_step()) == {"fixed"}
+    hidden, weight = torch.randn(2, 9, 4, device=DEVICE)
+    assert_close(fixkit.linear_kl_div(hidden, weight, hidden, weight).item(), 0.0)
+    assert list(fused._faults.values()) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("BLOCK", 3, "failed"),
+        ("_transform_arguments", lambda _: {"inner": 1.1, "cap": 1.0, "CAPPED": False}, "another"),
+    ],
+)
+def test_a_faulty_kernel_is_replaced_with_a_warning(name, value, cause, monkeypatch):
+    monkeypatch.setattr(fused, name, value)
+    with pytest.warns(RuntimeWarning, match=f"Triton kernel .*{cause}"):
+        assert statuses(train_step()) == {"fixed", "warning"}

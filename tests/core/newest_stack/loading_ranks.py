@@ -1,0 +1,437 @@
+"""Loads sharded models on two gloo ranks.
+
+`materialize` does what Lightning and Composer do. FSDP1 runs on the CPU with no shim, given
+`device_id="cpu"`.
+"""
+
+import contextlib
+import datetime
+import functools
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_model
+from torch import distributed, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import fixkit
+from fixkit import FixkitError, load_weights
+from fixkit.fixes.init import stored
+from fixkit.fixes.init.plugin import fixkit_watch_imports
+from tests.cases import Cases
+from tests.core.init.models import IDS, Forgetful, Rotary, said, without
+from tests.core.init.test_plugin import run_init
+
+case = Cases()
+
+
+class Block(nn.Module):
+    """Has a parameter with one row, so that one rank's shard of it is empty."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 6), nn.Linear(6, 8)
+        self.norm, self.gate = nn.LayerNorm(8), nn.Linear(8, 1)
+
+    def forward(self, hidden):
+        return self.norm(self.down(self.up(hidden).tanh())) * self.gate(hidden)
+
+
+class Net(nn.Module):
+    """Its 11 rows do not divide by two."""
+
+    def __init__(self, tied=True):
+        super().__init__()
+        self.tied = tied
+        self.embed, self.rotary = nn.Embedding(11, 8), Rotary(8, base=500.0)
+        self.blocks = nn.Sequential(Block(), Block())
+        self.head = nn.Linear(8, 11, bias=False)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.rotary(self.embed(ids))))
+
+
+def normal(tied=True, seed=0):
+    torch.manual_seed(seed)
+    model = Net(tied)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) / 10
+    return model
+
+
+def on_meta(tied=True):
+    torch.manual_seed(100 + distributed.get_rank())
+    with torch.device("meta"):
+        return Net(tied)
+
+
+def saved(model, name="model.safetensors"):
+    path = Path(f"{distributed.get_rank()}-{name}")
+    save_model(model, path) if name.endswith("tensors") else torch.save(model.state_dict(), path)
+    return path
+
+
+@functools.cache
+def mesh(*shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)])
+
+
+def reset(module):
+    getattr(module, "reset_parameters", lambda: None)()
+
+
+def nothing(module):
+    pass
+
+
+def shard(model, layout, initialiser=reset):
+    if "checkpointed" in layout:
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+    if "fsdp1" in layout:
+        return FullyShardedDataParallel(
+            model,
+            auto_wrap_policy=ModuleWrapPolicy([Block]),
+            use_orig_params="flat" not in layout,
+            param_init_fn=functools.partial(materialize_one, initialiser=initialiser),
+            device_id=torch.device("cpu"),
+        )
+    options = {"mesh": mesh(2, 1) if "hsdp" in layout else mesh(2)}
+    if "columns" in layout:
+        options["shard_placement_fn"] = lambda p: Shard(1) if p.ndim == 2 else None
+    if "tp" in layout:
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        for block in model.blocks:
+            parallelize_module(block, mesh(1, 2)["b"], plan)
+        options = {"mesh": mesh(1, 2)["a"]}
+    for module in [*model.blocks, model] if layout != "tp" else []:
+        fully_shard(module, **options)
+    return model
+
+
+def materialize_one(module, initialiser):
+    if any(t.is_meta for t in (*module.parameters(False), *module.buffers(False))):
+        module.to_empty(device="cpu", recurse=False)
+        initialiser(module)
+
+
+def materialize(model, initialiser=reset):
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        model.to_empty(device="cpu")
+        for module in model.modules():
+            initialiser(module)
+
+
+def start(model, layout, config=None, initialiser=reset, between=nothing, checkpoint=nothing):
+    """Go through an adapter's calls. FSDP2 shards before the first call unless it is `late`."""
+    session = fixkit.Session({"init": config or {}, "health": False})
+    facts = {"sharding": "fsdp", "training": True, "rank": distributed.get_rank()}
+    late = "fsdp1" in layout or "late" in layout
+    if not late and layout:
+        shard(model, layout)
+    for _ in range(2):
+        session.fix(session.describe(model, materializes=True, **facts), "init")
+    between(model)
+    if late:
+        model = shard(model, layout, initialiser)
+    for module in model.modules() if "late" in layout else ():
+        materialize_one(module, initialiser)
+    materialize(model, initialiser)
+    session.fix(session.describe(model, wrapped=True, **facts), "init")
+    checkpoint(model)
+    session.fix(session.describe(model, wrapped=True, **facts), "init")
+    session.watch_steps(session.describe(model, wrapped=True, **facts))
+    assert not any("to_empty" in vars(module) for module in model.modules())
+    return model, session.report.findings
+
+
+def assert_trains_as(model, reference):
+    """Compare logits before and after a step, which shows a broken tie or a stale shard."""
+    logits = []
+    for one in (model, reference):
+        logits.append(one(IDS))
+        logits[-1].square().mean().backward()
+        torch.optim.SGD(one.parameters(), lr=0.1, foreach=False).step()
+    assert_close(*logits)
+    assert_close(model(IDS), reference(IDS))
+
+
+@contextlib.contextmanager
+def under_fixkit_run():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("load_state_dict", "to_empty"):
+            patch.setattr(nn.Module, name, getattr(nn.Module, name))
+        fixkit_watch_imports()["torch"](torch)
+        yield
+
+
+FSDP2 = ["fsdp2", "fsdp2 checkpointed", "hsdp", "fsdp2 columns", "tp", "fsdp2 tp"]
+FSDP1 = ["fsdp1", "fsdp1 flat checkpointed"]
+FLOWS = ["fsdp2", "fsdp2 late", "fsdp1", "fsdp1 flat"]
+
+
+@case(*[(layout, "meta") for layout in FSDP2], *[(layout, "memory") for layout in FSDP2 + FSDP1])
+def load_weights_fills(layout, state):
+    for tied, name in ((True, "model.safetensors"), (False, "model.pt")):
+        reference = normal(tied)
+        model = shard(on_meta(tied) if state == "meta" else normal(tied, seed=1), layout)
+        if state == "memory":
+            model.rotary.inv_freq.fill_(77)
+            with torch.no_grad():
+                model(IDS)  # The root stays gathered.
+        assert not said(load_weights(model, saved(reference, name)), "warning")
+        assert_trains_as(model, reference)
+
+
+@case("fsdp2", "fsdp1 flat")
+def a_rank_reads_its_share(layout):
+    reference, read, stock = normal(), [], stored._read
+    model = shard(on_meta() if layout == "fsdp2" else normal(seed=1), layout)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stored, "_read", lambda *a: (read.append(a[3].numel()), stock(*a)))
+        load_weights(model, saved(reference))
+    total = torch.tensor(sum(read))
+    distributed.all_reduce(total)
+    assert total == sum(parameter.numel() for parameter in reference.parameters())
+    assert sum(read) < 0.6 * total
+
+
+@case("hsdp", "fsdp1 flat")
+def names_casts_and_new_tensors(layout):
+    reference = normal().bfloat16()
+    state = {f"module.{k}": v for k, v in reference.state_dict().items() if ".1.up." not in k}
+    model = shard(normal(seed=distributed.get_rank()), layout)
+    torch.manual_seed(distributed.get_rank())
+    assert "bfloat16 to float32" in said(load_weights(model, state, initialize="*.up.*"), "fixed")
+    expected = Net()
+    torch.manual_seed(0)
+    load_weights(expected, state, initialize="*.up.*")
+    assert_trains_as(model, expected)
+
+
+@case()
+def a_tie_across_units_is_named():
+    reference, model = normal(), on_meta()
+    model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
+    for module in (model.embed, model.head, model):
+        fully_shard(module, mesh=mesh(2))
+    assert "sharded separately" in said(load_weights(model, saved(reference)), "warning")
+    assert_close(model(IDS), reference(IDS))
+
+
+@case()
+def a_tie_that_tensor_parallelism_broke_is_restored():
+    reference, model = normal(), on_meta()
+    plan = {
+        "embed": RowwiseParallel(input_layouts=Replicate()),
+        "head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    parallelize_module(model, mesh(2), plan)
+    assert model.head.weight is not model.embed.weight
+    load_weights(model, saved(reference))
+    assert model.head.weight is model.embed.weight
+    assert torch.equal(model.head.weight.full_tensor(), reference.head.weight)
+
+
+@case(*FLOWS)
+def init_weights_arrive(layout):
+    for tied, initialiser in ((True, nothing), (False, reset)):
+        reference, model = normal(tied), on_meta(tied)
+        if tied and layout != "fsdp2":  # As accelerate's init_empty_weights leaves it.
+            model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
+        model, findings = start(model, layout, {"weights": saved(reference)}, initialiser)
+        assert not said(findings, "warning"), findings
+        assert_trains_as(model, reference)
+
+
+@case("fsdp2 late", "fsdp1 flat")
+def rows_added_on_meta_get_the_mean(layout):
+    def grow(model):
+        old = model.embed.weight.detach()
+        old = old.float() if old.is_meta else old
+        new = nn.Parameter(torch.cat([old, old.mean(0).expand(14, -1)]))
+        model.embed.weight = model.head.weight = new
+
+    reference = normal()
+    model, _ = start(on_meta(), layout, {"weights": saved(reference)}, between=grow)
+    grow(reference)
+    assert_trains_as(model, reference)
+
+
+@case(*[(layout, who) for layout in FLOWS for who in ("all", "first")])
+def the_scripts_load_arrives(layout, who):
+    for absent in ((), ("blocks.1.norm.bias",)):
+        reference, model = normal(), on_meta()
+        state = without(reference.state_dict(), *absent)
+        with under_fixkit_run():
+            if who == "all" or distributed.get_rank() == 0:
+                model.load_state_dict(state, strict=not absent)
+            model, findings = start(model, layout)
+        if absent:
+            nn.init.zeros_(reference.blocks[1].norm.bias)
+        assert not said(findings, "warning"), findings
+        assert_trains_as(model, reference)
+
+
+@case("all", "first", "shards", "emptied", "assign")
+def the_scripts_load_after_sharding_arrives(how):
+    reference, model = normal(), shard(on_meta(), "fsdp2")
+    state = (shard(normal(), "fsdp2") if how == "shards" else reference).state_dict()
+    with under_fixkit_run():
+        if how == "emptied":
+            model.to_empty(device="cpu")
+        if how != "first" or distributed.get_rank() == 0:
+            model.load_state_dict(state, assign=how == "assign")
+        model, findings = start(model, "")
+    assert not said(findings, "warning"), findings
+    assert_trains_as(model, reference)
+
+
+@case()
+def torchs_own_load_into_shards_survives():
+    reference, model = normal(), shard(on_meta(), "fsdp2")
+    options = StateDictOptions(full_state_dict=True)
+    set_model_state_dict(model, normal().state_dict(), options=options)
+    model, findings = start(model, "")
+    assert not said(findings, "warning"), findings
+    assert_trains_as(model, reference)
+
+
+@case("fsdp2", "fsdp1")
+def a_buffer_that_nothing_can_compute_stops(layout):
+    model = on_meta()
+    with torch.device("meta"):
+        model.extra = Forgetful()
+    weights = {**normal().state_dict(), "extra.weight": torch.ones(4)}
+    with pytest.raises(FixkitError, match=r"extra\.table has had no values.*reset_parameters"):
+        start(model, layout, {"weights": weights})
+
+
+@case()
+def a_name_that_torch_has_moved_is_reported():
+    model = shard(normal(), "fsdp1")
+    del model._handle.flat_param._shard_param_infos
+    assert "FSDP has changed" in said(run_init(model), "warning")
+    with pytest.raises(FixkitError, match="FSDP has changed"):
+        run_init(model, {"init": {"weights": normal().state_dict()}})
+
+
+@case(*FLOWS)
+def an_idle_initialiser_stops(layout):
+    with pytest.raises(FixkitError, match=r"did not arrive.*Nothing has written.*embed\.weight"):
+        start(on_meta(), layout, initialiser=nothing)
+
+
+@case(*FLOWS)
+def a_vanished_load_stops(layout):
+    model = on_meta()
+    if distributed.get_rank() == 0:
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("default")
+            assert "All keys matched" in str(model.load_state_dict(normal().state_dict()))
+    with pytest.raises(FixkitError, match=r"did not arrive.*load_state_dict met embed\.weight"):
+        start(model, layout)
+
+
+@case(*FLOWS)
+def training_from_scratch_raises_no_alarm(layout):
+    def all_but_norms(module):
+        if not isinstance(module, nn.LayerNorm):
+            reset(module)
+
+    model, findings = start(on_meta(), layout, initialiser=all_but_norms)
+    assert not said(findings, "warning"), findings
+    assert "blocks.0.norm.weight" in said(findings, "fixed")
+    assert torch.equal(model.rotary.inv_freq, Net().rotary.inv_freq)
+    assert len(list(model.parameters())) == (3 if "flat" in layout else 17)
+    assert model(IDS).std() > 0
+
+
+@case(*[(layout, weights) for layout in ("fsdp2", "fsdp1 flat") for weights in (False, True)])
+def resumed_weights_stay(layout, weights):
+    trained, model = normal(seed=5), on_meta()
+    state = shard(normal(seed=5), layout).state_dict()
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("default")
+        model.load_state_dict(normal().state_dict())
+    config = {"weights": saved(normal())} if weights else {}
+    model, findings = start(
+        model, layout, config, nothing, checkpoint=lambda model: model.load_state_dict(state)
+    )
+    assert not said(findings, "warning"), findings
+    assert_trains_as(model, trained)
+
+
+@case("fsdp2", "fsdp1 flat")
+def a_reloaded_result_keeps_its_weights(layout):
+    config = {"weights": saved(normal(), f"first-{layout}.pt")}
+    start(on_meta(), layout, config)
+    result, right = normal(), normal()
+    for model in (result, right):
+        model.blocks[1].down.weight.data[-1] += 0.01  # In the last rank's shard.
+    result, findings = start(shard(result, layout), "", config)
+    assert "Kept them" in said(findings, "warning")
+    assert_trains_as(result, right)
+
+
+@case()
+def a_second_student_beside_the_same_teacher_is_loaded():
+    config = {"weights": saved(normal(), "student.pt")}
+    teacher = normal(seed=7).requires_grad_(False)
+    for _ in range(2):
+        both = nn.ModuleDict({"student": shard(on_meta(), "fsdp2"), "teacher": teacher})
+        start(both, "", config)
+        assert_close(teacher(IDS), normal(seed=7)(IDS))
+        assert_trains_as(both.student, normal())
+
+
+@case(*[(call, fault) for call in ("function", "hook") for fault in ("missing", "cut", "late")])
+def one_ranks_fault_ends_both(call, fault):
+    path, stock = saved(normal()), stored._read
+
+    def cut():
+        path.write_bytes(path.read_bytes()[:-200])
+
+    with pytest.MonkeyPatch.context() as patch:
+        if distributed.get_rank() == 1 and fault == "late":
+            patch.setattr(stored, "_read", lambda *a: (path.write_bytes(b""), stock(*a)))
+        elif distributed.get_rank() == 1:
+            path.unlink() if fault == "missing" else cut()
+        cause = "No such file" if fault == "missing" else "truncated or damaged"
+        model = shard(on_meta(), "fsdp2")
+        with pytest.raises(FixkitError, match=rf"1-model\.safetensors.*{cause}"):
+            start(model, "", {"weights": path}) if call == "hook" else load_weights(model, path)
+
+
+@case()
+def one_rank_may_load_an_unsharded_model_alone():
+    if distributed.get_rank() == 1:
+        reference, model = normal(), on_meta()
+        session = fixkit.Session({"init": {"weights": saved(reference)}})
+        session.fix(session.describe(model, sharding="fsdp", rank=1), "init")
+        assert_close(model(IDS), reference(IDS))
+
+
+@case()
+def a_rank_that_fsdp_will_fill_stays_on_meta():
+    reference, rank = normal(), distributed.get_rank()
+    model = on_meta() if rank else normal(seed=1)
+    session = fixkit.Session({"init": {"weights": saved(reference)}})
+    for waits in (True, False):
+        session.fix(session.describe(model, sharding="fsdp", rank=rank, materializes=waits), "init")
+    assert model.embed.weight.is_meta if rank else torch.equal(model(IDS), reference(IDS))
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    case.run()

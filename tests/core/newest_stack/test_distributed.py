@@ -1,0 +1,32 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.core.newest_stack import ranks
+from tests.processes import run, two_ranks
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run(*two_ranks(), "-m", ranks.__name__, folder)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("loss", ranks.LOSSES)
+@pytest.mark.parametrize("layout", ranks.LAYOUTS)
+def test_two_ranks_get_the_stock_losses_and_gradients(outcomes, layout, loss):
+    for rank in outcomes:
+        (stock, _), (fixed, statuses) = rank[layout, loss]
+        if "fp32" in layout:
+            stock, fixed = torch.utils._pytree.tree_map(torch.Tensor.float, (stock, fixed))
+        assert_close(fixed, stock, equal_nan=True)
+        assert all(grad.isfinite().all() for _, grads, _ in fixed for grad in grads)
+        if layout == "tensor-parallel head":
+            assert statuses == {"warning"}
+        elif loss in ("full logits", "after a silent write"):
+            assert statuses == {"fixed", "warning"}
+        else:
+            assert statuses == {"fixed"}

@@ -1,0 +1,53 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fixkit.fixes.loss.chunked import fused, kernels
+from tests.core.newest_stack.kernel_checks import STEPS
+from tests.processes import run
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_kernels_agree_with_torch():
+    env = {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
+    checks = Path(__file__).with_name("kernel_checks.py")
+    assert " passed" in run(sys.executable, "-m", "pytest", "-q", checks, env=env).stdout
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "dtype", "backward"),
+    [
+        ("cross-entropy", "bf16", True),
+        ("cross-entropy", "fp16", False),
+        ("every option", "fp32", True),
+        ("forward, scaled", "bf16", True),
+        ("forward, scaled", "fp16", False),
+        ("reverse, capped", "fp16", True),
+        ("js, capped", "fp32", True),
+    ],
+)
+def test_the_kernels_compile(name, dtype, backward, capability):
+    is_divergence = "," in name
+    kernel = kernels.divergence_kernel if is_divergence else kernels.cross_entropy_kernel
+    arguments = fused.FusedStep(STEPS[name]).arguments
+    constants = {key: value for key, value in arguments.items() if key.isupper()}
+    constants.update(BACKWARD=backward, BLOCK=fused.BLOCK)
+    types = {
+        **dict.fromkeys(["weights", "upstream", "losses"], "*fp32"),
+        **dict.fromkeys(["logits", "teacher_logits"], f"*{dtype}"),
+        **dict.fromkeys(constants, "constexpr"),
+        "labels": "*i64",
+        "width": "i32",
+    }
+    signature = {key: types.get(key, "fp32") for key in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    target = GPUTarget("cuda", capability, 32)
+    compiled = triton.compile(source, target=target, options={"num_warps": fused.WARPS})
+    assert f"sm_{capability}" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]

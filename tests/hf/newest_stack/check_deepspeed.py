@@ -1,0 +1,102 @@
+"""The Trainer under real DeepSpeed, on two gloo ranks. Name this file to pytest to run it.
+
+It needs an environment of its own: where DeepSpeed is installed, every Trainer imports it.
+Shim: `allow_deepspeed_on_cpu`.
+"""
+
+import importlib
+import os
+
+import pytest
+from accelerate.state import PartialState
+from accelerate.utils import DistributedType
+
+from fixkit import FixkitError
+from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
+from fixkit.testing.samples import mean_loss
+from tests.cases import Cases, launch
+from tests.hf.newest_stack import sharded
+
+case = Cases()
+
+
+@pytest.fixture(scope="module")
+def check(tmp_path_factory):
+    return launch(__name__, tmp_path_factory.mktemp("ranks"))
+
+
+def allow_deepspeed_on_cpu():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    # It would compile C++, for collectives that only inference uses.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+
+
+def train(stage, job, pretrained=None):
+    import deepspeed
+
+    def whole_weights(trainer):
+        assert trainer.model_wrapped.zero_optimization_stage() == stage
+        with deepspeed.zero.GatheredParameters(list(trainer.model.parameters())):
+            return {key: value.clone() for key, value in trainer.model.state_dict().items()}
+
+    config = {
+        # By default, ZeRO-3 never frees a parameter as small as these.
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+        "zero_allow_untested_optimizer": True,
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": 0,
+    }
+    return sharded.train(job, whole_weights, pretrained, use_cpu=False, deepspeed=config)
+
+
+@case(2, 3)
+def weights_padding_and_loss(stage):
+    job, right = sharded.with_weights_and_ragged_rows(CHUNKED, f"tied-{stage}")
+    fixed = train(stage, job)
+    assert_same_weights(fixed, right)
+    assert all("fixed" in fixed.statuses(fix) for fix in ("init", "collate"))
+    if stage == 3:
+        assert "The loss runs as it does without fixkit" in fixed.messages("warning")
+    assert "DeepSpeed keeps the gradients" in fixed.messages("warning")
+
+
+@case(2, 3)
+def embeddings_grow(stage):
+    job, right = sharded.with_added_token(CHUNKED)
+    assert_same_weights(train(stage, job), right)
+
+
+@case(2, 3)
+def accumulation_is_right_or_left_with_a_warning(stage):
+    settings = {"batch_size": 2, "accumulate": 2, "steps": 2}
+    right = plain_loop(Job(**settings), ranks=2)
+    assert_same_weights(train(stage, Job(CHUNKED, **settings)), right)
+    fixed = train(stage, Job(CHUNKED, loss=mean_loss, **settings))
+    assert_same_weights(fixed, train(stage, Job(None, loss=mean_loss, **settings)))
+    assert "one large batch" in fixed.messages("warning")
+
+
+@case()
+def a_model_that_zero_3_built():
+    base = sharded.saved("base", samples.llama())
+    job = sharded.with_added_token(CHUNKED)[0]
+    job.rows = samples.rows()
+    fixed = train(3, job, base)
+    assert_same_weights(fixed, plain_loop(Job(steps=2), ranks=2))
+    assert "They cannot grow" in fixed.messages("warning")
+    with pytest.raises(FixkitError, match="ZeRO-3"):
+        train(3, Job({"init": {"weights": base}, "report": False}), base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", case)
+def test_on_two_ranks(check, name):
+    check(name)
+
+
+if __name__ == "__main__":
+    allow_deepspeed_on_cpu()
+    sharded.start_ranks()
+    case.run()
