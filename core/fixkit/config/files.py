@@ -1,13 +1,14 @@
 """Reads a config file, as people save and type one, into plain data."""
 
-import codecs
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from fixkit.common.text import printable
@@ -25,12 +26,8 @@ MAX_BYTES = 1 << 20
 _KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 _DEEP_KEY = re.compile(rf"(?<![\w\\-])(?:{_KEY_PART}[ \t]*\.[ \t]*){{{MAX_DEPTH}}}")
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# In the order of preference. Any bytes are Latin-1, so a comment in another code page does no harm.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def read_data(path: Path) -> Any:
@@ -52,7 +49,7 @@ def read_data(path: Path) -> Any:
 
 
 def read_text(path: Path) -> str:
-    """Decode ``path`` as UTF-8, or as its byte-order mark says."""
+    """Return the text of ``path``, with plain newlines."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -63,12 +60,11 @@ def read_text(path: Path) -> str:
         ) from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config. Check the path.")
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        # What older Windows editors write. A path misread this way is not found, and so is named.
-        text = raw.decode("cp1252", errors="replace")
+    # Its own ranking, by how natural the text looks, takes some short UTF-8 files for cp1252.
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
