@@ -94,7 +94,8 @@ def ludwig10(session: nox.Session) -> None:
     """The Ludwig plugin on 0.10, with the packages of its day."""
     session.install("--exclude-newer=2024-08-01", "-r", "constraints/ludwig10.txt", "setuptools")
     session.install("-r", "constraints/ludwig10.txt", "-e", ".", *TESTING)
-    pytest(session, "tests/ludwig_plugin", "tests/core/test_config.py", *NOT_AGAIN)
+    on_pydantic_1 = [f"tests/core/test_{name}.py" for name in ("config", "plugins", "stored")]
+    pytest(session, "tests/ludwig_plugin", *on_pydantic_1, *NOT_AGAIN)
 
 
 @nox.session(python=OLD)

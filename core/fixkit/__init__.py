@@ -6,6 +6,8 @@ Names load on first use, so importing fixkit imports no torch and changes nothin
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fixkit._moved import add_old_modules
+
 if TYPE_CHECKING:
     from fixkit.config.load import find_config_file as find_config_file
     from fixkit.config.load import load_config as load_config
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from fixkit.steps import StepWatcher as StepWatcher
 
 __version__ = "0.1.0"
+
+add_old_modules(__name__)
 
 _HOMES = {
     "Collator": "fixes.collate.collator",

@@ -21,7 +21,7 @@ def test_every_fix_reports_on_a_bare_module(capsys):
 
 def test_false_turns_a_fix_off():
     model = nn.Linear(2, 2).half()
-    assert "Turned off" in str(fixkit.apply(model, {"precision": False}))
+    assert ("precision", "not_needed") in outcomes(fixkit.apply(model, {"precision": False}))
     assert model.weight.dtype == torch.float16
     assert ("precision", "fixed") in outcomes(fixkit.apply(model, {}))
     assert model.weight.dtype == torch.float32

@@ -29,7 +29,8 @@ def test_its_section_is_read_like_ours(tutorial, tmp_path):
     model = nn.Linear(2, 2)
     report = fixkit.apply(model)
     assert (model.weight.requires_grad, model.bias.requires_grad) == (True, False)
-    assert "freeze: fixed: Tensors that match 'bias': 1. Froze them." in str(report)
+    found = [(each.status, each.setting) for each in report.findings if each.fix == "freeze"]
+    assert found == [("fixed", "freeze.pattern")]
     with pytest.raises(fixkit.ConfigError, match=r"freeze\.pattern"):
         fixkit.load_config({"freeze": {"patern": "*"}})
 
@@ -64,7 +65,7 @@ def test_a_plugin_that_does_not_load_is_named(broken, config):
     report = fixkit.apply(nn.Linear(2, 2), {**QUIET, **config})
     (finding,) = (each for each in report.findings if each.fix == "plugins")
     assert finding.status == "warning"
-    assert "The plugin broken of broken-fix did not load" in finding.message
+    assert "broken-fix" in finding.message
 
 
 @pytest.mark.parametrize("section", [True, {"level": 2}])

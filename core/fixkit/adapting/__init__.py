@@ -1,5 +1,6 @@
 """What adapters have in common: facts about a run's objects, and ways into one object's methods."""
 
+from fixkit._moved import add_old_modules
 from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
 from fixkit.adapting.manual_loop import Parts
 from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
@@ -26,3 +27,5 @@ __all__ = [
     "unwrap_optimizer",
     "without_guard",
 ]
+
+add_old_modules(__name__)

@@ -16,7 +16,7 @@ class Problem(NamedTuple):
     message: str
 
 
-class _Readers:
+class _Common:
     @classmethod
     def _read(cls, data: Any) -> Any:
         """Return the data as it is to be validated."""
@@ -27,10 +27,15 @@ class _Readers:
         """Return a field's value as it is to be validated."""
         return value
 
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        # A pickle of an earlier release lacks the keys that have been added since.
+        stored = {**vars(self.model_construct()), **state["__dict__"]}
+        super().__setstate__({**state, "__dict__": stored})  # type: ignore[misc]
+
 
 if TYPE_CHECKING or not pydantic.VERSION.startswith("1."):
 
-    class Model(_Readers, pydantic.BaseModel):
+    class Model(_Common, pydantic.BaseModel):
         """Frozen, and with no unknown keys."""
 
         model_config = pydantic.ConfigDict(
@@ -53,7 +58,7 @@ if TYPE_CHECKING or not pydantic.VERSION.startswith("1."):
 
 else:
 
-    class Model(_Readers, pydantic.BaseModel, extra="forbid", frozen=True):
+    class Model(_Common, pydantic.BaseModel, extra="forbid", frozen=True):
         @classmethod
         def validate(cls, data: Any) -> Any:
             return super().validate(data if isinstance(data, cls) else cls._read(data))

@@ -1,7 +1,7 @@
 """``Config``: a section for each plugin that offers one, and the report's."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pluggy
@@ -26,8 +26,7 @@ class Config(Sections):
     """
 
     def __init__(self, /, **sections: Any) -> None:
-        with _errors_from("The config"):
-            Sections.__init__(self, **sections)
+        self.__setstate__(validate_config(sections, "The config").__getstate__())
 
     # Without this mark pydantic would validate through __init__.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
@@ -41,8 +40,10 @@ def validate_config(
     data: Mapping[Any, Any], origin: str, plugins: pluggy.PluginManager | None = None
 ) -> Config:
     """Return the config in ``data``. ``plugins`` may offer sections beside the installed ones."""
-    with _errors_from(origin):
+    try:
         return Config.model_construct(**_read_sections(data, plugins))
+    except ConfigError as error:
+        raise ConfigError(printable(f"{origin}: {error}")) from None
 
 
 def with_defaults(config: Config, plugins: pluggy.PluginManager) -> Config:
@@ -115,11 +116,3 @@ def _only_enabled(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: item for key, item in value.items() if canonical(key) == "enabled"}
     return value
-
-
-@contextlib.contextmanager
-def _errors_from(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(printable(f"{origin}: {error}")) from None

@@ -69,6 +69,12 @@ class Sections(Model, extra="allow"):
         except AttributeError:
             raise AttributeError(f"The config has no section {name!r}.") from None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "__pydantic_extra__" in state:  # In pickle format 1 the built-in sections are fields.
+            sections = {**state["__dict__"], **(state["__pydantic_extra__"] or {})}
+            state = {**state, "__dict__": {}, "__pydantic_extra__": sections}
+        super().__setstate__(state)
+
 
 @contextlib.contextmanager
 def read_from(folder: Path | None) -> Iterator[None]:

@@ -11,12 +11,12 @@ def fixkit_adapt(target: Any, session: "fixkit.Session") -> bool | None:
     module = sys.modules.get("fixkit_tutorial.loop")  # An entry module imports no framework.
     if module is None or not isinstance(target, module.Loop):
         return None
-    if not any(isinstance(callback, Timetable) for callback in target.callbacks):
-        target.callbacks.append(Timetable(session))
+    if not any(isinstance(callback, LoopHooks) for callback in target.callbacks):
+        target.callbacks.append(LoopHooks(session))
     return True
 
 
-class Timetable:
+class LoopHooks:
     def __init__(self, session: "fixkit.Session") -> None:
         self.session = session
 
