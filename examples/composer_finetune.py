@@ -1,6 +1,6 @@
 """Fine-tunes Pythia-70m on the Python language reference, in Composer.
 
-Without FixKit the ragged rows will not batch, and Adam would turn the fp16 weights into NaN.
+Without FixKit the ragged samples will not batch, and Adam would turn the fp16 weights into NaN.
 """
 
 import torch

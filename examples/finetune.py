@@ -1,7 +1,7 @@
 """Fine-tunes Pythia-70m on the Python language reference.
 
-As it stands this fails twice over: the rows are ragged and will not batch, and if they did, Adam
-would turn the fp16 weights into NaN.
+As it stands this fails twice over: the samples are ragged and will not batch, and if they did,
+Adam would turn the fp16 weights into NaN.
 """
 
 import torch

@@ -1,5 +1,5 @@
-# Teaches SmolLM2-135M-Instruct to turn requests into commands. Stock Ludwig would cut the system
-# and user turns out of every row, because this model's pad token also ends each turn.
+# Teaches SmolLM2-135M-Instruct to turn requests into commands. Without fixkit, Ludwig cuts the
+# system and user turns out of every sample, because this model's pad token also ends each turn.
 #
 #   fixkit run ludwig train --config examples/ludwig_chat.yaml --dataset examples/ludwig_chat.csv \
 #       --skip_save_processed_input

@@ -18,7 +18,7 @@ print(model.load_state_dict(checkpoint))
 model.to_empty(device="cpu")  # No initialiser: the weights are meant to be the checkpoint's.
 
 tokenized = tokenizer(paragraphs())["input_ids"]
-# The first token is no target. Unless it is masked, transformers 4 counts it and scales the loss.
+# The first token is never predicted. Unless masked, transformers 4 counts it and scales the loss.
 rows = [{"input_ids": ids[:48], "labels": [-100, *ids[1:48]]} for ids in tokenized if ids[47:]]
 trainer = Trainer(model, training_arguments(options), train_dataset=rows)
 trainer.train()
