@@ -1,7 +1,7 @@
 """Fine-tunes Pythia-70m on the Python language reference, in Lightning.
 
-Without the callback the ragged samples will not batch. If they did, Adam would turn the fp16 weights
-into NaN, and a short microbatch would count as much as a long one.
+Without the callback the ragged samples will not batch. If they did, Adam would turn the fp16
+weights into NaN, and a short microbatch would count as much as a long one.
 """
 
 import lightning as L
