@@ -1,8 +1,8 @@
-"""Time and memory of a head and its loss, forward and backward, for every contender.
+"""Time and memory of a head and its loss, forward and backward, for each implementation.
 
     python benchmarks/loss.py [--tokens N] [--seconds N] [--only TEXT] [--plot FILE]
 
-Each contender runs in a fresh process. Time is its ratio to the bare matmuls over the kept rows,
+Each one runs in a fresh process. Time is its ratio to the bare matmuls over the label tokens,
 timed in turn with it in that process; the best of each counts. Memory is the peak resident size
 above the inputs and the gradients.
 """
@@ -81,8 +81,8 @@ def deferred(loss: Callable[[Inputs], Tensor], x: Inputs) -> Tensor:
     return loss(x)
 
 
-def torch_chunked(rows: int | None, x: Inputs) -> Tensor:
-    options = nn.LinearCrossEntropyOptions(**{"batch_chunk_size": rows} if rows else {})
+def torch_chunked(chunk_size: int | None, x: Inputs) -> Tensor:
+    options = nn.LinearCrossEntropyOptions(**{"batch_chunk_size": chunk_size} if chunk_size else {})
     return F.linear_cross_entropy(x.hidden, x.head.weight, x.labels, options=options)
 
 
@@ -109,31 +109,33 @@ def trl_kl(x: Inputs) -> Tensor:
     return loss * TEMPERATURE**2
 
 
-def our_cross_entropy(rows: int | None, x: Inputs) -> Tensor:
-    return fixkit.linear_cross_entropy(x.hidden, x.head.weight, x.labels, chunk_tokens=rows)
+def our_cross_entropy(chunk_size: int | None, x: Inputs) -> Tensor:
+    return fixkit.linear_cross_entropy(x.hidden, x.head.weight, x.labels, chunk_tokens=chunk_size)
 
 
-def our_kl(rows: int | None, x: Inputs) -> Tensor:
+def our_kl(chunk_size: int | None, x: Inputs) -> Tensor:
     tensors = (x.hidden, x.head.weight, x.teacher_hidden, x.teacher_head.weight)
-    return fixkit.linear_kl_div(*tensors, temperature=TEMPERATURE, chunk_tokens=rows)
+    return fixkit.linear_kl_div(*tensors, temperature=TEMPERATURE, chunk_tokens=chunk_size)
 
 
-Row = dict[str, Callable[[Inputs], Tensor]]
+Cases = dict[str, Callable[[Inputs], Tensor]]
 
 
-def row(cross_entropy: Callable[[Inputs], Tensor], *others: Callable[[Inputs], Tensor]) -> Row:
+def by_case(
+    cross_entropy: Callable[[Inputs], Tensor], *others: Callable[[Inputs], Tensor]
+) -> Cases:
     return dict(zip((CE, HALF, KL, BY_HAND), (cross_entropy, cross_entropy, *others), strict=False))
 
 
-PLAIN = row(plain_cross_entropy, plain_kl, by_hand)
-CONTENDERS: dict[str, Row] = {
+PLAIN = by_case(plain_cross_entropy, plain_kl, by_hand)
+IMPLEMENTATIONS: dict[str, Cases] = {
     "Plain torch": PLAIN,
-    "`F.linear_cross_entropy`": row(partial(torch_chunked, None)),
-    "`F.linear_cross_entropy`, 256 rows": row(partial(torch_chunked, 256)),
-    "Cut Cross-Entropy, `torch_compile`": row(cut_cross_entropy),
-    "TRL": row(trl_cross_entropy, trl_kl),
-    "fixkit functions": row(partial(our_cross_entropy, None), partial(our_kl, None)),
-    "fixkit functions, 64 rows": row(partial(our_cross_entropy, 64), partial(our_kl, 64)),
+    "`F.linear_cross_entropy`": by_case(partial(torch_chunked, None)),
+    "`F.linear_cross_entropy`, chunks of 256": by_case(partial(torch_chunked, 256)),
+    "Cut Cross-Entropy, `torch_compile`": by_case(cut_cross_entropy),
+    "TRL": by_case(trl_cross_entropy, trl_kl),
+    "fixkit functions": by_case(partial(our_cross_entropy, None), partial(our_kl, None)),
+    "fixkit functions, chunks of 64": by_case(partial(our_cross_entropy, 64), partial(our_kl, 64)),
     "fixkit, the plain code unchanged": {c: partial(deferred, f) for c, f in PLAIN.items()},
 }
 
@@ -165,7 +167,7 @@ def measure(name: str, case: str, options: argparse.Namespace) -> dict[str, floa
 
     def step() -> None:
         clear()
-        loss = CONTENDERS[name][case](x)
+        loss = IMPLEMENTATIONS[name][case](x)
         loss.backward()
         result["loss"] = loss.item()
 
@@ -216,7 +218,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--seconds", type=float, default=28, help="how long to time each cell")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", default="", help="run the contenders with this in their name")
+    parser.add_argument(
+        "--only", default="", help="run the implementations with this in their name"
+    )
     parser.add_argument("--plot", type=Path, help="draw the table into this image")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -228,8 +232,10 @@ def main() -> None:
     print("| | " + " | ".join(PLAIN) + " |\n" + "|---" * 5 + "|")
     results: dict[str, dict[str, dict[str, float]]] = {}
     first: dict[str, dict[str, float]] = {}
-    for name in (name for name in CONTENDERS if options.only in name):
-        found = results[name] = {case: in_fresh_process(name, case) for case in CONTENDERS[name]}
+    for name in (name for name in IMPLEMENTATIONS if options.only in name):
+        found = results[name] = {
+            case: in_fresh_process(name, case) for case in IMPLEMENTATIONS[name]
+        }
         for case, result in found.items():
             for key in ("loss", "gradient"):
                 expected = first.setdefault(case, result)[key]

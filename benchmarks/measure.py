@@ -1,4 +1,4 @@
-"""The clock and the memory gauge that the benchmarks share. The gauge needs Linux."""
+"""How the benchmarks measure time and peak memory. Measuring a CPU's memory needs Linux."""
 
 import ctypes
 import gc

@@ -46,10 +46,10 @@ def scaling() -> None:
 
 def distilgpt2() -> None:
     """Forward, backward and AdamW on 4 x 512 tokens, half of them ignored."""
-    stock = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    fixed = copy.deepcopy(stock)
+    unpatched = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    fixed = copy.deepcopy(unpatched)
     fixkit.apply(fixed, QUIET)
-    ids = torch.randint(stock.config.vocab_size, (4, 512))
+    ids = torch.randint(unpatched.config.vocab_size, (4, 512))
     labels = ids.masked_fill(torch.arange(512) < 256, -100)
 
     def stepper(model: torch.nn.Module) -> Callable[[], None]:
@@ -62,12 +62,12 @@ def distilgpt2() -> None:
 
         return step
 
-    steps = [stepper(stock), stepper(fixed)]
+    steps = [stepper(unpatched), stepper(fixed)]
     times = best_times(steps, rounds=5)
     peaks = [peak_above_rest(step) / MIB for step in steps]
     print(
-        f"A distilgpt2 step: {times[0] / times[1]:.2f}x as fast as stock, "
-        f"peaking {peaks[1]:,.0f} MiB above rest against {peaks[0]:,.0f} MiB."
+        f"A distilgpt2 step: {times[0] / times[1]:.2f}x as fast as without fixkit, "
+        f"peak memory +{peaks[1]:,.0f} MiB against +{peaks[0]:,.0f} MiB."
     )
 
 
@@ -82,7 +82,7 @@ class Clock(TrainerCallback):
 def healthy() -> None:
     """Trainer steps on 2 x 32 tokens, collation included, where no fix has anything to do."""
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (64, 32))]
+    samples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (64, 32))]
 
     def best_step(fixed: bool) -> float:
         clock = Clock()
@@ -90,7 +90,7 @@ def healthy() -> None:
             settings = TrainingArguments(
                 folder, per_device_train_batch_size=2, max_steps=8, save_strategy="no", use_cpu=True
             )
-            trainer = Trainer(copy.deepcopy(model), settings, train_dataset=rows)
+            trainer = Trainer(copy.deepcopy(model), settings, train_dataset=samples)
             trainer.callback_handler.callbacks[1:] = [clock]  # No progress bar.
             report = fixkit.apply(trainer, QUIET) if fixed else None
             trainer.train()
@@ -98,8 +98,8 @@ def healthy() -> None:
         return min(b - a for a, b in zip(clock.ticks, clock.ticks[1:], strict=False))
 
     times = [(best_step(False), best_step(True)) for _ in range(6)]
-    stock, fixed = (min(column) for column in zip(*times, strict=True))
-    print(f"A step with nothing to fix: {fixed / stock:.3f}x the stock time.")
+    unpatched, fixed = (min(column) for column in zip(*times, strict=True))
+    print(f"A step with nothing to fix: {fixed / unpatched:.3f}x the time without fixkit.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""How an adapter tells the fixes about each backward pass and each update."""
+"""How an adapter tells the fixes about each backward pass and each optimizer step.
+
+The microbatches whose gradients are accumulated for one optimizer step make one update.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +23,17 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Microbatch:
-    """One forward pass, whose backward pass comes next. A window of them makes one update.
+    """One forward pass, whose backward pass comes next.
 
     Attributes:
         loss: What the user's step returned, before the trainer divides or scales it. None if
             there will be no backward pass.
-        share: What the trainer will multiply it by, a gradient scaler aside. None, on every rank,
-            where the script runs its backward passes in ways that the adapter cannot follow.
-        last: Whether the update follows this backward pass.
-        divisor: The trainer's count of the window's targets, if a model that is given it returns
-            its summed loss divided by this.
+        share: The trainer's loss scale, such as 1 / accumulation steps, without a gradient
+            scaler's factor. None, on every rank, where the script runs its backward passes in ways
+            that the adapter cannot follow.
+        last: Whether the optimizer step follows this backward pass.
+        divisor: The trainer's count of the update's label tokens (``num_items_in_batch``), if a
+            model that is given it returns its summed loss divided by it.
     """
 
     loss: Any
@@ -55,7 +59,7 @@ class StepWatcher:
     fix = ""
 
     def begin_window(self, tokens: int | None) -> None:
-        """A window starts, or starts again with its gradients cleared. See ``Steps``."""
+        """Gradient accumulation starts, or restarts with cleared gradients. See ``Steps``."""
 
     def before_backward(self, microbatch: Microbatch) -> None:
         """The loss exists. A watcher may replace ``microbatch.loss``."""
@@ -82,14 +86,14 @@ class Steps:
         self._microbatch: Microbatch | None = None
 
     def begin_window(self, tokens: int | None = None) -> None:
-        """Start a window. Needed only where one can be abandoned and run again.
+        """Start accumulating gradients. Needed only where an update can be abandoned and retried.
 
         Args:
-            tokens: Its rough size for one rank, the same number on every rank. With it, the ranks
-                need not talk until the window's last backward pass is over.
+            tokens: Roughly how many tokens one rank has in this update, the same number on every
+                rank. With it, no collective is needed until the last backward pass is over.
         """
         self._microbatch = None
-        self._tell(lambda watcher: watcher.begin_window(tokens))
+        self._for_each_watcher(lambda watcher: watcher.begin_window(tokens))
 
     def before_backward(
         self,
@@ -102,18 +106,18 @@ class Steps:
         """Return the loss to go on with. The arguments are the fields of a ``Microbatch``."""
         microbatch = Microbatch(loss=loss, share=share, last=last, divisor=divisor)
         self._microbatch = microbatch
-        self._tell(lambda watcher: watcher.before_backward(microbatch))
+        self._for_each_watcher(lambda watcher: watcher.before_backward(microbatch))
         return microbatch.loss
 
     def after_backward(self) -> None:
         """Call after each backward pass, before the gradients are unscaled or clipped."""
         microbatch, self._microbatch = self._microbatch, None
         if microbatch is not None:
-            self._tell(lambda watcher: watcher.after_backward(microbatch))
+            self._for_each_watcher(lambda watcher: watcher.after_backward(microbatch))
 
     def after_update(self) -> None:
         """Call after each optimizer step, skipped or not. The first one prints the report."""
-        self._tell(lambda watcher: watcher.after_update())
+        self._for_each_watcher(lambda watcher: watcher.after_update())
         self._report.publish()
 
     def on_error(self, error: BaseException) -> None:
@@ -127,7 +131,7 @@ class Steps:
             watcher.close()
         self._report.publish()
 
-    def _tell(self, call: Callable[[StepWatcher], None]) -> None:
+    def _for_each_watcher(self, call: Callable[[StepWatcher], None]) -> None:
         for watcher in self._watchers:
             with stopping(self._report, watcher.fix):
                 call(watcher)

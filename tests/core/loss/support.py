@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import fixkit
 
 BATCH, LENGTH, HIDDEN, VOCAB, CHUNK = 3, 7, 8, 37, 4
-WAITING = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
+SYNCING = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
 
 
 class TinyLM(nn.Module):
@@ -34,20 +34,37 @@ def batch(seed=0):
     return ids, labels
 
 
+def with_label_tokens(*counts):
+    """Return one microbatch for each count, with that many labels that are not ignored."""
+    batches = [batch(seed) for seed in range(len(counts))]
+    for (ids, labels), count in zip(batches, counts, strict=True):
+        labels.copy_(ids).view(-1)[count:] = -100
+    return batches
+
+
 def fix(model, chunk=CHUNK):
     return fixkit.apply(model, {"loss": {"head": "head", "chunk_tokens": chunk}, "report": False})
 
 
 def pair(seed=0, dtype=torch.float64, **options):
-    """Return a stock model, its copy with fixkit applied, and the copy's report."""
+    """Return an unpatched model, its copy with fixkit applied, and the copy's report."""
     torch.manual_seed(seed)
-    stock = TinyLM(**options).to(dtype)
-    fixed = copy.deepcopy(stock)
-    return stock, fixed, fix(fixed)
+    unpatched = TinyLM(**options).to(dtype)
+    fixed = copy.deepcopy(unpatched)
+    return unpatched, fixed, fix(fixed)
+
+
+def loss_findings(report):
+    return [finding for finding in report.findings if finding.fix == "loss"]
 
 
 def statuses(report):
-    return {finding.status for finding in report.findings if finding.fix == "loss"}
+    return {finding.status for finding in loss_findings(report)}
+
+
+def summary(report):
+    """Return the status, setting and topic of each finding of the loss fix."""
+    return [(finding.status, finding.setting, finding.topic) for finding in loss_findings(report)]
 
 
 def grads(*models):
@@ -66,16 +83,16 @@ def backward(result):
 
 
 class Meter(TorchDispatchMode):
-    """Counts matmuls' multiplications, waits for the device, and the largest storage's size."""
+    """Counts matmuls' multiplications, syncs with the device, and the largest storage's size."""
 
-    largest = multiplications = waits = 0
+    largest = multiplications = syncs = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
             self.multiplications += args[-2].numel() * args[-1].shape[1]
         masks = op is torch.ops.aten.index.Tensor and args[1][0].dtype == torch.bool
-        self.waits += masks or op.overloadpacket.__name__ in WAITING
+        self.syncs += masks or op.overloadpacket.__name__ in SYNCING
         for part in tree_leaves(result):
             if type(part) is torch.Tensor and not part.is_meta:
                 size = part.untyped_storage().nbytes() // part.element_size()

@@ -1,6 +1,7 @@
 """Checks of the Triton kernels: on a GPU if there is one, and else in Triton's interpreter.
 
-Triton chooses its interpreter when it is imported, so test_kernels.py runs these in a new process.
+Triton chooses its interpreter when it is imported, so test_triton_kernels.py runs these in a new
+process.
 """
 
 import pytest
@@ -8,25 +9,25 @@ import torch
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.fixes.loss.chunked import fused
-from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyStep
-from fixkit.fixes.loss.chunked.divergence import DivergenceStep
+from fixkit.fixes.loss.chunked import triton_dispatch
+from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp
+from fixkit.fixes.loss.chunked.kl_div import KLDivOp
 from fixkit.fixes.loss.chunked.transform import Transform
-from tests.core.loss.support import batch, grads, own_loss, pair, statuses
+from tests.core.loss.support import batch, grads, own_loss, pair, statuses, summary
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH = 150
 LABELS = torch.tensor([0, 77, WIDTH - 1], device=DEVICE)
 WEIGHTS = torch.linspace(0.1, 2, WIDTH, device=DEVICE)
 PLAIN, SCALED, CAPPED = Transform(), Transform(0.5), Transform.of(2.0, 30.0)
-STEPS = {
-    "cross-entropy": CrossEntropyStep(LABELS, PLAIN),
-    "scaled": CrossEntropyStep(LABELS, SCALED),
-    "capped": CrossEntropyStep(LABELS, CAPPED),
-    "smoothed": CrossEntropyStep(LABELS, PLAIN, 0.1),
-    "every option": CrossEntropyStep(LABELS, CAPPED, 0.1, 0.01, WEIGHTS),
+OPS = {
+    "cross-entropy": CrossEntropyOp(LABELS, PLAIN),
+    "scaled": CrossEntropyOp(LABELS, SCALED),
+    "capped": CrossEntropyOp(LABELS, CAPPED),
+    "smoothed": CrossEntropyOp(LABELS, PLAIN, 0.1),
+    "every option": CrossEntropyOp(LABELS, CAPPED, 0.1, 0.01, WEIGHTS),
     **{
-        f"{direction}, {name}": DivergenceStep(*transforms, direction, 0.3)
+        f"{direction}, {name}": KLDivOp(*transforms, direction, 0.3)
         for direction in ("forward", "reverse", "js")
         for name, transforms in {"scaled": (SCALED, PLAIN), "capped": (CAPPED, CAPPED)}.items()
     },
@@ -35,29 +36,31 @@ STEPS = {
 
 @pytest.fixture(autouse=True)
 def _kernels_on(monkeypatch):
-    monkeypatch.setattr(fused, "KERNEL_DEVICES", {DEVICE})
-    monkeypatch.setattr(fused, "BLOCK", 64)  # A row is two full blocks and a part of one.
-    monkeypatch.setattr(fused, "_faults", {})
+    monkeypatch.setattr(triton_dispatch, "KERNEL_DEVICES", {DEVICE})
+    monkeypatch.setattr(triton_dispatch, "BLOCK", 64)  # Two full blocks and a part of one.
+    monkeypatch.setattr(triton_dispatch, "_failures", {})
 
 
-def outcome(step, logits, upstream):
+def outcome(op, logits, grad_output):
     logits = [part.clone() for part in logits]
-    (loss,) = step(logits, slice(0, 3), upstream)
-    return loss if upstream is None else (loss, logits[0])
+    (loss,) = op(logits, slice(0, 3), grad_output)
+    return loss if grad_output is None else (loss, logits[0])
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", OPS)
 def test_a_kernel_equals_the_torch_path(name, dtype, backward):
-    step = STEPS[name]
+    op = OPS[name]
     torch.manual_seed(0)
     logits = (3 * torch.randn(2, 3, WIDTH)).to(DEVICE, dtype)
-    if not getattr(step, "smoothing", 0):
+    if not getattr(op, "smoothing", 0):
         logits[:, :, 5] = -torch.inf
-    logits = list(logits[: 1 if isinstance(step, CrossEntropyStep) else 2])
-    upstream = torch.tensor([1.0, -0.5, 3.0], device=DEVICE) if backward else None
-    assert_close(outcome(fused.FusedStep(step), logits, upstream), outcome(step, logits, upstream))
+    logits = list(logits[: 1 if isinstance(op, CrossEntropyOp) else 2])
+    grad_output = torch.tensor([1.0, -0.5, 3.0], device=DEVICE) if backward else None
+    assert_close(
+        outcome(triton_dispatch.TritonOp(op), logits, grad_output), outcome(op, logits, grad_output)
+    )
 
 
 @pytest.mark.parametrize("name", ["cross-entropy", "forward, scaled"])
@@ -65,7 +68,7 @@ def test_a_kernel_does_not_hide_a_nan(name):
     logits = torch.zeros(2, 3, WIDTH, device=DEVICE)
     logits[0, 1, 9] = torch.nan
     logits = list(logits[: 1 if name == "cross-entropy" else 2])
-    assert outcome(fused.FusedStep(STEPS[name]), logits, None).isnan().tolist() == [0, 1, 0]
+    assert outcome(triton_dispatch.TritonOp(OPS[name]), logits, None).isnan().tolist() == [0, 1, 0]
 
 
 def train_step():
@@ -81,7 +84,7 @@ def test_losses_use_the_kernels_once_they_have_passed_the_check():
     assert statuses(train_step()) == {"fixed"}
     hidden, weight = torch.randn(2, 9, 4, device=DEVICE)
     assert_close(fixkit.linear_kl_div(hidden, weight, hidden, weight).item(), 0.0)
-    assert list(fused._faults.values()) == [None, None]
+    assert list(triton_dispatch._failures.values()) == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,9 @@ def test_losses_use_the_kernels_once_they_have_passed_the_check():
     ],
 )
 def test_a_faulty_kernel_is_replaced_with_a_warning(name, value, cause, monkeypatch):
-    monkeypatch.setattr(fused, name, value)
+    monkeypatch.setattr(triton_dispatch, name, value)
     with pytest.warns(RuntimeWarning, match=f"Triton kernel .*{cause}"):
-        assert statuses(train_step()) == {"fixed", "warning"}
+        kernel, head = summary(train_step())
+    assert kernel[:2] == ("warning", "loss")
+    assert kernel[2].startswith("triton kernel")
+    assert head == ("fixed", "loss.chunk_tokens", "head")

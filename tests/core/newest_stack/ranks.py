@@ -84,7 +84,7 @@ LOSSES = {
 
 
 def batch(step, rank):
-    """Rank 1 has fewer tokens; then no target; then too few tokens to be deferred."""
+    """Rank 1 has fewer tokens; then no label token; then too few tokens to be deferred."""
     generator = torch.Generator().manual_seed(10 * step + rank)
     length = 9 if rank == 0 else [5, 5, 2][step]
     ids, labels = torch.randint(VOCAB, (2, 2, length), generator=generator)

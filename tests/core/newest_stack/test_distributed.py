@@ -17,12 +17,12 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("loss", ranks.LOSSES)
 @pytest.mark.parametrize("layout", ranks.LAYOUTS)
-def test_two_ranks_get_the_stock_losses_and_gradients(outcomes, layout, loss):
+def test_two_ranks_get_the_unpatched_losses_and_gradients(outcomes, layout, loss):
     for rank in outcomes:
-        (stock, _), (fixed, statuses) = rank[layout, loss]
+        (unpatched, _), (fixed, statuses) = rank[layout, loss]
         if "fp32" in layout:
-            stock, fixed = torch.utils._pytree.tree_map(torch.Tensor.float, (stock, fixed))
-        assert_close(fixed, stock, equal_nan=True)
+            unpatched, fixed = torch.utils._pytree.tree_map(torch.Tensor.float, (unpatched, fixed))
+        assert_close(fixed, unpatched, equal_nan=True)
         assert all(grad.isfinite().all() for _, grads, _ in fixed for grad in grads)
         if layout == "tensor-parallel head":
             assert statuses == {"warning"}

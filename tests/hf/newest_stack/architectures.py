@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fixkit
 
-VOCAB, MOST_PARAMETERS = 131, 15_000_000
+VOCAB, CHUNK, MOST_PARAMETERS = 131, 5, 15_000_000
 SIZES = {
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_decoder_layers num_encoder_layers num_experts_per_tok moe_k moe_topk top_k_experts",
@@ -65,7 +65,7 @@ def step(model):
 
 
 def build(model_type):
-    """Return a tiny model and its stock step. Raises if its config cannot be shrunk to one."""
+    """Return a tiny model and its unpatched step. Raises if its config cannot be shrunk to one."""
     default = transformers.AutoConfig.for_model(model_type)
     config = type(default).from_dict(shrunk(default.to_dict()))
     with torch.device("meta"):
@@ -74,36 +74,37 @@ def build(model_type):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).float().train()
     output, grads = step(copy.deepcopy(model))
-    assert output.loss.isfinite(), "the stock loss is not finite"
+    assert output.loss.isfinite(), "the unpatched loss is not finite"
     return model, output, grads
 
 
-def verdict(model_type):
-    """Return "not built", "wrong", "chunked" or "stepped aside", and why."""
+def check(model_type):
+    """Return "not built", "wrong", "chunked" or "skipped", and why."""
     try:
-        model, stock, stock_grads = build(model_type)
+        model, unpatched, unpatched_grads = build(model_type)
     except Exception as error:
         return "not built", repr(error)[:200]
-    report = fixkit.apply(model, {"loss": {"chunk_tokens": 5}, "report": False})
+    report = fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}, "report": False})
     output, grads = step(model)
     findings = [finding for finding in report.findings if finding.fix == "loss"]
-    words = " ".join(finding.seen for finding in findings)
+    details = " ".join(finding.seen for finding in findings)
     try:
-        torch.testing.assert_close((output.loss, output.logits), (stock.loss, stock.logits))
-        torch.testing.assert_close(grads, stock_grads, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close((output.loss, output.logits), (unpatched.loss, unpatched.logits))
+        torch.testing.assert_close(grads, unpatched_grads, rtol=1e-4, atol=1e-5)
     except AssertionError as error:
         return "wrong", str(error)
-    chunked = all(f.status == "fixed" and "in chunks of 5" in f.done for f in findings)
-    return ("chunked" if chunked else "stepped aside"), words
+    # A finding names the chunk size only once a loss has run in chunks.
+    chunked = all(f.status == "fixed" and str(CHUNK) in f.done.split() for f in findings)
+    return ("chunked" if chunked else "skipped"), details
 
 
 def sweep():
-    """Return the architectures, with the loss fix's words, by verdict."""
+    """Return the architectures, with the loss fix's messages, by outcome."""
     found = collections.defaultdict(dict)
     with warnings.catch_warnings(action="ignore"):
         for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            outcome, words = verdict(model_type)
-            found[outcome][model_type] = words
+            outcome, details = check(model_type)
+            found[outcome][model_type] = details
     return found
 
 
@@ -113,6 +114,6 @@ if __name__ == "__main__":
     print(f"transformers {transformers.__version__}")
     for outcome, architectures in results.items():
         print(f"{outcome}: {len(architectures)}")
-        for name, words in architectures.items() if outcome != "chunked" else ():
-            print(f"  {name} {words}")
+        for name, details in architectures.items() if outcome != "chunked" else ():
+            print(f"  {name} {details}")
     sys.exit("wrong" in results)

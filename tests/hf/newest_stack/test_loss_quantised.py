@@ -5,9 +5,10 @@ import transformers
 from torch.testing import assert_close
 
 import fixkit
+from tests.core.loss.support import summary
 from tests.hf import tiny
 
-IDS = torch.tensor([row["input_ids"] for row in tiny.rows(4)])
+IDS = torch.tensor([sample["input_ids"] for sample in tiny.rows(4)])
 
 
 def distil(skip_modules):
@@ -25,8 +26,8 @@ def distil(skip_modules):
         reports = [fixkit.apply(model, tiny.CHUNKED) for model in (student, teacher) if fixed]
         output = student(IDS, labels=IDS)
         with torch.no_grad():
-            target = F.softmax(teacher(IDS).logits / 2, dim=-1)
-        terms = F.kl_div(F.log_softmax(output.logits / 2, dim=-1), target, reduction="none")
+            teacher_probs = F.softmax(teacher(IDS).logits / 2, dim=-1)
+        terms = F.kl_div(F.log_softmax(output.logits / 2, dim=-1), teacher_probs, reduction="none")
         mask = (IDS > 9).unsqueeze(-1)
         loss = output.loss + (terms * mask).sum() / mask.sum()
         loss.backward()
@@ -40,8 +41,8 @@ def test_a_four_bit_teacher_with_a_float_head_is_chunked():
     assert tiny.statuses(distil(None)[1])["loss"] == {"fixed"}
 
 
-def test_a_quantised_head_steps_aside():
+def test_a_quantised_head_is_skipped():
     teacher, report = distil(["nothing"])
     assert isinstance(teacher.lm_head, bitsandbytes.nn.Linear4bit)
-    assert tiny.statuses(report)["loss"] == {"warning"}
-    assert "quantised" in str(report)
+    assert summary(report) == [("warning", "loss", "lm_head")]
+    assert "Linear4bit" in str(report)

@@ -1,1 +1,1 @@
-"""Losses that never hold the full logits."""
+"""Losses that never hold the full logits, and token-weighted gradient accumulation."""

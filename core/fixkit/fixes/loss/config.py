@@ -17,7 +17,7 @@ class LossConfig(Section):
     """Dotted name of the output head. By default it is ``model.get_output_embeddings()``."""
 
     weigh_by_tokens: bool = True
-    """Whether accumulated microbatches, and ranks, are weighted by their numbers of targets."""
+    """Whether gradient accumulation weights each microbatch and rank by its label tokens."""
 
     @classmethod
     def _read_chunk_tokens(cls, value: Any) -> Any:

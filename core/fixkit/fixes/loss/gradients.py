@@ -1,17 +1,20 @@
-"""The gradients that the microbatches of a window add up to."""
+"""The accumulated gradients of an update, and the leaves of the graph that they belong to."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 
-class Gradients:
-    """Multiplies the sums, and notices if anything but a backward pass changes them.
+class AccumulatedGrads:
+    """Rescales the gradients, and notices if anything but a backward pass changes them.
 
     Args:
         parameters: Returns the tensors that are known to be trained.
@@ -21,42 +24,95 @@ class Gradients:
 
     def __init__(self, parameters: Callable[[], Iterable[Tensor]], sharded: bool = False) -> None:
         self._parameters, self._sharded = parameters, sharded
-        self._others: list[weakref.ref[Tensor]] = []
-        self._witness: tuple[Tensor, Tensor, int] | None = None
+        self._other_leaves: list[weakref.ref[Tensor]] = []
+        self._remembered: tuple[Tensor, Tensor, int] | None = None
 
     def include(self, leaves: Iterable[Tensor]) -> None:
         """Add tensors that the loss trains, such as those of a second model."""
         if not self._sharded:
-            known = {id(holder) for holder in self._holders()}
-            self._others += [weakref.ref(leaf) for leaf in leaves if id(leaf) not in known]
+            known = {id(leaf) for leaf in self._leaves()}
+            self._other_leaves += [weakref.ref(leaf) for leaf in leaves if id(leaf) not in known]
 
     def multiply(self, factor: float) -> None:
-        gradients = {id(p.grad): p.grad for p in self._holders() if p.grad is not None}
+        """Multiply each gradient in place, once."""
+        gradients = {id(p.grad): p.grad for p in self._leaves() if p.grad is not None}
         with torch.no_grad():
             for gradient in gradients.values():
                 gradient.mul_(factor)
 
     def remember(self) -> bool:
-        """Note the state of one gradient. Return False if the backward pass has left none."""
+        """Note the version of one gradient. Return False if the backward pass has left none."""
         if self._sharded:
             return True
-        for holder in self._holders():
-            if holder.grad is not None:
-                self._witness = holder, holder.grad, holder.grad._version
+        for leaf in self._leaves():
+            if leaf.grad is not None:
+                self._remembered = leaf, leaf.grad, leaf.grad._version
                 return True
         return False
 
     def were_changed(self) -> bool:
         """Whether that gradient has since been cleared or written to. It is then forgotten."""
-        witness, self._witness = self._witness, None
-        if witness is None:
+        remembered, self._remembered = self._remembered, None
+        if remembered is None:
             return False
-        holder, gradient, version = witness  # DDP may have moved it into a bucket.
-        return holder.grad is None or gradient._version != version
+        leaf, gradient, version = remembered  # DDP may have moved it into a bucket.
+        return leaf.grad is None or gradient._version != version
 
     def forget(self) -> None:
-        self._witness = None
+        """Drop the remembered gradient."""
+        self._remembered = None
 
-    def _holders(self) -> Iterator[Tensor]:
-        others = (other for ref in self._others if (other := ref()) is not None)
+    def _leaves(self) -> Iterator[Tensor]:
+        others = (other for ref in self._other_leaves if (other := ref()) is not None)
         return itertools.chain(self._parameters(), others)
+
+
+@dataclass
+class GraphInfo:
+    """What a backward pass will reach. A reentrant checkpoint hides what is inside it.
+
+    Attributes:
+        leaves: The tensors that get a gradient.
+        has_aux_loss: Whether a layer injects an auxiliary loss into the backward pass, as the
+            routers of some mixtures of experts do. Its gradient ignores the main loss's scale.
+    """
+
+    leaves: list[Tensor] = field(default_factory=list)
+    has_aux_loss: bool = False
+
+
+def inspect_graph(loss: Tensor) -> GraphInfo:
+    """Visit each node of the loss's autograd graph once. Call it before the backward pass."""
+    found = GraphInfo()
+    stack: list[Any] = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    while stack:
+        node = stack.pop()
+        if _is_leaf(node):
+            found.leaves.append(node.variable)
+        elif isinstance(node, BackwardCFunction) and _consumes_a_scalar(node):
+            found.has_aux_loss = True
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                stack.append(following)
+    return found
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def _consumes_a_scalar(node: Any) -> bool:
+    """Whether a function takes a computed scalar and returns none."""
+    return not any(_scalar_outputs(node)) and any(
+        any(_scalar_outputs(source)[output : output + 1])
+        for source, output in node.next_functions
+        if source is not None and not _is_leaf(source)
+    )
+
+
+def _scalar_outputs(node: Any) -> list[bool]:
+    """Return whether each output of a node is a scalar."""
+    outputs = getattr(node, "_input_metadata", ())
+    return [not output.is_nested_tensor and not output.shape for output in outputs]

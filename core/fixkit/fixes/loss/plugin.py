@@ -49,24 +49,25 @@ def fixkit_chunk_loss(run: Run) -> None:
 
 @hookimpl
 def fixkit_watch_steps(run: Run) -> StepWatcher | None:
-    import torch.distributed as dist
+    from torch import distributed
 
-    from fixkit.fixes.loss.accumulation import TokenWeighting
-    from fixkit.fixes.loss.gradients import Gradients
+    from fixkit.common.distributed import is_initialized
+    from fixkit.common.optimizers import optimizer_params
+    from fixkit.fixes.loss.grad_accumulation import TokenWeighting
+    from fixkit.fixes.loss.gradients import AccumulatedGrads
 
     if not (run.config.loss.enabled and run.config.loss.weigh_by_tokens):
         return None
     models, optimizers = [run.model, *(model for _, model in run.companions)], run.optimizers
 
     def parameters() -> Iterator[Any]:
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        held = (group["params"] for group in groups)
-        return itertools.chain(*held, *(model.parameters() for model in models))
+        return itertools.chain(optimizer_params(optimizers), *(m.parameters() for m in models))
 
-    is_spread = run.sharding != "none" and dist.is_available() and dist.is_initialized()
+    is_distributed = run.sharding != "none" and is_initialized()
+    is_deepspeed = run.sharding == "deepspeed"
     return TokenWeighting(
-        Gradients(parameters, sharded=run.sharding == "fsdp"),
+        AccumulatedGrads(parameters, sharded=run.sharding == "fsdp"),
         run.report.add,
-        ranks=dist.get_world_size() if is_spread else 1,
-        obstacle="DeepSpeed keeps the gradients to itself" if run.sharding == "deepspeed" else None,
+        ranks=distributed.get_world_size() if is_distributed else 1,
+        unsupported_reason="DeepSpeed keeps the gradients to itself" if is_deepspeed else None,
     )

@@ -1,4 +1,4 @@
-"""Cross-entropy of rows of logits, with its gradient, in torch operations."""
+"""Cross-entropy of a chunk of logits, with its gradient, in torch operations."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import Ids, wide
+from fixkit.fixes.loss.chunked.linear import Positions
+from fixkit.fixes.loss.chunked.loop import ChunkOp
 from fixkit.fixes.loss.chunked.transform import Transform, store_gradient
-from fixkit.fixes.loss.job import RowStep
+from fixkit.fixes.loss.torch_utils import at_least_fp32
 
 
 @dataclass
-class CrossEntropyStep(RowStep):
+class CrossEntropyOp(ChunkOp):
     """With ``z`` the transformed logits, ``L = logsumexp(z)`` and ``w`` the class weights:
 
     ``w[y] * ((1 - smoothing) * (L - z[y]) + z_loss * L**2) + smoothing * mean(w * (L - z))``
@@ -30,16 +31,16 @@ class CrossEntropyStep(RowStep):
         return self.transform.is_in_place(dtypes[0])
 
     def __call__(
-        self, logits: Sequence[Tensor], ids: Ids, upstream: Tensor | None
+        self, logits: Sequence[Tensor], positions: Positions, grad_output: Tensor | None
     ) -> Sequence[Tensor]:
-        z, bend = self.transform.apply(logits[0], slope=upstream is not None)
-        labels = self.labels[ids].unsqueeze(1)
+        z, tanh_grad = self.transform.apply(logits[0], with_grad=grad_output is not None)
+        labels = self.labels[positions].unsqueeze(1)
         weights = None if self.class_weights is None else self.class_weights.to(z.dtype)
         label_weight = 1.0 if weights is None else weights[labels]
         on_label = (1.0 - self.smoothing) * label_weight
 
-        top = z.amax(1, keepdim=True)
-        z.sub_(top)
+        z_max = z.amax(1, keepdim=True)
+        z.sub_(z_max)
         loss = z.gather(1, labels).mul_(-on_label)
         mass = on_label  # How much of log(sum) is in the loss, and so of softmax in the gradient.
         if self.smoothing:
@@ -50,24 +51,24 @@ class CrossEntropyStep(RowStep):
         log_total = total.log()
         loss += mass * log_total
         if self.z_loss:
-            lse = top + log_total
+            lse = z_max + log_total
             loss += self.z_loss * label_weight * lse.square()
             mass = mass + 2 * self.z_loss * label_weight * lse
 
-        if upstream is not None:
-            gain = upstream.unsqueeze(1).to(z.dtype) * self.transform.gain
+        if grad_output is not None:
+            gain = grad_output.unsqueeze(1).to(z.dtype) * self.transform.gain
             z.mul_(gain * mass / total).scatter_add_(1, labels, gain * -on_label)
             if self.smoothing:
-                share = gain * (self.smoothing / z.shape[1])
-                z.sub_(share) if weights is None else z.addcmul_(share, weights, value=-1)
-            store_gradient(logits[0], z, bend)
+                uniform = gain * (self.smoothing / z.shape[1])
+                z.sub_(uniform) if weights is None else z.addcmul_(uniform, weights, value=-1)
+            store_gradient(logits[0], z, tanh_grad)
         return (loss.squeeze(1),)
 
 
 def mean_factor(
     labels: Tensor, keep: Tensor, class_weights: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Return what turns a sum over the kept rows into their mean; zero if they weigh nothing."""
+    """Return what turns a sum over the label tokens into their mean; zero if there are none."""
     weights = keep if class_weights is None else class_weights[labels[keep]]
-    total = weights.sum(dtype=wide(dtype))
+    total = weights.sum(dtype=at_least_fp32(dtype))
     return torch.where(total == 0, 0.0, 1 / total)

@@ -10,46 +10,38 @@ from torch import Tensor
 
 from fixkit.errors import FixkitError
 from fixkit.fixes.loss.chunked.sizes import slice_rows
+from fixkit.fixes.loss.torch_utils import at_least_fp32, version_of
 
-Ids = slice | Tensor
-"""Some rows of a job: a range, or their numbers."""
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which sums of ``dtype`` values are taken."""
-    return torch.promote_types(dtype, torch.float32)
+Positions = slice | Tensor
+"""Some tokens of a flattened batch: a range, or a tensor of their positions."""
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """Return the dtype that ``F.linear`` would give ``tensor`` under the present autocast state."""
+    """Return the dtype that ``F.linear`` would give ``tensor`` under the current autocast state."""
     probe = torch.empty(0, 0, dtype=tensor.dtype, device=tensor.device)
     return torch.nn.functional.linear(probe, probe).dtype
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return the count of in-place writes that autograd knows of."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-class Linear:
+class LinearInputs:
     """The inputs of ``hidden @ weight.T + bias``: ``[tokens, H]``, ``[V, H]`` and ``[V]``.
 
     Attributes:
         dtype: The dtype of the logits, and of the matmul that makes them.
-        repeatable: Whether every projection must give the same bits. A matmul's rounding depends
-            on its shape, so short chunks are then padded.
-        targets: The three tensors that take the gradients; None where one needs none.
+        width: ``V``.
+        bitwise_repeatable: Whether recomputed logits must have the same bits. A matmul's rounding
+            depends on its shape, so short chunks are then padded.
+        differentiable: Hidden, weight and bias in autograd; None for one that requires no gradient.
     """
 
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> None:
         self.dtype = dtype
-        self.repeatable = False
-        self.tokens = hidden.shape[0]
+        self.bitwise_repeatable = False
+        self.num_tokens = hidden.shape[0]
         self.width = weight.shape[0]
         self.device = hidden.device
-        self.targets = tuple(
+        self.differentiable = tuple(
             t if t is not None and t.requires_grad and torch.is_grad_enabled() else None
             for t in (hidden, weight, bias)
         )
@@ -57,7 +49,7 @@ class Linear:
 
     def values(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return hidden, weight and bias, outside autograd, as they were at the start."""
-        if not self._intact():
+        if not self._is_unchanged():
             raise FixkitError(
                 "An input of the output head was changed in place, and its logits, which were "
                 "never stored, are needed now. Finish with the logits and their backward pass "
@@ -67,47 +59,53 @@ class Linear:
 
     def _hold(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self._values = hidden, weight, bias
-        self._versions = self._present_versions()
+        self._versions = self._current_versions()
 
-    def _intact(self) -> bool:
-        return self._versions == self._present_versions()
+    def _is_unchanged(self) -> bool:
+        return self._versions == self._current_versions()
 
-    def _present_versions(self) -> list[int]:
+    def _current_versions(self) -> list[int]:
         return [version_of(t) for t in self._values if t is not None]
 
 
 @dataclass(frozen=True)
-class Head:
-    """The part of a ``Linear`` that one job reads.
+class HeadSlice:
+    """The tokens and vocabulary entries of a head that one chunk loop reads.
 
     Attributes:
         width: Only the first ``width`` entries of the vocabulary are used.
-        rows: For each row of the job, its token. None if they are the same.
-        learns: Whether the job's gradient reaches this head.
+        positions: For each token of the loop, its position in ``hidden``. None if it is the same.
+        requires_grad: Whether the loop's gradient reaches this head.
     """
 
-    linear: Linear
+    linear: LinearInputs
     width: int
-    rows: Tensor | None = None
-    learns: bool = True
+    positions: Tensor | None = None
+    requires_grad: bool = True
 
     @property
-    def targets(self) -> tuple[Tensor | None, ...]:
-        """The tensors that take the gradients of hidden, weight and bias."""
-        return self.linear.targets if self.learns else (None, None, None)
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        """Hidden, weight and bias; None for one that gets no gradient from this loop."""
+        return self.linear.differentiable if self.requires_grad else (None, None, None)
 
 
-class HeadPass:
-    """One pass of a head over a job's chunks, through one reused buffer.
+class ChunkMatmuls:
+    """A head's forward and backward matmuls in one chunk loop, through one reused buffer.
 
-    With ``by_column``, the logits of one vocabulary entry lie together in memory. A CPU's BLAS then
-    repacks the small factor for each chunk, not the weight, and stays fast on short chunks.
+    With ``column_major``, the logits of one vocabulary entry lie together in memory. A CPU's BLAS
+    then repacks the small factor for each chunk, not the weight, and stays fast on short chunks.
     """
 
     def __init__(
-        self, head: Head, chunk: int, rows: int, *, backward: bool, by_column: bool
+        self,
+        head: HeadSlice,
+        chunk_size: int,
+        num_tokens: int,
+        *,
+        backward: bool,
+        column_major: bool,
     ) -> None:
-        self._least = chunk if head.linear.repeatable and not by_column else 0
+        self._min_tokens = chunk_size if head.linear.bitwise_repeatable and not column_major else 0
         hidden, weight, bias = head.linear.values()
         dtype = head.linear.dtype
         self._head = head
@@ -115,24 +113,26 @@ class HeadPass:
         self._weight = weight[: head.width].to(dtype)
         self._bias = None if bias is None else bias[: head.width].to(dtype)
         self._buffer = hidden.new_empty(
-            max(min(chunk, rows), self._least) * head.width, dtype=dtype
+            max(min(chunk_size, num_tokens), self._min_tokens) * head.width, dtype=dtype
         )
-        self._by_column = by_column
+        self._column_major = column_major
         self.grads = [
-            hidden.new_zeros(target.shape, dtype=wide(dtype))
-            if backward and target is not None
+            hidden.new_zeros(tensor.shape, dtype=at_least_fp32(dtype))
+            if backward and tensor is not None
             else None
-            for target in head.targets
+            for tensor in head.differentiable
         ]
 
-    def project(self, ids: Ids) -> Tensor:
-        """Return the logits of these rows, ``[rows, width]``, valid until the next call."""
-        self._tokens = ids if self._head.rows is None else self._head.rows[ids]
-        self._inputs = self._hidden[self._tokens].to(self._buffer.dtype)
+    def project(self, positions: Positions) -> Tensor:
+        """Return the logits of these tokens, ``[tokens, width]``, valid until the next call."""
+        self._positions = (
+            positions if self._head.positions is None else self._head.positions[positions]
+        )
+        self._inputs = self._hidden[self._positions].to(self._buffer.dtype)
         inputs, width = self._inputs, self._head.width
-        if len(inputs) < self._least:
-            inputs = torch.nn.functional.pad(inputs, (0, 0, 0, self._least - len(inputs)))
-        strides = (1, len(inputs)) if self._by_column else (width, 1)
+        if len(inputs) < self._min_tokens:
+            inputs = torch.nn.functional.pad(inputs, (0, 0, 0, self._min_tokens - len(inputs)))
+        strides = (1, len(inputs)) if self._column_major else (width, 1)
         logits = self._buffer.as_strided((len(inputs), width), strides)
         if self._bias is None:
             torch.mm(inputs, self._weight.T, out=logits)
@@ -141,14 +141,14 @@ class HeadPass:
         return logits[: len(self._inputs)]
 
     def accumulate(self, grad: Tensor) -> None:
-        """Add what follows from ``grad``, the gradient of the logits last projected."""
+        """Backpropagate ``grad``, the gradient of the logits last projected, into ``grads``."""
         hidden, weight, bias = self.grads
         if hidden is not None:
-            rows = (self._weight.T @ grad.T).T.to(hidden.dtype)
-            if isinstance(self._tokens, slice):
-                hidden[self._tokens] = rows
+            grad_hidden = (self._weight.T @ grad.T).T.to(hidden.dtype)
+            if isinstance(self._positions, slice):
+                hidden[self._positions] = grad_hidden
             else:
-                hidden.index_add_(0, self._tokens, rows)
+                hidden.index_add_(0, self._positions, grad_hidden)
         if weight is not None:
             add_product(weight[: self._head.width], grad.T, self._inputs)
         if bias is not None:
@@ -168,8 +168,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         # A CPU multiplies in fp32 at no loss of speed; an accelerator needs its half-width units.
         dtype = total.dtype if total.device.type == "cpu" else left.dtype
         right = right.to(dtype)
-        step = slice_rows(max(right.shape), total.device)
-        for part, factor in zip(total.split(step), left.split(step), strict=True):
+        size = slice_rows(max(right.shape), total.device)
+        for part, factor in zip(total.split(size), left.split(size), strict=True):
             part += factor.to(dtype) @ right
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import wide
+from fixkit.fixes.loss.torch_utils import at_least_fp32
 
 
 @dataclass(frozen=True)
@@ -28,24 +28,24 @@ class Transform:
             return Transform(self.inner * factor)
         return Transform(self.inner, self.cap * factor)
 
-    def apply(self, logits: Tensor, *, slope: bool) -> tuple[Tensor, Tensor | None]:
+    def apply(self, logits: Tensor, *, with_grad: bool) -> tuple[Tensor, Tensor | None]:
         """Transform in fp32, in place if the logits are that wide.
 
         Returns:
-            The values and, if asked for and there is a cap, their derivative over ``gain``.
+            The values and, if asked for and there is a cap, the derivative of the tanh.
         """
-        values = logits.to(wide(logits.dtype))
+        values = logits.to(at_least_fp32(logits.dtype))
         if self.inner != 1.0:
             values.mul_(self.inner)
         if self.cap is None:
             return values, None
         values.tanh_()
-        bend = values.square().neg_().add_(1) if slope else None
-        return values.mul_(self.cap), bend
+        tanh_grad = values.square().neg_().add_(1) if with_grad else None
+        return values.mul_(self.cap), tanh_grad
 
     def is_in_place(self, dtype: torch.dtype) -> bool:
         """Whether ``apply`` needs no memory for logits of this dtype."""
-        return self.cap is None and dtype == wide(dtype)
+        return self.cap is None and dtype == at_least_fp32(dtype)
 
     @property
     def gain(self) -> float:
@@ -53,9 +53,9 @@ class Transform:
         return self.inner * (1.0 if self.cap is None else self.cap)
 
 
-def store_gradient(logits: Tensor, grad: Tensor, bend: Tensor | None) -> None:
-    """Finish a gradient that was worked out on ``Transform.apply``'s values, in ``logits``."""
-    if bend is not None:
-        grad.mul_(bend)
+def store_gradient(logits: Tensor, grad: Tensor, tanh_grad: Tensor | None) -> None:
+    """Backpropagate ``grad`` through the tanh, if any, and write it over ``logits``."""
+    if tanh_grad is not None:
+        grad.mul_(tanh_grad)
     if grad is not logits:
         logits.copy_(grad)

@@ -1,10 +1,15 @@
-"""Deferred logits: a tensor that holds the head's inputs instead of its result.
+"""Deferred logits: a tensor subclass that holds the head's inputs instead of its result.
 
-``attach`` makes the head return a placeholder (``tensor``). Operations on it go three ways:
+``install`` hooks the head so that it returns a ``DeferredLogits`` (``tensor``), which treats an
+operation in one of three ways:
 
-- Those that keep the vocabulary axis are noted (``record``) as an expression (``nodes``). This
-  happens below autograd, so torch builds its usual graph over the placeholders.
-- Those that remove the axis (``reductions``, ``losses``) run the expression in chunks (``program``,
-  ``forms``). Their gradient goes straight to the head's inputs, and the usual graph carries None.
-- Any other gets the real values (``values``), and its gradient takes the usual graph.
+- One that keeps the vocabulary axis is added to an expression (``record``, ``expression``). This
+  happens below autograd, so torch builds its usual graph over tensors that have no data.
+- One that removes the axis (``reductions``, ``losses``) runs the expression in chunks
+  (``evaluate``), fused if it is a known loss (``patterns``). Its gradient goes straight to the
+  head's inputs (``head``), and the usual graph carries None.
+- Any other materializes the logits (``placeholder``), and its gradient takes the usual graph.
+
+Imports go one way: ``install`` > ``tensor`` > ``losses`` > ``reductions``, ``record`` >
+``evaluate``, ``patterns`` > ``placeholder`` > ``expression`` > ``head`` > ``reporting``.
 """

@@ -14,15 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fixkit.common.loss_graph import mark_cross_entropy
-from fixkit.fixes.loss.checks import is_plain, kept_labels
-from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyStep, mean_factor
-from fixkit.fixes.loss.chunked.linear import Ids, wide
-from fixkit.fixes.loss.deferred import forms
-from fixkit.fixes.loss.deferred.chunked import Matrix
+from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp, mean_factor
+from fixkit.fixes.loss.chunked.linear import Positions
+from fixkit.fixes.loss.chunked.loop import positions_where
+from fixkit.fixes.loss.deferred import patterns
+from fixkit.fixes.loss.deferred.evaluate import LogitsMatrix
 from fixkit.fixes.loss.deferred.reductions import REDUCTIONS
-from fixkit.fixes.loss.job import rows_where
+from fixkit.fixes.loss.torch_utils import at_least_fp32, has_dense_data
+from fixkit.fixes.loss.validate import label_mask
 
-_MODES = ("mean", "sum", "none")
+_REDUCTION_MODES = ("mean", "sum", "none")
 
 
 def cross_entropy(
@@ -37,22 +38,24 @@ def cross_entropy(
 ) -> Any:
     """``F.cross_entropy``, with class indices or with probabilities."""
     reduction = _reduction(size_average, reduce, reduction)
-    if not 0 <= label_smoothing <= 1 or reduction not in _MODES:
+    if not 0 <= label_smoothing <= 1 or reduction not in _REDUCTION_MODES:
         return NotImplemented
     if not target.is_floating_point():
         options = {"label_smoothing": label_smoothing}
-        return _of_labels(F.cross_entropy, input, target, weight, ignore_index, reduction, options)
+        return _class_index_loss(
+            F.cross_entropy, input, target, weight, ignore_index, reduction, options
+        )
     if target.shape != input.shape or input.dim() < 2 or weight is not None or ignore_index >= 0:
         return NotImplemented
-    samples = [torch.zeros(1, 1, dtype=t.dtype, device=t.device) for t in (input, target)]
-    dtype = F.cross_entropy(samples[0], samples[1]).dtype
+    probes = [torch.zeros(1, 1, dtype=t.dtype, device=t.device) for t in (input, target)]
+    dtype = F.cross_entropy(probes[0], probes[1]).dtype
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[1]
-    terms = torch.log_softmax(input, 1, dtype=wide(dtype)) * target
+    terms = torch.log_softmax(input, 1, dtype=at_least_fp32(dtype)) * target
     if reduction == "none":
-        return -_call(torch.sum, terms, 1).to(dtype)
-    rows = input.numel() // input.shape[1] if reduction == "mean" else 1
-    return (-_call(torch.sum, terms) / rows).to(dtype)
+        return -_reduce(torch.sum, terms, 1).to(dtype)
+    divisor = input.numel() // input.shape[1] if reduction == "mean" else 1
+    return (-_reduce(torch.sum, terms) / divisor).to(dtype)
 
 
 def nll_loss(
@@ -66,12 +69,12 @@ def nll_loss(
 ) -> Any:
     """``F.nll_loss``."""
     reduction = _reduction(size_average, reduce, reduction)
-    if reduction not in _MODES:
+    if reduction not in _REDUCTION_MODES:
         return NotImplemented
-    return _of_labels(F.nll_loss, input, target, weight, ignore_index, reduction, {})
+    return _class_index_loss(F.nll_loss, input, target, weight, ignore_index, reduction, {})
 
 
-def _of_labels(
+def _class_index_loss(
     loss: Callable[..., Tensor],
     input: Any,
     target: Tensor,
@@ -80,44 +83,48 @@ def _of_labels(
     reduction: str,
     options: dict[str, float],
 ) -> Any:
-    matrix = Matrix.of(input)
-    if matrix is None or matrix.axis != 1 or not is_plain(target):
+    matrix = LogitsMatrix.of(input)
+    if matrix is None or matrix.axis != 1 or not has_dense_data(target):
         return NotImplemented
     if (target.dtype, target.shape, target.device) != (torch.int64, matrix.leading, input.device):
         return NotImplemented
     if weight is not None and (weight.shape != (matrix.width,) or weight.requires_grad):
         return NotImplemented
     one_weight = None if weight is None else weight[:1]
-    dtype = loss(matrix.sample(), target.new_zeros(1), one_weight, **options).dtype
-    exact = wide(dtype)
-    weights = None if weight is None else weight.to(exact, copy=True)
+    dtype = loss(matrix.dtype_probe(), target.new_zeros(1), one_weight, **options).dtype
+    sum_dtype = at_least_fp32(dtype)
+    weights = None if weight is None else weight.to(sum_dtype, copy=True)
     labels = target.reshape(-1).clone()
-    keep = kept_labels(labels, matrix.width, ignore_index)
+    keep = label_mask(labels, matrix.width, ignore_index)
 
-    def of_rows(values: Tensor, ids: Ids) -> Sequence[Tensor]:
-        rows = loss(
-            values.to(exact),
-            labels[ids],
+    def per_token(values: Tensor, positions: Positions) -> Sequence[Tensor]:
+        losses = loss(
+            values.to(sum_dtype),
+            labels[positions],
             weights,
             ignore_index=ignore_index,
             reduction="none",
             **options,
         )
-        return (rows,)
+        return (losses,)
 
-    match = forms.match_scores if loss is F.cross_entropy else forms.match_log_softmax
-    tuned = None
-    if (scores := match(matrix.resolved)) is not None:
+    match = patterns.match_scaled_logits if loss is F.cross_entropy else patterns.match_log_softmax
+    fused = None
+    if (scaled := match(matrix.resolved)) is not None:
         smoothing = options.get("label_smoothing", 0.0)
-        tuned = [scores.head], CrossEntropyStep(labels, scores.transform, smoothing, 0.0, weights)
+        fused = [scaled.head], CrossEntropyOp(labels, scaled.transform, smoothing, 0.0, weights)
     factor = mean_factor(labels, keep, weights, dtype) if reduction == "mean" else None
     (result,) = matrix.run(
-        of_rows, tuned=tuned, kept=rows_where(keep), total=reduction != "none", factor=factor
+        per_token,
+        fused=fused,
+        kept=positions_where(keep),
+        reduce=reduction != "none",
+        factor=factor,
     )
     mark_cross_entropy(result, labels, keep, matrix.width, weights, factor)
     if reduction == "none":
         return result.view(target.shape).to(dtype, copy=True)
-    if factor is not None:  # With no target, torch gives a loss of NaN and gradients of zero.
+    if factor is not None:  # With no label token, torch gives a NaN loss and zero gradients.
         result = result + torch.where(factor == 0, torch.nan, 0.0)
     return result.to(dtype)
 
@@ -136,7 +143,7 @@ def kl_div(
         return NotImplemented
     terms = F.kl_div(input, target, reduction="none", log_target=log_target)
     divisor = {"sum": 1, "mean": terms.numel(), "batchmean": input.shape[0]}[reduction]
-    return (_call(torch.sum, terms, dtype=wide(terms.dtype)) / divisor).to(terms.dtype)
+    return (_reduce(torch.sum, terms, dtype=at_least_fp32(terms.dtype)) / divisor).to(terms.dtype)
 
 
 def mse_loss(
@@ -149,15 +156,15 @@ def mse_loss(
 ) -> Any:
     """``F.mse_loss``, which some distillation applies to the logits themselves."""
     reduction = _reduction(size_average, reduce, reduction)
-    if weight is not None or input.shape != target.shape or reduction not in _MODES:
+    if weight is not None or input.shape != target.shape or reduction not in _REDUCTION_MODES:
         return NotImplemented
-    samples = [torch.zeros(1, dtype=t.dtype, device=t.device) for t in (input, target)]
-    dtype = F.mse_loss(samples[0], samples[1]).dtype
-    terms = (input.to(wide(dtype)) - target).square()
-    return (terms if reduction == "none" else _call(getattr(torch, reduction), terms)).to(dtype)
+    probes = [torch.zeros(1, dtype=t.dtype, device=t.device) for t in (input, target)]
+    dtype = F.mse_loss(probes[0], probes[1]).dtype
+    terms = (input.to(at_least_fp32(dtype)) - target).square()
+    return (terms if reduction == "none" else _reduce(getattr(torch, reduction), terms)).to(dtype)
 
 
-def _call(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _reduce(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     result: Tensor = REDUCTIONS[op](*args, **kwargs)
     return op(*args, **kwargs) if result is NotImplemented else result
 

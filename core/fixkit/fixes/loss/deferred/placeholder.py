@@ -1,72 +1,106 @@
-"""A tensor with a shape, strides and a place in autograd, whose storage is an expression."""
+"""A tensor with a shape, strides and a place in autograd, whose storage is an expression.
+
+The storage is a ``[num_tokens, width]`` matrix, and is computed only when it is materialized.
+"""
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
 
-from fixkit.fixes.loss.chunked.linear import version_of
-from fixkit.fixes.loss.deferred.nodes import Call, Node, Rows, detached
-from fixkit.fixes.loss.deferred.regions import checkpoint_region
-from fixkit.fixes.loss.deferred.source import Source
-from fixkit.fixes.loss.deferred.witness import Witness
+from fixkit.fixes.loss.chunked.loop import ChunkLoop
+from fixkit.fixes.loss.deferred.expression import (
+    Call,
+    ExpressionOp,
+    Node,
+    SelectTokens,
+    detached,
+    resolve,
+)
+from fixkit.fixes.loss.deferred.head import SavedHead
+from fixkit.fixes.loss.deferred.reporting import HeadReporter
+from fixkit.fixes.loss.torch_utils import version_of
 
 PlaceholderT = TypeVar("PlaceholderT", bound="Placeholder")
 
 
+def checkpoint_region() -> object | None:
+    """Return an object that identifies the innermost run of a checkpointed function, if any.
+
+    Such a function runs twice, and must save the same tensors both times. Deferred logits that it
+    makes itself are new in each run. Ones from outside might be chunked in the first run and
+    materialized by the second, which would pair the wrong tensors, so they are materialized first.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(checkpoint):
+        frame = frame.f_back
+    # A frame's id is reused, and a frame cannot be weakly referenced; its locals die with it.
+    return None if frame is None else frame.f_locals.setdefault("_fixkit_region", object())
+
+
 @dataclass(eq=False)
-class Storage:
-    """A contiguous ``[count, width]`` matrix that a placeholder and its views share.
+class LazyStorage:
+    """A contiguous ``[num_tokens, width]`` matrix that a placeholder and its views share.
 
     Attributes:
-        node: Its expression; None once ``value`` has taken over.
-        value: Its real values, flat, once something has needed them.
-        former: Gives the expression after that, while a pending backward pass still holds it.
+        node: Its expression; None once it is materialized.
+        value: Its values, flat, once it is materialized.
+        former_node: A weak reference to ``node`` from then on. A pending backward pass holds it.
         region: The run of a checkpointed function that made it, if any.
         writes: How many in-place operations were recorded.
     """
 
     node: Node | None
-    count: int
+    num_tokens: int
     width: int
-    chunk: int
-    witness: Witness
+    chunk_size: int
+    reporter: HeadReporter
     value: Tensor | None = None
-    former: Callable[[], Node | None] = lambda: None
+    former_node: Callable[[], Node | None] = lambda: None
     region: object = field(default_factory=checkpoint_region)
     writes: int = 0
 
     @staticmethod
-    def of_head(node: Node, source: Source) -> Storage:
+    def of_head(node: Node, head: SavedHead) -> LazyStorage:
         """Return the storage of a head's own logits."""
-        return Storage(node, source.tokens, source.width, source.chunk, source.witness)
+        return LazyStorage(node, head.num_tokens, head.width, head.chunk_size, head.reporter)
 
-    def derived(self, node: Node, count: int, width: int) -> Storage:
+    def derived(self, node: Node, num_tokens: int, width: int) -> LazyStorage:
         """Return a storage for a result of this one."""
-        return Storage(node, count, width, self.chunk, self.witness)
+        return LazyStorage(node, num_tokens, width, self.chunk_size, self.reporter)
 
 
 class Placeholder(Tensor):
-    """A view of a ``Storage``. Its strides say which rows and columns it shows.
+    """A view of a ``LazyStorage``. Its strides say which tokens and vocabulary entries it shows.
 
     Attributes:
-        cell: The storage.
-        tracked: Whether the expression also tells the whole story of this tensor's gradient.
-        twin: If this is an untracked copy of a tracked tensor, that tensor's expression.
+        grad_is_recorded: Whether the expression has every operation that autograd would
+            backpropagate through.
+        cloned_from: If this is a clone, made under ``no_grad``, of a tensor that requires a
+            gradient, that tensor's expression. DDP makes such clones of a model's outputs.
     """
 
-    cell: Storage
-    tracked: bool
-    twin: Node | None
+    lazy_storage: LazyStorage
+    grad_is_recorded: bool
+    cloned_from: Node | None
 
     @classmethod
     def make(
-        cls: type[PlaceholderT], cell: Storage, like: Tensor, device: torch.device, *, tracked: bool
+        cls: type[PlaceholderT],
+        storage: LazyStorage,
+        like: Tensor,
+        device: torch.device,
+        *,
+        grad_is_recorded: bool,
     ) -> PlaceholderT:
         """Return a placeholder with the geometry and dtype of the meta tensor ``like``."""
         made: PlaceholderT = Tensor._make_wrapper_subclass(
@@ -77,67 +111,136 @@ class Placeholder(Tensor):
             dtype=like.dtype,
             device=device,
         )
-        made.cell, made.tracked, made.twin = cell, tracked, None
+        made.lazy_storage = storage
+        made.grad_is_recorded = grad_is_recorded
+        made.cloned_from = None
         return made
 
     def as_meta(self) -> Tensor:
         """Return a meta tensor with this one's geometry."""
-        storage = torch.empty(self.cell.count * self.cell.width, dtype=self.dtype, device="meta")
-        return storage.as_strided(self.shape, self.stride(), self.storage_offset())
+        storage = self.lazy_storage
+        flat = torch.empty(storage.num_tokens * storage.width, dtype=self.dtype, device="meta")
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def vocabulary_axis(self) -> int | None:
-        """Return the axis that runs along a row, if the others step through whole rows."""
-        width = self.cell.width
+        """Return the axis along the vocabulary, if the other axes step from token to token."""
+        width = self.lazy_storage.width
         across = [d for d in range(self.dim()) if self.shape[d] > 1 and self.stride(d) % width]
         if len(across) != 1 or self.stride(across[0]) != 1 or self.numel() == 0:
             return None
         fits = self.storage_offset() % width + self.shape[across[0]] <= width
         return across[0] if fits else None
 
-    def row_numbers(self, axis: int) -> Tensor:
-        """Return the storage's row for each position, with ``axis`` reduced to size one."""
-        width = self.cell.width
+    def token_positions(self, axis: int) -> Tensor:
+        """Return each token's position in the storage, with ``axis`` reduced to size one."""
+        width = self.lazy_storage.width
         shape = [1 if d == axis else size for d, size in enumerate(self.shape)]
         strides = [stride // width for stride in self.stride()]
-        numbers = torch.arange(self.cell.count, device=self.device)
-        return numbers.as_strided(shape, strides, self.storage_offset() // width)
+        positions = torch.arange(self.lazy_storage.num_tokens, device=self.device)
+        return positions.as_strided(shape, strides, self.storage_offset() // width)
 
     def covers_storage(self) -> bool:
-        """Whether this tensor is the whole storage, in order, with rows along its last axis."""
-        cell = self.cell
-        whole = self.numel() == cell.count * cell.width and self.is_contiguous()
-        return whole and self.shape[-1] == cell.width
+        """Whether this tensor is the whole storage, in order, with the vocabulary last."""
+        storage = self.lazy_storage
+        whole = self.numel() == storage.num_tokens * storage.width and self.is_contiguous()
+        return whole and self.shape[-1] == storage.width
 
     def expression(self) -> Node | None:
-        """Return the storage's expression as this tensor sees it, in the present grad mode.
+        """Return the storage's expression as this tensor sees it, in the current grad mode.
 
-        None if the values are real, or if the gradient passes through code that is not in the
-        record, such as a custom ``autograd.Function``.
+        None if it is materialized, or if the gradient passes through code that was not recorded,
+        such as a custom ``autograd.Function``.
         """
-        node = self.cell.node
+        node = self.lazy_storage.node
         if node is None:
             return None
         if not (self.requires_grad and torch.is_grad_enabled()):
             return detached(node)
-        if version_of(self) != self.cell.writes:
+        if version_of(self) != self.lazy_storage.writes:
             return None
         if isinstance(self.grad_fn, BackwardCFunction):
-            function = type(self.grad_fn).__name__
             # DDP copies a model's outputs in a function that leaves their gradients as they are.
-            if function == "_DDPSinkBackward" and self.twin is not None and not self.cell.writes:
-                self.cell.node, self.tracked, self.twin = self.twin, True, None
-            elif function not in ("_DDPSinkBackward", "_DeferredHeadBackward"):
+            is_ddp_sink = type(self.grad_fn).__name__ == "_DDPSinkBackward"
+            if is_ddp_sink and self.cloned_from is not None and not self.lazy_storage.writes:
+                self.lazy_storage.node = self.cloned_from
+                self.grad_is_recorded, self.cloned_from = True, None
+            elif not (is_ddp_sink or hasattr(self.grad_fn, "is_deferred_head")):
                 return None
-        return self.cell.node if self.tracked else None
+        return self.lazy_storage.node if self.grad_is_recorded else None
 
-    def matrix(self, axis: int, rows: Tensor | None = None) -> Node | None:
-        """Return the expression of this tensor's columns, for its own rows or for ``rows``."""
+    def matrix(self, axis: int, positions: Tensor | None = None) -> Node | None:
+        """Return the expression of this view as a matrix: of its tokens, or of ``positions``."""
         node = self.expression()
         if node is None:
             return None
-        if rows is not None or not self.covers_storage():
-            node = Rows(node, (self.row_numbers(axis) if rows is None else rows).reshape(-1))
-        start, width = self.storage_offset() % self.cell.width, self.shape[axis]
-        if width != self.cell.width:
-            node = Call(torch.ops.aten.slice.Tensor, [node, 1, start, start + width], live=True)
+        if positions is not None or not self.covers_storage():
+            selected = self.token_positions(axis) if positions is None else positions
+            node = SelectTokens(node, selected.reshape(-1))
+        start, width = self.storage_offset() % self.lazy_storage.width, self.shape[axis]
+        if width != self.lazy_storage.width:
+            node = Call(
+                torch.ops.aten.slice.Tensor, [node, 1, start, start + width], requires_grad=True
+            )
         return node
+
+
+def materialize_storage(tensor: Placeholder, operation: str) -> Tensor:
+    """Compute and keep the whole storage, and return the view of it that ``tensor`` is."""
+    storage = tensor.lazy_storage
+    if storage.value is None:
+        assert storage.node is not None
+        if storage.num_tokens > storage.chunk_size:
+            storage.reporter.materialized(operation)
+        with torch.inference_mode(False):  # The values outlive the mode that asks for them.
+            storage.value = _compute(storage.node, storage.num_tokens, storage.chunk_size).view(-1)
+        storage.node, storage.former_node = None, weakref.ref(storage.node)
+    return storage.value.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def values_to_read(tensor: Placeholder, operation: str) -> Tensor:
+    """Return the values for an operation that neither writes to them nor returns a view."""
+    if tensor.lazy_storage.node is not None and tensor.numel() == 0:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if not is_small(tensor):
+        return materialize_storage(tensor, operation)
+    axis = tensor.vocabulary_axis()
+    assert axis is not None
+    with torch.no_grad():
+        node = tensor.matrix(axis)
+    assert node is not None
+    shape = [*tensor.shape[:axis], *tensor.shape[axis + 1 :], tensor.shape[axis]]
+    values = _compute(node, tensor.numel() // shape[-1], tensor.lazy_storage.chunk_size)
+    return values.view(shape).movedim(-1, axis)
+
+
+def is_small(tensor: Placeholder) -> bool:
+    """Whether ``tensor`` shows at most a chunk of its storage and needs no gradient.
+
+    Its gradient would be as large as the storage.
+    """
+    storage = tensor.lazy_storage
+    if storage.node is None or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    axis = tensor.vocabulary_axis()
+    return axis is not None and tensor.numel() <= storage.chunk_size * storage.width
+
+
+def materialize(tensor: Placeholder, operation: str) -> Tensor:
+    """Return an ordinary tensor to read in place of ``tensor``. Its gradient flows back to it."""
+    result: Tensor = _Materialize.apply(tensor, operation)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Materialize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Placeholder, operation: str) -> Tensor:
+        return materialize_storage(tensor, operation).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _compute(node: Node, num_tokens: int, chunk_size: int) -> Tensor:
+    chunk_op = ExpressionOp(resolve(node), lambda values, positions: (values,))
+    return ChunkLoop(chunk_op.heads, chunk_op, num_tokens, chunk_size).run()[0][0]

@@ -1,6 +1,6 @@
-"""Notes the ATen operations that keep the vocabulary axis, without computing them.
+"""Records the ATen operations that keep the vocabulary axis, without computing them.
 
-Each function returns ``NotImplemented`` for an operation that it cannot note.
+Each function returns ``NotImplemented`` for an operation that it cannot record.
 """
 
 from __future__ import annotations
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fixkit.fixes.loss.checks import is_plain
-from fixkit.fixes.loss.deferred.nodes import Call, Node, Operand, Rows, detached
-from fixkit.fixes.loss.deferred.placeholder import Placeholder
-from fixkit.fixes.loss.deferred.values import is_small, shared_values
+from fixkit.fixes.loss.deferred.expression import Call, Node, Operand, SelectTokens, detached
+from fixkit.fixes.loss.deferred.placeholder import Placeholder, is_small, materialize_storage
+from fixkit.fixes.loss.torch_utils import has_dense_data
 
 aten = torch.ops.aten
 
@@ -26,66 +25,70 @@ _ELEMENT_WISE = _CONSTANTS | {
 }
 _SCATTERS = {aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_}
 _ALONG_AN_AXIS = _SCATTERS | {aten._softmax, aten._log_softmax}
-_DEEPEST = 100  # An expression is evaluated by recursion.
+_MAX_DEPTH = 100  # An expression is evaluated by recursion.
 
 
 def record_view(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Any view is the same storage with other strides."""
     base = args[0]
-    if not isinstance(base, Placeholder) or base.cell.node is None:
+    if not isinstance(base, Placeholder) or base.lazy_storage.node is None:
         return NotImplemented
     if op is aten.view.dtype or any(isinstance(arg, Tensor) for arg in args[1:]):
         return NotImplemented
-    tracked = op is not aten.detach.default and _is_followed(base)
+    grad_is_recorded = op is not aten.detach.default and _has_recorded_grad(base)
 
     def wrap(view: Tensor) -> Tensor:
         with torch.inference_mode(base.is_inference()):
-            return base.make(base.cell, view, base.device, tracked=tracked)
+            return base.make(
+                base.lazy_storage, view, base.device, grad_is_recorded=grad_is_recorded
+            )
 
     return tree_map_only(Tensor, wrap, op(base.as_meta(), *args[1:], **kwargs))
 
 
-def record_row_choice(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Indexing that picks whole rows."""
+def record_token_indexing(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Indexing that picks tokens, each with all its logits."""
     base = args[0]
     if not isinstance(base, Placeholder) or base.vocabulary_axis() != base.dim() - 1:
         return NotImplemented
     axis, width = base.dim() - 1, base.shape[-1]
-    numbers = base.row_numbers(axis)
+    positions = base.token_positions(axis)
     if op is aten.index.Tensor:
         used = sum(i.dim() if _is_mask(i) else 1 for i in args[1])
         if used > axis or any(isinstance(i, Placeholder) for i in args[1]):
             return NotImplemented
-        rows = op(numbers, args[1])
-        shape = [*rows.shape[:-1], width]
+        selected = op(positions, args[1])
+        shape = [*selected.shape[:-1], width]
     elif op is aten.index_select.default and args[1] % base.dim() != axis:
-        rows = op(numbers, *args[1:])
-        shape = [*rows.shape[:-1], width]
-    elif op is aten.masked_select.default and is_plain(args[1]):
-        mask = _without_repeats(args[1])
+        selected = op(positions, *args[1:])
+        shape = [*selected.shape[:-1], width]
+    elif op is aten.masked_select.default and has_dense_data(args[1]):
+        mask = _unexpanded(args[1])
         if mask.dim() != base.dim() or mask.shape[-1] != 1:
             return NotImplemented
-        rows = op(numbers, mask)
-        shape = [len(rows) * width]
+        selected = op(positions, mask)
+        shape = [len(selected) * width]
     else:
         return NotImplemented
-    node = base.matrix(axis, rows)
+    node = base.matrix(axis, selected)
     if node is None:
         return NotImplemented
-    if rows.numel() == 0:
+    if selected.numel() == 0:
         return torch.empty(shape, dtype=base.dtype, device=base.device)
     like = torch.empty(shape, dtype=base.dtype, device="meta")
-    cell = base.cell.derived(node, rows.numel(), width)
-    made = base.make(cell, like, base.device, tracked=node.live)
-    # A few rows kept for logging must not keep a copy of the weight alive.
-    return shared_values(made, op.__name__) if cell.count <= cell.chunk and not node.live else made
+    storage = base.lazy_storage.derived(node, selected.numel(), width)
+    made = base.make(storage, like, base.device, grad_is_recorded=node.requires_grad)
+    # A few tokens kept for logging must not keep a copy of the weight alive.
+    if storage.num_tokens <= storage.chunk_size and not node.requires_grad:
+        return materialize_storage(made, op.__name__)
+    return made
 
 
-def record_row_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Element-wise operations, casts, and softmax or scatter along the vocabulary."""
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-    lazy = [t for t in tensors if isinstance(t, Placeholder) and t.cell.node is not None]
-    if not lazy or not _is_row_wise(op):
+    lazy = [t for t in tensors if isinstance(t, Placeholder) and t.lazy_storage.node is not None]
+    if not lazy or not _is_token_wise(op):
         return NotImplemented
     first, in_place = lazy[0], op._schema.is_mutable
     if in_place and not (first is args[0] and _can_overwrite(first)):
@@ -109,38 +112,39 @@ def record_row_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if own_axis is None or result.numel() == 0 or result.is_complex():
         return NotImplemented
     axis = own_axis + result.dim() - first.dim()
-    # The axes from outermost to innermost in the result's memory: the order of its rows.
+    # The axes from outermost to innermost in the result's memory: the order of its tokens.
     order = sorted(range(result.dim()), key=lambda d: (d == axis, -result.stride(d)))
     if not result.permute(order).is_contiguous():
         return NotImplemented
     args = list(args)
     if op.overloadpacket in _ALONG_AN_AXIS:
-        if args[1] % result.dim() != axis or not _scatter_is_row_wise(op, args, axis):
+        if args[1] % result.dim() != axis or not _scatter_is_token_wise(op, args, axis):
             return NotImplemented
         args[1] = 1
 
     nodes = {id(t): _as_node(t, result, order) for t in tensors}
-    if any(node is None or node.depth > _DEEPEST for node in nodes.values()):
+    if any(node is None or node.depth > _MAX_DEPTH for node in nodes.values()):
         return NotImplemented
     kwargs.pop("memory_format", None)
     args, kwargs = tree_map_only(Tensor, lambda t: nodes[id(t)], (args, kwargs))
     if op.overloadpacket in _CONSTANTS:
         args[0] = detached(args[0])
-    node = Call(op, args, kwargs, live=result.is_floating_point())
+    node = Call(op, args, kwargs, requires_grad=result.is_floating_point())
     if in_place:
-        first.cell.node, first.tracked, first.twin = node, node.live, None
-        first.cell.writes += 1
+        first.lazy_storage.node = node
+        first.grad_is_recorded, first.cloned_from = node.requires_grad, None
+        first.lazy_storage.writes += 1
         return first
     width = result.shape[axis]
-    cell = first.cell.derived(node, result.numel() // width, width)
-    made = first.make(cell, result, first.device, tracked=node.live)
+    storage = first.lazy_storage.derived(node, result.numel() // width, width)
+    made = first.make(storage, result, first.device, grad_is_recorded=node.requires_grad)
     if op is aten.clone.default and first.requires_grad and not torch.is_grad_enabled():
         with torch.enable_grad():
-            made.twin = _as_node(first, result, order)
+            made.cloned_from = _as_node(first, result, order)
     return made
 
 
-def _is_row_wise(op: Any) -> bool:
+def _is_token_wise(op: Any) -> bool:
     if any(argument.is_out for argument in op._schema.arguments) or len(op._schema.returns) != 1:
         return False
     if torch.Tag.nondeterministic_seeded in op.tags:
@@ -148,31 +152,31 @@ def _is_row_wise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENT_WISE | _ALONG_AN_AXIS
 
 
-def _scatter_is_row_wise(op: Any, args: Sequence[Any], axis: int) -> bool:
+def _scatter_is_token_wise(op: Any, args: Sequence[Any], axis: int) -> bool:
     if op.overloadpacket not in _SCATTERS:
         return True
     shapes = [[*t.shape[:axis], *t.shape[axis + 1 :]] for t in args if isinstance(t, Tensor)]
     return isinstance(args[0], Placeholder) and all(shape == shapes[0] for shape in shapes)
 
 
-def _is_followed(tensor: Placeholder) -> bool:
-    """Whether autograd is following ``tensor`` now, along the path that the record shows."""
+def _has_recorded_grad(tensor: Placeholder) -> bool:
+    """Whether ``tensor`` requires a gradient now, through recorded operations only."""
     node = tensor.expression()
-    return node is not None and node.live
+    return node is not None and node.requires_grad
 
 
 def _can_overwrite(tensor: Placeholder) -> bool:
     # A write that autograd does not see changes the values but not the gradient; a write that it
     # sees through one alias is unseen through a detached one.
-    node = tensor.cell.node
+    node = tensor.lazy_storage.node
     assert node is not None
-    return tensor.covers_storage() and (not node.live or _is_followed(tensor))
+    return tensor.covers_storage() and (not node.requires_grad or _has_recorded_grad(tensor))
 
 
 def _can_combine(tensor: Tensor, device: torch.device) -> bool:
     if isinstance(tensor, Placeholder):
         return tensor.device == device
-    return is_plain(tensor) and (tensor.device == device or tensor.dim() == 0)
+    return has_dense_data(tensor) and (tensor.device == device or tensor.dim() == 0)
 
 
 def _as_meta(tensor: Tensor) -> Tensor:
@@ -182,9 +186,9 @@ def _as_meta(tensor: Tensor) -> Tensor:
 
 
 def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
-    """Return the node with the row of ``tensor`` that meets each row of ``result``."""
+    """Return ``tensor`` as a node that is broadcast over the tokens of ``result``."""
     axis = order[-1]
-    one_a_row = [1 if d == axis else size for d, size in enumerate(result.shape)]
+    one_per_token = [1 if d == axis else size for d, size in enumerate(result.shape)]
     if isinstance(tensor, Placeholder):
         own_axis = tensor.vocabulary_axis()
         if own_axis is None or own_axis + result.dim() - tensor.dim() != axis:
@@ -192,26 +196,26 @@ def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
         if tensor.covers_storage() and tensor.shape == result.shape and result.is_contiguous():
             return tensor.expression()
         return tensor.matrix(
-            own_axis, tensor.row_numbers(own_axis).expand(one_a_row).permute(order)
+            own_axis, tensor.token_positions(own_axis).expand(one_per_token).permute(order)
         )
 
-    target = tensor if tensor.requires_grad and torch.is_grad_enabled() else None
+    differentiable = tensor if tensor.requires_grad and torch.is_grad_enabled() else None
     if tensor.dim() == 0:
-        return Operand(tensor.detach().clone(), target, lambda grad: grad)
-    values = tensor.detach() if target is not None else _without_repeats(tensor.detach())
+        return Operand(tensor.detach().clone(), differentiable, lambda grad: grad)
+    values = tensor.detach() if differentiable is not None else _unexpanded(tensor.detach())
     values = values[(None,) * (result.dim() - tensor.dim())].permute(order)
     shape, original, inverse = values.shape, tensor.shape, [order.index(d) for d in sorted(order)]
     operand = Operand(
         values.clone(memory_format=torch.contiguous_format).view(-1, shape[-1]),
-        target,
+        differentiable,
         lambda grad: grad.view(shape).permute(inverse).reshape(original),
     )
-    numbers = torch.arange(len(operand.values), device=tensor.device).view(shape[:-1])
-    rows = numbers.expand([result.shape[d] for d in order[:-1]])
-    return Rows(operand, rows.reshape(-1))
+    positions = torch.arange(len(operand.values), device=tensor.device).view(shape[:-1])
+    selected = positions.expand([result.shape[d] for d in order[:-1]])
+    return SelectTokens(operand, selected.reshape(-1))
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
+def _unexpanded(tensor: Tensor) -> Tensor:
     """Undo ``expand``, so that a mask spread over the vocabulary is not copied in full."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.checks import is_plain
-from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyStep
-from fixkit.fixes.loss.chunked.linear import Ids, wide
-from fixkit.fixes.loss.deferred import forms
-from fixkit.fixes.loss.deferred.chunked import Matrix, Tuned
-from fixkit.fixes.loss.job import rows_where
+from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp
+from fixkit.fixes.loss.chunked.linear import Positions
+from fixkit.fixes.loss.chunked.loop import positions_where
+from fixkit.fixes.loss.deferred import patterns
+from fixkit.fixes.loss.deferred.evaluate import FusedLoss, LogitsMatrix
+from fixkit.fixes.loss.torch_utils import at_least_fp32, has_dense_data
 
 Dims = int | Sequence[int] | None
 
@@ -27,111 +27,111 @@ def sum_or_mean(
     op: Any, input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
     """``sum`` and ``mean`` over any axes that include the vocabulary."""
-    matrix = Matrix.of(input)
+    matrix = LogitsMatrix.of(input)
     if matrix is None or (axes := _axes(matrix, dim)) is None:
         return NotImplemented
-    result_dtype = op(matrix.sample(), dtype=dtype).dtype
-    exact = wide(result_dtype) if result_dtype.is_floating_point else torch.int64
-    total = len(axes) == input.dim()
+    result_dtype = op(matrix.dtype_probe(), dtype=dtype).dtype
+    sum_dtype = at_least_fp32(result_dtype) if result_dtype.is_floating_point else torch.int64
+    reduce = len(axes) == input.dim()
 
-    def add_up(values: Tensor, ids: Ids) -> Sequence[Tensor]:
-        return ((values if dtype is None else values.to(dtype)).sum(1, dtype=exact),)
+    def add_up(values: Tensor, positions: Positions) -> Sequence[Tensor]:
+        return ((values if dtype is None else values.to(dtype)).sum(1, dtype=sum_dtype),)
 
-    if (form := forms.match_divergence(matrix.resolved)) is not None and exact != torch.int64:
-        result = _sum_divergence(matrix, form, add_up, total=total)
+    if (terms := patterns.match_kl_div(matrix.resolved)) is not None and sum_dtype != torch.int64:
+        result = _sum_kl_div(matrix, terms, add_up, reduce=reduce)
     else:
-        (result,) = matrix.run(add_up, total=total, differentiable=exact != torch.int64)
-    if not total:
+        (result,) = matrix.run(add_up, reduce=reduce, differentiable=sum_dtype != torch.int64)
+    if not reduce:
         result = matrix.restore(result.unsqueeze(1)).sum(axes, keepdim)
     elif keepdim:
         result = result.view([1] * input.dim())
     if op is torch.mean:
         result = result / (input.numel() // result.numel())
-    return _own(result.to(result_dtype))
+    return _not_a_view(result.to(result_dtype))
 
 
-def _sum_divergence(matrix: Matrix, form: forms.Divergence, add_up: Any, *, total: bool) -> Tensor:
-    tuned = (form.heads, form.step)
-    if form.weights is None:
-        return matrix.run(add_up, tuned=tuned, total=total)[0]
-    # The tuned step leaves the weights out, and ``add_up``, which stands in for it, must too.
-    weights = form.weights.to(wide(form.heads[0].linear.dtype))
-    kept = rows_where(weights != 0)
+def _sum_kl_div(
+    matrix: LogitsMatrix, terms: patterns.KLDivTerms, add_up: Any, *, reduce: bool
+) -> Tensor:
+    fused = (terms.heads, terms.chunk_op)
+    if terms.weights is None:
+        return matrix.run(add_up, fused=fused, reduce=reduce)[0]
+    # The fused op leaves the weights out, so the function that it replaces must too.
+    weights = terms.weights.to(at_least_fp32(terms.heads[0].linear.dtype))
+    kept = positions_where(weights != 0)
 
-    def unweighted(values: Tensor, ids: Ids) -> Sequence[Tensor]:
-        return (add_up(values, ids)[0] / weights[ids],)
+    def unweighted(values: Tensor, positions: Positions) -> Sequence[Tensor]:
+        return (add_up(values, positions)[0] / weights[positions],)
 
-    if total:
-        return matrix.run(unweighted, tuned=tuned, kept=kept, total=True, factor=weights)[0]
-    return matrix.run(unweighted, tuned=tuned, kept=kept)[0] * weights
+    if reduce:
+        return matrix.run(unweighted, fused=fused, kept=kept, reduce=True, factor=weights)[0]
+    return matrix.run(unweighted, fused=fused, kept=kept)[0] * weights
 
 
 def associative(op: Any, input: Any, dim: Dims = None, keepdim: bool = False) -> Any:
-    """Reductions that can be finished on the rows' results, such as ``logsumexp`` and ``any``."""
-    matrix = Matrix.of(input)
+    """Reductions that can be finished on per-token results, such as ``logsumexp`` and ``any``."""
+    matrix = LogitsMatrix.of(input)
     if matrix is None or (axes := _axes(matrix, dim)) is None:
         return NotImplemented
     differentiable = op not in (torch.any, torch.all)
-    if len(axes) > 1 and op in (torch.amax, torch.amin) and matrix.recorded.live:
-        return NotImplemented  # Ties would share the gradient by rows instead of by entries.
+    if len(axes) > 1 and op in (torch.amax, torch.amin) and matrix.recorded.requires_grad:
+        return NotImplemented  # Ties would split the gradient by tokens instead of by entries.
     if op in (torch.amax, torch.amin):
         matrix.make_repeatable()
-    dtype = op(matrix.sample(), 1).dtype
-    (rows,) = matrix.run(
-        lambda values, ids: (op(_widened(values), 1, keepdim=True),), differentiable=differentiable
+    dtype = op(matrix.dtype_probe(), 1).dtype
+    (per_token,) = matrix.run(
+        lambda values, positions: (op(_widened(values), 1, keepdim=True),),
+        differentiable=differentiable,
     )
-    result = matrix.restore(rows)
+    result = matrix.restore(per_token)
     for axis in axes:
         if axis != matrix.axis:
             result = op(result, axis, keepdim=True)
-    return _own((result if keepdim else result.squeeze(axes)).to(dtype))
+    return _not_a_view((result if keepdim else result.squeeze(axes)).to(dtype))
 
 
 def extreme(op: Any, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     """``max``, ``min``, ``argmax`` and ``argmin``."""
     if dim is None and op in (torch.max, torch.min):
         return associative(torch.amax if op is torch.max else torch.amin, input)
-    matrix = Matrix.of(input)
+    matrix = LogitsMatrix.of(input)
     if matrix is None or not matrix.is_axis(dim):
         return NotImplemented
-    return _per_row(matrix, lambda values: op(values, 1, keepdim=True), keepdim=keepdim)
+    return _select_per_token(matrix, lambda values: op(values, 1, keepdim=True), keepdim=keepdim)
 
 
 def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """``topk`` along the vocabulary."""
-    matrix = Matrix.of(input)
-    if matrix is None or not matrix.is_axis(dim) or matrix.is_most_of_a_row(k):
+    matrix = LogitsMatrix.of(input)
+    if matrix is None or not matrix.is_axis(dim) or matrix.is_too_wide(k):
         return NotImplemented
-    return _per_row(matrix, lambda v: torch.topk(v, k, 1, largest, sorted), keepdim=True)
+    return _select_per_token(matrix, lambda v: torch.topk(v, k, 1, largest, sorted), keepdim=True)
 
 
-def _per_row(matrix: Matrix, pick: Callable[[Tensor], Any], *, keepdim: bool) -> Any:
+def _select_per_token(matrix: LogitsMatrix, pick: Callable[[Tensor], Any], *, keepdim: bool) -> Any:
     """Run a function that returns indices, or a named pair of values and indices."""
-    probe = pick(matrix.sample().expand(1, matrix.width))
+    probe = pick(matrix.dtype_probe().expand(1, matrix.width))
     pair = isinstance(probe, tuple)
     if pair:
         matrix.make_repeatable()
     results = matrix.run(
-        lambda values, ids: tuple(pick(values)) if pair else (pick(values),), differentiable=pair
+        lambda values, positions: tuple(pick(values)) if pair else (pick(values),),
+        differentiable=pair,
     )
     shaped = [matrix.restore(result) for result in results]
-    shaped = [_own(result if keepdim else result.squeeze(matrix.axis)) for result in shaped]
+    shaped = [_not_a_view(result if keepdim else result.squeeze(matrix.axis)) for result in shaped]
     return type(probe)(shaped) if pair else shaped[0]
 
 
 def gather(input: Any, dim: int, index: Any) -> Any:
     """``gather`` along the vocabulary."""
-    matrix = Matrix.of(input)
+    matrix = LogitsMatrix.of(input)
     if matrix is None or not matrix.is_axis(dim) or not _is_index(index, input):
         return NotImplemented
-    if (
-        index.dim() != input.dim()
-        or index.numel() == 0
-        or matrix.is_most_of_a_row(index.shape[dim])
-    ):
+    if index.dim() != input.dim() or index.numel() == 0 or matrix.is_too_wide(index.shape[dim]):
         return NotImplemented
     columns = index.movedim(matrix.axis, -1)
-    if columns.shape[:-1] != matrix.leading:  # A smaller index reads the first rows only.
+    if columns.shape[:-1] != matrix.leading:  # A smaller index reads the first tokens only.
         if any(have < need for have, need in zip(matrix.leading, columns.shape, strict=False)):
             return NotImplemented
         corner = [slice(None if d == matrix.axis else n) for d, n in enumerate(index.shape)]
@@ -140,20 +140,22 @@ def gather(input: Any, dim: int, index: Any) -> Any:
     if ((columns < 0) | (columns >= matrix.width)).any():
         return NotImplemented
 
-    scores = forms.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
-    if scores is None:
+    scaled = patterns.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
+    if scaled is None:
         matrix.make_repeatable()
-        (rows,) = matrix.run(lambda values, ids: (values.gather(1, columns[ids]),))
+        (per_token,) = matrix.run(lambda values, positions: (values.gather(1, columns[positions]),))
     else:
-        tuned: Tuned = ([scores.head], CrossEntropyStep(columns[:, 0], scores.transform))
-        (losses,) = matrix.run(lambda v, ids: (-v.gather(1, columns[ids])[:, 0],), tuned=tuned)
-        rows = -losses.unsqueeze(1).to(input.dtype)
-    return _own(matrix.restore(rows))
+        fused: FusedLoss = ([scaled.head], CrossEntropyOp(columns[:, 0], scaled.transform))
+        (losses,) = matrix.run(
+            lambda v, positions: (-v.gather(1, columns[positions])[:, 0],), fused=fused
+        )
+        per_token = -losses.unsqueeze(1).to(input.dtype)
+    return _not_a_view(matrix.restore(per_token))
 
 
 def take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
     """``take_along_dim``, where it is a plain ``gather``."""
-    matrix = Matrix.of(input)
+    matrix = LogitsMatrix.of(input)
     if matrix is None or dim is None or not _is_index(indices, input):
         return NotImplemented
     if (
@@ -165,47 +167,49 @@ def take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
 
 
 def pick_entries(input: Any, index: Any) -> Any:
-    """``logits[rows, labels]``, and ``logits[..., ids]`` for a few ids."""
+    """``logits[positions, labels]``, and ``logits[..., ids]`` for a few ids."""
     if not isinstance(index, tuple) or len(index) < 2:
         return NotImplemented
-    *rows, last = index
+    *leading, last = index
     if not isinstance(last, int | list) and not _is_index(last, input):
         return NotImplemented
     whole = all(
-        part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in rows
+        part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in leading
     )
     if whole and isinstance(last, int):
         return NotImplemented  # A view, which a later write must reach.
     if not whole and not all(_is_index(part, input) for part in index):
         return NotImplemented
-    reaches_last_axis = len(index) == input.dim() or (whole and len(index) == 2 and rows[0] is ...)
-    matrix = Matrix.of(input) if reaches_last_axis else None
+    reaches_last_axis = len(index) == input.dim() or (
+        whole and len(index) == 2 and leading[0] is ...
+    )
+    matrix = LogitsMatrix.of(input) if reaches_last_axis else None
     if matrix is None or not matrix.is_axis(-1):
         return NotImplemented
     if whole:
-        ids = torch.as_tensor(last, device=input.device)
-        if ids.dim() != 1 or ids.dtype != torch.int64:
+        columns = torch.as_tensor(last, device=input.device)
+        if columns.dim() != 1 or columns.dtype != torch.int64:
             return NotImplemented
-        return gather(input, -1, _wrapped(ids, matrix.width).expand(*matrix.leading, -1))
-    *rows, last = torch.broadcast_tensors(*(part.to(input.device) for part in index))
-    picked = gather(input[tuple(rows)], -1, _wrapped(last, matrix.width).unsqueeze(-1))
-    return picked if picked is NotImplemented else _own(picked.squeeze(-1))
+        return gather(input, -1, _non_negative(columns, matrix.width).expand(*matrix.leading, -1))
+    *leading, last = torch.broadcast_tensors(*(part.to(input.device) for part in index))
+    picked = gather(input[tuple(leading)], -1, _non_negative(last, matrix.width).unsqueeze(-1))
+    return picked if picked is NotImplemented else _not_a_view(picked.squeeze(-1))
 
 
-def _wrapped(ids: Tensor, width: int) -> Tensor:
-    return torch.where(ids < 0, ids + width, ids)
+def _non_negative(index: Tensor, width: int) -> Tensor:
+    return torch.where(index < 0, index + width, index)
 
 
 def _is_index(index: Any, input: Tensor) -> bool:
     return (
         isinstance(index, Tensor)
-        and is_plain(index)
+        and has_dense_data(index)
         and index.dtype == torch.int64
         and index.device.type in (input.device.type, "cpu")
     )
 
 
-def _axes(matrix: Matrix, dim: Dims) -> list[int] | None:
+def _axes(matrix: LogitsMatrix, dim: Dims) -> list[int] | None:
     """Return the reduced axes, if they are valid and the vocabulary is one of them."""
     rank = matrix.tensor.dim()
     dims = list(dim or range(rank)) if dim is None or isinstance(dim, Sequence) else [dim]
@@ -216,10 +220,10 @@ def _axes(matrix: Matrix, dim: Dims) -> list[int] | None:
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.to(wide(values.dtype)) if values.is_floating_point() else values
+    return values.to(at_least_fp32(values.dtype)) if values.is_floating_point() else values
 
 
-def _own(result: Tensor) -> Tensor:
+def _not_a_view(result: Tensor) -> Tensor:
     """Return a tensor that is no view, as torch's own reductions do."""
     return result.clone() if result._is_view() else result
 

@@ -1,4 +1,4 @@
-"""Random chains of operations give the same values and gradients on deferred and real logits."""
+"""Random chains of operations give the same values and gradients on deferred and full logits."""
 
 import random
 
@@ -39,7 +39,7 @@ def labels_for(z, axis):
     return labels.masked_fill(torch.rand(shape) < 0.2, -100)
 
 
-# Each takes a tensor, another of the same shape, a random source and the list of real operands.
+# Each takes a tensor, another of the same shape, a random source and the list of operands.
 KEEPING = [
     lambda z, other, rng, _: z * rng.uniform(-2, 2),
     lambda z, other, rng, _: 1.5 - z / 3,

@@ -1,4 +1,4 @@
-"""Checks on the arguments of the loss functions."""
+"""Validates the arguments of the loss functions."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fixkit.errors import FixkitError
-from fixkit.fixes.loss.chunked.linear import Linear, matmul_dtype
+from fixkit.fixes.loss.chunked.linear import LinearInputs, matmul_dtype
+from fixkit.fixes.loss.torch_utils import has_dense_data
 
 
-class Vocabulary(Protocol):
+class Tokenizer(Protocol):
     """What the loss needs of a tokenizer."""
 
     def get_vocab(self) -> Mapping[str, int]: ...
@@ -22,41 +23,38 @@ class Vocabulary(Protocol):
     def __len__(self) -> int: ...
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is dense and ordinary: not sharded, quantised, fake or wrapped."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and not tensor.is_meta
-    )
-
-
-def checked_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, role: str = "") -> Linear:
-    """Return the ``Linear`` of these arguments. ``role`` is the prefix of their names."""
+def checked_linear(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
+) -> LinearInputs:
+    """Validate a linear layer's inputs. In an error, ``prefix`` goes before their names."""
     for name, tensor in {"hidden": hidden, "weight": weight, "bias": bias}.items():
         if tensor is None and name == "bias":
             continue
-        if not (isinstance(tensor, Tensor) and is_plain(tensor) and tensor.is_floating_point()):
+        if not (
+            isinstance(tensor, Tensor) and has_dense_data(tensor) and tensor.is_floating_point()
+        ):
             seen = f"{type(tensor).__name__} {getattr(tensor, 'dtype', '')}".strip()
             raise FixkitError(
-                f"{role}{name} must be an ordinary floating-point tensor with data, not {seen}. "
+                f"{prefix}{name} must be an ordinary floating-point tensor with data, not {seen}. "
                 "Gather a sharded weight, or dequantise a quantised one, first."
             )
         if tensor.device != hidden.device:
             raise FixkitError(
-                f"{role}{name} is on {tensor.device} and {role}hidden on {hidden.device}. "
+                f"{prefix}{name} is on {tensor.device} and {prefix}hidden on {hidden.device}. "
                 "Move them to one device."
             )
     if weight.dim() != 2 or hidden.dim() < 1 or hidden.shape[-1] != weight.shape[1]:
         raise FixkitError(
-            f"{role}hidden has shape {list(hidden.shape)} and {role}weight {list(weight.shape)}. "
-            "They must be [..., hidden size] and [vocabulary, hidden size], as in nn.Linear."
+            f"{prefix}hidden has shape {list(hidden.shape)} and {prefix}weight "
+            f"{list(weight.shape)}. They must be [..., hidden size] and [vocabulary, hidden size], "
+            "as in nn.Linear."
         )
     if bias is not None:
-        check_shape(f"{role}bias", bias, weight.shape[:1], "one entry for each row of the weight")
+        check_shape(f"{prefix}bias", bias, weight.shape[:1], "one for each vocabulary entry")
     dtype = torch.promote_types(matmul_dtype(hidden), matmul_dtype(weight))
-    return Linear(hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight, bias, dtype)
+    return LinearInputs(
+        hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight, bias, dtype
+    )
 
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -> None:
@@ -69,16 +67,17 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int], meaning: str) -
         )
 
 
-def kept_labels(labels: Tensor, width: int, ignore_index: int) -> Tensor:
-    """Return the mask of the flat ``labels`` that count, having checked that each is a token id."""
+def label_mask(labels: Tensor, width: int, ignore_index: int) -> Tensor:
+    """Return which of the flat ``labels`` are not ignored. Refuse any that is no token id."""
     keep = labels != ignore_index
     wrong = keep & ((labels < 0) | (labels >= width))
     if wrong.any():
-        place = int(wrong.nonzero()[0])
+        position = int(wrong.nonzero()[0])
         raise FixkitError(
-            f"Label {int(labels[place])} (token {place} of the batch) is out of range: the head "
-            f"has ids 0 to {width - 1}, and {ignore_index} marks a token to ignore. Check that the "
-            "tokenizer belongs to the model, and that the embeddings cover any added tokens."
+            f"Label {int(labels[position])} (token {position} of the batch) is out of range: the "
+            f"head has ids 0 to {width - 1}, and {ignore_index} marks a token to ignore. Check "
+            "that the tokenizer belongs to the model, and that the embeddings cover any added "
+            "tokens."
         )
     return keep
 
@@ -103,13 +102,13 @@ def check_numbers(
             raise FixkitError(f"{name} is {value}. It must be {wanted}.")
 
 
-_compared: dict[tuple[int, ...], int] = {}
+_shared_counts: dict[tuple[int, ...], int] = {}
 
 
-def shared_token_count(student: Vocabulary, teacher: Vocabulary) -> int:
+def shared_token_count(student: Tokenizer, teacher: Tokenizer) -> int:
     """Return how many ids, from zero, two tokenizers share. Refuse them if an id differs."""
     key = (id(student), id(teacher), len(student), len(teacher))
-    if key not in _compared:
+    if key not in _shared_counts:
         ours, theirs = ({i: t for t, i in v.get_vocab().items()} for v in (student, teacher))
         count = min(max(ours), max(theirs)) + 1
         for index in range(count):
@@ -119,7 +118,7 @@ def shared_token_count(student: Vocabulary, teacher: Vocabulary) -> int:
                     f"{theirs.get(index)!r} to the teacher. Logits can be compared only between "
                     "models that share a tokenizer."
                 )
-        _compared[key] = count
+        _shared_counts[key] = count
         for tokenizer in (student, teacher):
-            weakref.finalize(tokenizer, _compared.pop, key, None)
-    return _compared[key]
+            weakref.finalize(tokenizer, _shared_counts.pop, key, None)
+    return _shared_counts[key]

@@ -1,4 +1,4 @@
-"""Which losses are recognised as one cross-entropy, with the logits whole and deferred."""
+"""Which losses are recognised as one cross-entropy, with the logits full and deferred."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ def flat(z, y, **options):
     return F.cross_entropy(z.flatten(0, 1), y.flatten(), **options)
 
 
-def rows(z, y):
+def per_token(z, y):
     return flat(z, y, reduction="none").view(y.shape)
 
 
@@ -34,19 +34,19 @@ MEANS = {
     "smoothed": lambda z, y: flat(z, y, label_smoothing=0.1),
     "smoothed, transposed": lambda z, y: F.cross_entropy(z.transpose(1, 2), y, label_smoothing=0.1),
     "sum over count": lambda z, y: flat(z, y, reduction="sum") / (y >= 0).sum(),
-    "rows over count": lambda z, y: rows(z, y).sum() / (y >= 0).sum(),
-    "masked rows": lambda z, y: (rows(z, y.clamp(min=0)) * (y >= 0)).sum() / (y >= 0).sum(),
-    "selected rows": lambda z, y: rows(z, y)[y >= 0].mean(),
+    "tokens over count": lambda z, y: per_token(z, y).sum() / (y >= 0).sum(),
+    "masked tokens": lambda z, y: (per_token(z, y.clamp(min=0)) * (y >= 0)).sum() / (y >= 0).sum(),
+    "selected tokens": lambda z, y: per_token(z, y)[y >= 0].mean(),
     "broadcast": lambda z, y: (flat(z, y) * (y >= 0)).sum() / (y >= 0).sum(),
     "casts and constants": in_place,
 }
 OTHERS = {
     "with a penalty": lambda z, y: flat(z, y) + 1e-3 * z.logsumexp(-1).mean(),
     "with another of its kind": lambda z, y: (flat(z, y) + flat(z / 2, y)) / 2,
-    "a mean of samples' means": lambda z, y: (rows(z, y).sum(1) / (y >= 0).sum(1)).mean(),
-    "padding in the count": lambda z, y: rows(z, y).mean(),
+    "a mean of samples' means": lambda z, y: (per_token(z, y).sum(1) / (y >= 0).sum(1)).mean(),
+    "padding in the count": lambda z, y: per_token(z, y).mean(),
     "a sum": lambda z, y: flat(z, y, reduction="sum"),
-    "a broadcast sum": lambda z, y: (rows(z, y).sum() * (y >= 0)).sum() / (y >= 0).sum(),
+    "a broadcast sum": lambda z, y: (per_token(z, y).sum() * (y >= 0)).sum() / (y >= 0).sum(),
     "halved": lambda z, y: flat(z, y) / 2,
     "inverted": lambda z, y: 1 / flat(z, y),
     "a divisor": lambda z, y: torch.tensor(1.0) / flat(z, y),
@@ -58,7 +58,7 @@ OTHERS = {
 }
 
 
-@pytest.fixture(params=[0, 1], ids=["whole", "deferred"])
+@pytest.fixture(params=[0, 1], ids=["full", "deferred"])
 def model(request):
     return pair(dtype=torch.float32)[request.param]
 
@@ -71,9 +71,9 @@ def test_a_mean_shows_its_count_and_keeps_its_gradient(model, name):
     model.zero_grad()
 
     loss = MEANS[name](model(ids), labels)
-    origin = cross_entropy_info(loss)
-    assert (origin.targets, origin.classes) == ((labels >= 0).sum(), VOCAB)
-    assert float(origin.scale * origin.targets) == pytest.approx(1, rel=1e-6)
+    info = cross_entropy_info(loss)
+    assert (info.targets, info.classes) == ((labels >= 0).sum(), VOCAB)
+    assert float(info.scale * info.targets) == pytest.approx(1, rel=1e-6)
     loss.backward()
     assert_close(grads(model), expected, rtol=0, atol=0)
 
@@ -81,22 +81,22 @@ def test_a_mean_shows_its_count_and_keeps_its_gradient(model, name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_no_other_loss_passes_for_a_mean(model, name):
     ids, labels = batch()
-    origin = cross_entropy_info(OTHERS[name](model(ids), labels))
-    assert origin is None or float(origin.scale * origin.targets) != pytest.approx(1, rel=1e-3)
+    info = cross_entropy_info(OTHERS[name](model(ids), labels))
+    assert info is None or float(info.scale * info.targets) != pytest.approx(1, rel=1e-3)
 
 
-def test_class_weights_count_in_place_of_targets(model):
+def test_class_weights_count_in_place_of_label_tokens(model):
     ids, labels = batch()
-    origin = cross_entropy_info(flat(model(ids), labels, weight=WEIGHTS))
-    assert_close(origin.targets, WEIGHTS[labels[labels >= 0]].sum())
-    assert_close(origin.scale, 1 / origin.targets)
+    info = cross_entropy_info(flat(model(ids), labels, weight=WEIGHTS))
+    assert_close(info.targets, WEIGHTS[labels[labels >= 0]].sum())
+    assert_close(info.scale, 1 / info.targets)
 
 
 def test_the_chunked_function_is_recognised():
     labels = batch()[1]
     hidden, weight = torch.randn(*labels.shape, 4), torch.randn(VOCAB, 4, requires_grad=True)
-    origin = cross_entropy_info(fixkit.linear_cross_entropy(hidden, weight, labels))
-    assert origin.targets == (labels >= 0).sum()
+    info = cross_entropy_info(fixkit.linear_cross_entropy(hidden, weight, labels))
+    assert info.targets == (labels >= 0).sum()
 
 
 def test_tensors_that_a_hook_gives_back_only_once_are_not_read():

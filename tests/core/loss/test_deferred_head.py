@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.fixes.loss.deferred.source import Source
+from fixkit.fixes.loss.deferred.head import SavedHead
 from tests.core.loss.support import (
     Meter,
     TinyLM,
@@ -64,7 +64,7 @@ def test_logits_read_after_an_update_have_their_old_value(update):
 
 
 @pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach()[3, 3].add_(1)])
-def test_an_update_that_gave_no_warning_is_an_error_not_a_wrong_value(write):
+def test_an_update_that_no_hook_announced_is_an_error_not_a_wrong_value(write):
     _, model, _ = pair()
     logits = model(IDS)
     write(model.head.weight)
@@ -99,8 +99,10 @@ def test_the_input_of_the_head_may_change_afterwards():
 
 def test_a_weight_is_copied_only_for_logits_that_outlive_an_update(monkeypatch):
     copied = []
-    protect = Source.protect
-    monkeypatch.setattr(Source, "protect", lambda *args: (copied.append(1), protect(*args)))
+    copy_weights = SavedHead.copy_weights
+    monkeypatch.setattr(
+        SavedHead, "copy_weights", lambda *args: (copied.append(1), copy_weights(*args))
+    )
     _, model, _ = pair()
     _, teacher, _ = pair(seed=1)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -119,7 +121,9 @@ def test_a_weight_is_copied_only_for_logits_that_outlive_an_update(monkeypatch):
     own_loss(first, LABELS).backward()
     assert not copied
     optimizer.step()
-    weights = [logits.cell.node.source.values()[1].data_ptr() for logits in (first, second)]
+    weights = [
+        logits.lazy_storage.node.saved_head.values()[1].data_ptr() for logits in (first, second)
+    ]
     assert weights[0] == weights[1] != model.head.weight.data_ptr()
 
 
@@ -132,11 +136,11 @@ def test_backward_frees_the_inputs_without_the_garbage_collector(loss):
     gc.disable()
     try:
         logits = model(IDS)
-        source = weakref.ref(logits.cell.node.source)
+        saved_head = weakref.ref(logits.lazy_storage.node.saved_head)
         result = loss(logits[:, :] * 2)
         del logits
         result.backward()
-        assert source() is None
+        assert saved_head() is None
     finally:
         gc.enable()
 
@@ -150,9 +154,9 @@ def test_distillation_by_hand_makes_no_tensor_as_large_as_the_logits():
             fix(model, chunk=8)
         with Meter() as meter:
             with torch.no_grad():
-                target = F.softmax(teacher(ids) / 2, dim=-1)
+                teacher_probs = F.softmax(teacher(ids) / 2, dim=-1)
             logits = student(ids)
-            terms = F.kl_div(F.log_softmax(logits / 2, dim=-1), target, reduction="none")
+            terms = F.kl_div(F.log_softmax(logits / 2, dim=-1), teacher_probs, reduction="none")
             entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
             ((terms * (ids > 9).unsqueeze(-1)).sum() + own_loss(logits, ids) + entropy).backward()
         largest.append(meter.largest)
@@ -160,10 +164,10 @@ def test_distillation_by_hand_makes_no_tensor_as_large_as_the_logits():
 
 
 def test_logits_of_one_chunk_are_simply_computed():
-    stock, model, report = pair()
+    unpatched, model, report = pair()
     logits = model(IDS[:1, :4])
     assert type(logits) is torch.Tensor
-    assert torch.equal(logits, stock(IDS[:1, :4]))
+    assert torch.equal(logits, unpatched(IDS[:1, :4]))
     assert statuses(report) == {"not_needed"}
     own_loss(model(IDS), LABELS).backward()
     assert statuses(report) == {"fixed"}
@@ -173,7 +177,7 @@ def test_logits_of_one_chunk_are_simply_computed():
 @pytest.mark.parametrize(
     ("hidden", "dtype", "deferred"), [(16, torch.float32, True), (1024, torch.bfloat16, False)]
 )
-def test_by_default_it_steps_aside_where_chunks_would_raise_the_peak(hidden, dtype, deferred):
+def test_by_default_it_is_skipped_where_chunks_would_raise_the_peak(hidden, dtype, deferred):
     model = torch.nn.Sequential(torch.nn.Linear(hidden, 50_000, dtype=dtype))
     report = fixkit.apply(model, {"loss": {"head": "0"}})
     logits = model(torch.zeros(260, hidden, dtype=dtype))
@@ -181,18 +185,18 @@ def test_by_default_it_steps_aside_where_chunks_would_raise_the_peak(hidden, dty
     assert statuses(report) == {"fixed" if deferred else "not_needed"}
 
 
-def test_the_waits_for_the_device_do_not_grow_with_the_number_of_chunks():
-    def waits(chunk):
+def test_the_syncs_with_the_device_do_not_grow_with_the_number_of_chunks():
+    def syncs(chunk):
         student, teacher = TinyLM(), TinyLM()
         for model in (student, teacher):
             fix(model, chunk)
         with Meter() as meter:
-            logits, target = student(IDS), teacher(IDS).detach().softmax(-1)
-            divergence = F.kl_div(logits.log_softmax(-1), target, reduction="sum")
+            logits, teacher_probs = student(IDS), teacher(IDS).detach().softmax(-1)
+            divergence = F.kl_div(logits.log_softmax(-1), teacher_probs, reduction="sum")
             (own_loss(logits, LABELS) + divergence + logits.logsumexp(-1).sum()).backward()
-        return meter.waits
+        return meter.syncs
 
-    assert waits(1) == waits(20) > 0
+    assert syncs(1) == syncs(20) > 0
 
 
 def test_a_few_values_kept_for_logging_do_not_keep_the_weight():
@@ -203,7 +207,7 @@ def test_a_few_values_kept_for_logging_do_not_keep_the_weight():
 
 
 def test_logits_equal_the_entries_that_were_picked_from_them():
-    """Rows round differently in a short last chunk, or alone, unless the matmul has one shape."""
+    """Tokens round differently in a short last chunk, or alone, unless the matmul has one shape."""
     torch.manual_seed(0)
     model = TinyLM(hidden=256, vocab=4000)
     fix(model, chunk=128)
@@ -213,7 +217,7 @@ def test_logits_equal_the_entries_that_were_picked_from_them():
     filtered = logits.masked_fill(logits < values[:, -1:], -torch.inf)
     assert F.cross_entropy(filtered, labels).isfinite()
     assert (logits[1:] == values[1:, :1]).any(-1).all()
-    assert all((logits[row] >= values[row, -1]).sum() == 5 for row in range(20))
+    assert all((logits[token] >= values[token, -1]).sum() == 5 for token in range(20))
 
 
 @pytest.mark.parametrize("by_keyword", [False, True])

@@ -6,8 +6,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fixkit.fixes.loss.chunked import fused, kernels
-from tests.core.newest_stack.kernel_checks import STEPS
+from fixkit.fixes.loss.chunked import triton_dispatch, triton_kernels
+from tests.core.newest_stack.kernel_checks import OPS
 from tests.processes import run
 
 pytestmark = pytest.mark.slow
@@ -34,12 +34,12 @@ def test_the_kernels_agree_with_torch():
 )
 def test_the_kernels_compile(name, dtype, backward, capability):
     is_divergence = "," in name
-    kernel = kernels.divergence_kernel if is_divergence else kernels.cross_entropy_kernel
-    arguments = fused.FusedStep(STEPS[name]).arguments
+    kernel = triton_kernels.kl_div_kernel if is_divergence else triton_kernels.cross_entropy_kernel
+    arguments = triton_dispatch.TritonOp(OPS[name]).arguments
     constants = {key: value for key, value in arguments.items() if key.isupper()}
-    constants.update(BACKWARD=backward, BLOCK=fused.BLOCK)
+    constants.update(BACKWARD=backward, BLOCK=triton_dispatch.BLOCK)
     types = {
-        **dict.fromkeys(["weights", "upstream", "losses"], "*fp32"),
+        **dict.fromkeys(["weights", "grad_output", "losses"], "*fp32"),
         **dict.fromkeys(["logits", "teacher_logits"], f"*{dtype}"),
         **dict.fromkeys(constants, "constexpr"),
         "labels": "*i64",
@@ -48,6 +48,6 @@ def test_the_kernels_compile(name, dtype, backward, capability):
     signature = {key: types.get(key, "fp32") for key in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)
     target = GPUTarget("cuda", capability, 32)
-    compiled = triton.compile(source, target=target, options={"num_warps": fused.WARPS})
+    compiled = triton.compile(source, target=target, options={"num_warps": triton_dispatch.WARPS})
     assert f"sm_{capability}" in compiled.asm["ptx"]
     assert compiled.asm["cubin"]

@@ -1,4 +1,4 @@
-"""Code that people write on logits gives stock values and gradients, chunked where we promise."""
+"""Users' code on logits gives the unpatched values and gradients, chunked where we promise."""
 
 import copy
 import io
@@ -12,8 +12,19 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from fixkit import FixkitError
-from fixkit.fixes.loss.deferred import chunked
-from tests.core.loss.support import LENGTH, VOCAB, backward, batch, grads, pair, statuses
+from fixkit.common.text import listed
+from fixkit.fixes.loss.deferred import evaluate
+from tests.core.loss.support import (
+    LENGTH,
+    VOCAB,
+    backward,
+    batch,
+    grads,
+    loss_findings,
+    pair,
+    statuses,
+    summary,
+)
 
 IDS, LABELS = batch()
 MASK = LABELS != -100
@@ -26,8 +37,8 @@ def own_loss(z):
 
 
 def distillation(z, teacher):
-    target = F.softmax(teacher / 2, dim=-1)
-    terms = torch.nn.KLDivLoss(reduction="none")(F.log_softmax(z / 2, dim=-1), target)
+    teacher_probs = F.softmax(teacher / 2, dim=-1)
+    terms = torch.nn.KLDivLoss(reduction="none")(F.log_softmax(z / 2, dim=-1), teacher_probs)
     mask = MASK.unsqueeze(-1)
     return 0.8 * own_loss(z) + (terms * mask).sum() / mask.sum() * 4
 
@@ -94,7 +105,7 @@ CHUNKED = {
     "added bias": lambda z, _: own_loss(z + WEIGHTS),
     "padded head": lambda z, _: F.cross_entropy(z[..., :30].reshape(-1, 30), SAFE.view(-1) % 30),
     "middle columns": lambda z, _: z[..., 5:20].logsumexp(-1),
-    "soft targets": lambda z, t: F.cross_entropy(
+    "soft labels": lambda z, t: F.cross_entropy(
         z.flatten(0, 1), t.softmax(-1).flatten(0, 1), label_smoothing=0.1
     ),
     "nll": lambda z, _: F.nll_loss(z.log_softmax(-1).flatten(0, 1), LABELS.flatten(), WEIGHTS),
@@ -104,7 +115,7 @@ CHUNKED = {
         F.cross_entropy(a, b) for a, b in zip(z, SAFE, strict=True)
     ],
     "distillation": distillation,
-    "distillation by rows": lambda z, t: (
+    "distillation by token": lambda z, t: (
         F.kl_div(z.log_softmax(-1), t.log_softmax(-1), reduction="none", log_target=True)
         * (MASK[..., None] * 0.5)
     ).sum(-1),
@@ -120,7 +131,7 @@ CHUNKED = {
         torch.gather(z.log_softmax(-1), 2, SAFE.unsqueeze(2)).squeeze(2) * MASK
     ).sum(-1),
     "preference by logsumexp": lambda z, _: (
-        z.gather(-1, SAFE[..., None])[..., 0] - torch.stack([row.logsumexp(-1) for row in z])
+        z.gather(-1, SAFE[..., None])[..., 0] - torch.stack([sample.logsumexp(-1) for sample in z])
     ),
     "smaller index": lambda z, _: z.log_softmax(-1).gather(2, SAFE[:, 1:, None]),
     "take along": lambda z, _: torch.take_along_dim(z, SAFE[..., None], dim=2),
@@ -301,13 +312,13 @@ def test_assigning_data_is_right():
 def test_chunked_without_gradients(name, mode):
     students, teachers = pair(), pair(seed=1, hidden=6)
     with mode():
-        stock, fixed = (CHUNKED[name](students[i](IDS), teachers[i](IDS)) for i in (0, 1))
-    assert_close(fixed, stock)
+        unpatched, fixed = (CHUNKED[name](students[i](IDS), teachers[i](IDS)) for i in (0, 1))
+    assert_close(fixed, unpatched)
     assert statuses(students[2]) == {"fixed"}
 
 
 @pytest.mark.parametrize("name", CHUNKED)
-def test_dtypes_under_autocast_are_the_stock_ones(name):
+def test_dtypes_under_autocast_are_the_unpatched_ones(name):
     students, teachers = (pair(seed, torch.float32) for seed in (0, 1))
     results = []
     for student, teacher in zip(students[:2], teachers[:2], strict=True):
@@ -324,19 +335,38 @@ def test_dtypes_under_autocast_are_the_stock_ones(name):
     "name",
     ["own loss", "shifted", "soft cap", "padded head", "nll", "preference", "distillation"],
 )
-def test_known_forms_take_a_tuned_step(name, monkeypatch):
-    monkeypatch.delattr(chunked, "ProgramStep")
+def test_known_losses_are_fused(name, monkeypatch):
+    monkeypatch.delattr(evaluate, "ExpressionOp")
     assert compare(CHUNKED[name]) == {"fixed"}
 
 
 def test_the_report_names_the_operation_and_the_line():
     _, model, report = pair()
     model(IDS).sort()
-    (warning,) = [finding for finding in report.findings if finding.fix == "loss"]
     line = test_the_report_names_the_operation_and_the_line.__code__.co_firstlineno + 2
-    assert warning.status == "warning"
-    assert "sort at " in warning.message
-    assert f"test_deferred.py:{line} " in warning.message
+    assert summary(report) == [("warning", "loss", "head")]
+    assert "sort" in loss_findings(report)[0].seen
+    assert f"test_deferred_ops.py:{line} " in loss_findings(report)[0].seen
+
+
+def test_the_line_is_the_user_s_when_another_part_of_fixkit_reads_the_logits():
+    _, model, report = pair()
+    listed(map(repr, [model(IDS)]))
+    assert "test_deferred_ops.py:" in loss_findings(report)[0].seen
+
+
+def test_each_later_outcome_of_a_head_has_a_topic_of_its_own():
+    _, model, report = pair()
+    assert summary(report) == [("fixed", "loss.chunk_tokens", "head")]
+    for _ in range(2):
+        model(IDS).sort()
+        own_loss(model(IDS))
+        model(IDS).cumsum(-1)
+    first, chunked, second = summary(report)
+    assert first == ("warning", "loss", "head")
+    assert chunked == ("fixed", "loss.chunk_tokens", "chunked: head")
+    assert second[:2] == ("warning", "loss")
+    assert second[2].startswith("full logits: cumsum at loss/test_deferred_ops.py:")
 
 
 def test_a_learned_temperature_and_bias_get_their_gradients():
@@ -350,7 +380,7 @@ def test_a_learned_temperature_and_bias_get_their_gradients():
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_no_target_gives_the_stock_loss_and_zero_gradients(reduction):
+def test_no_label_token_gives_the_unpatched_loss_and_zero_gradients(reduction):
     def code(z, _):
         loss = F.cross_entropy(z.view(-1, VOCAB), torch.full((21,), -100), reduction=reduction)
         return loss if reduction == "mean" else loss / torch.tensor(0)
@@ -368,7 +398,7 @@ def test_a_label_out_of_range_is_named():
         F.cross_entropy(model(IDS).view(-1, VOCAB), torch.full((21,), VOCAB))
 
 
-def test_mismatched_shapes_get_the_stock_error():
+def test_mismatched_shapes_get_the_unpatched_error():
     for model in pair()[:2]:
         with pytest.raises(ValueError, match="batch_size"):
             F.cross_entropy(model(IDS).view(-1, VOCAB), SAFE.view(-1)[1:])

@@ -6,7 +6,16 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.core.loss.support import TinyLM, batch, fix, grads, own_loss, pair, statuses
+from tests.core.loss.support import (
+    TinyLM,
+    batch,
+    fix,
+    grads,
+    loss_findings,
+    own_loss,
+    pair,
+    statuses,
+)
 
 IDS, LABELS = batch()
 
@@ -29,7 +38,7 @@ def compare(step, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_with_a_scaler_is_as_close_to_fp32_as_stock(dtype):
+def test_autocast_with_a_scaler_is_as_close_to_fp32_as_without_fixkit(dtype):
     ids, labels = torch.randint(300, (2, 8, 64), generator=torch.Generator().manual_seed(0))
 
     def gradient(model, enabled):
@@ -41,9 +50,9 @@ def test_autocast_with_a_scaler_is_as_close_to_fp32_as_stock(dtype):
         scaler.unscale_(torch.optim.SGD(model.parameters(), lr=1))
         return torch.cat([grad.flatten() for grad in grads(model.head)])
 
-    stock, fixed, report = pair(dtype=torch.float32, hidden=32, vocab=300)
-    exact = gradient(stock, False)
-    assert (gradient(fixed, True) - exact).norm() <= (gradient(stock, True) - exact).norm()
+    unpatched, fixed, report = pair(dtype=torch.float32, hidden=32, vocab=300)
+    exact = gradient(unpatched, False)
+    assert (gradient(fixed, True) - exact).norm() <= (gradient(unpatched, True) - exact).norm()
     assert statuses(report) == {"fixed"}
 
 
@@ -83,13 +92,13 @@ def test_activation_checkpointing(inside, reentrant):
         return wrapped(mixed_loss, model.head(model.body(embedded)))
 
     report = compare(step)
-    # Logits that enter a checkpoint are made real; a reentrant one also hands out real gradients.
+    # Logits that enter a checkpoint are materialized; a reentrant one also needs full gradients.
     needs_full_logits = inside == "only the loss" or (reentrant and inside == "head")
     assert ("warning" in statuses(report)) == needs_full_logits
 
 
 @pytest.mark.parametrize("made_in_a_checkpoint", [False, True])
-def test_logits_that_become_real_between_the_two_runs_of_a_checkpoint(made_in_a_checkpoint):
+def test_logits_materialized_between_the_two_runs_of_a_checkpoint(made_in_a_checkpoint):
     def loss(logits):
         return own_loss(logits, LABELS) + logits.flatten(0, 1).cumsum(-1).square().mean()
 
@@ -103,9 +112,11 @@ def test_logits_that_become_real_between_the_two_runs_of_a_checkpoint(made_in_a_
 def test_batched_gradients():
     outcomes = []
     for model in pair()[:2]:
-        rows = model(IDS).logsumexp(-1).sum(1)
-        basis = torch.eye(len(rows), dtype=rows.dtype)
-        outcomes.append(torch.autograd.grad(rows, model.head.weight, basis, is_grads_batched=True))
+        per_sample = model(IDS).logsumexp(-1).sum(1)
+        basis = torch.eye(len(per_sample), dtype=per_sample.dtype)
+        outcomes.append(
+            torch.autograd.grad(per_sample, model.head.weight, basis, is_grads_batched=True)
+        )
     assert_close(*outcomes)
 
 
@@ -127,7 +138,7 @@ def test_backward_twice_through_a_retained_graph():
     assert statuses(compare(step)) == {"fixed"}
 
 
-def test_torch_func_gets_real_logits():
+def test_torch_func_gets_full_logits():
     outcomes = []
     for model in pair()[:2]:
 
@@ -169,4 +180,9 @@ def test_torch_compile(backend, fullgraph):
         outcomes.append((results, grads(model)))
     assert_close(outcomes[1], outcomes[0])
     assert statuses(report) == {"warning" if fullgraph else "fixed"}
-    assert ("fullgraph" if fullgraph else "in chunks of 4") in str(report)
+    (finding,) = loss_findings(report)
+    assert (finding.setting, finding.topic) == (
+        "loss" if fullgraph else "loss.chunk_tokens",
+        "head",
+    )
+    assert "fullgraph" in finding.seen if fullgraph else "4" in finding.done.split()

@@ -21,6 +21,7 @@ from tests.core.loss.support import (
     own_loss,
     pair,
     statuses,
+    summary,
 )
 
 IDS, LABELS = batch()
@@ -120,13 +121,13 @@ def test_a_model_that_never_calls_its_head_is_reported():
     model = Fused()
     report = fix(model)
     model(IDS)
-    assert statuses(report) == {"warning"}
-    assert "fused loss" in str(report)
+    assert summary(report) == [("warning", "loss", "head")]
+    assert "Liger" in str(report)
 
 
 def test_a_plain_module_needs_its_head_named():
     model = TinyLM()
-    assert "name it in loss.head" in str(fixkit.apply(model))
+    assert summary(fixkit.apply(model)) == [("not_needed", "loss.head", "no head")]
     with pytest.raises(fixkit.FixkitError, match=r"'haed'.* such as: head"):
         fixkit.apply(model, {"loss": {"head": "haed"}})
 
@@ -143,21 +144,21 @@ def test_applying_twice_equals_applying_once():
 
 
 def replica(model):
-    """What DataParallel does for each device, which it needs several of to do itself."""
-    twin = model._replicate_for_data_parallel()
-    twin.head = model.head._replicate_for_data_parallel()
-    twin.head.weight, twin.head.bias = model.head.weight * 1, model.head.bias * 1
-    return twin
+    """Replicate as DataParallel does, which would need several devices."""
+    copied = model._replicate_for_data_parallel()
+    copied.head = model.head._replicate_for_data_parallel()
+    copied.head.weight, copied.head.bias = model.head.weight * 1, model.head.bias * 1
+    return copied
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, replica])
 def test_a_copy_uses_its_own_weights(clone):
     outcomes = []
     for model in pair()[:2]:
-        twin = clone(model)
+        copied = clone(model)
         with torch.no_grad():
-            twin.head.weight *= 2
-        outcomes.append([own_loss(one(IDS), LABELS) for one in (model, twin)])
+            copied.head.weight *= 2
+        outcomes.append([own_loss(one(IDS), LABELS) for one in (model, copied)])
     assert_close(*outcomes)
     assert outcomes[1][0] != outcomes[1][1]
 
@@ -178,9 +179,9 @@ torch.testing.assert_close(model(ids).logsumexp(-1), expected)
 
 
 def test_a_weight_that_zero3_partitions_is_left_alone():
-    """DeepSpeed itself is not run: this is the mark that it puts on such a parameter."""
+    """DeepSpeed itself is not run: this is the attribute that it puts on such a parameter."""
     _, model, report = pair()
     model.head.weight.ds_id = 0
     assert type(model(IDS)) is torch.Tensor
-    assert statuses(report) == {"warning"}
+    assert summary(report) == [("warning", "loss", "head")]
     assert "ZeRO-3" in str(report)

@@ -1,7 +1,7 @@
-"""The row steps as Triton kernels: one program a row, in fp32, the gradient written in place.
+"""The chunk ops as Triton kernels: one program a token, in fp32, the gradient written in place.
 
-The formulas are those of ``CrossEntropyStep`` and ``DivergenceStep``. ``DIRECTION`` is 0 for
-forward, 1 for reverse and 2 for Jensen-Shannon.
+The formulas are those of ``CrossEntropyOp`` and ``KLDivOp``. ``DIRECTION`` is 0 for forward, 1 for
+reverse and 2 for Jensen-Shannon.
 """
 
 import triton
@@ -10,17 +10,17 @@ import triton.language as tl
 
 @triton.jit
 def _load(
-    row: tl.tensor,
+    token_logits: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
     cap: tl.tensor,
     CAPPED: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """Return a block of transformed logits, at the floor past the row's end, and their slope."""
+    """Return a block of transformed logits, -1e30 past ``width``, and the tanh's derivative."""
     inside = columns < width
-    z = tl.load(row + columns, mask=inside, other=0.0).to(tl.float32) * inner
-    bend = 1.0
+    z = tl.load(token_logits + columns, mask=inside, other=0.0).to(tl.float32) * inner
+    tanh_grad = 1.0
     if CAPPED:
         # Near zero, tanh from exp cancels to a few digits, and the cap would magnify the loss.
         square = z * z
@@ -28,25 +28,25 @@ def _load(
         decay = tl.exp(-2 * tl.abs(z))
         ratio = (1 - decay) / (1 + decay)
         tanh = tl.where(square < 0.03, series, tl.where(z < 0, -ratio, ratio))
-        bend = 1 - tanh * tanh
+        tanh_grad = 1 - tanh * tanh
         z = cap * tanh
-    return tl.where(inside & ~(z < -1e30), z, -1e30), bend
+    return tl.where(inside & ~(z < -1e30), z, -1e30), tanh_grad
 
 
 @triton.jit
 def _top_and_log_total(
-    row: tl.tensor,
+    token_logits: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
     cap: tl.tensor,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """Return the row's largest logit, and the log-sum-exp of the logits less that one."""
+    """Return the token's largest logit, and the log-sum-exp of the logits less that one."""
     top = tl.full((), -1e30, tl.float32)
     total = tl.zeros((), tl.float32)
     for start in range(0, width, BLOCK):
-        z, _ = _load(row, start + tl.arange(0, BLOCK), width, inner, cap, CAPPED)
+        z, _ = _load(token_logits, start + tl.arange(0, BLOCK), width, inner, cap, CAPPED)
         new_top = tl.maximum(top, tl.max(z, 0))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 0)
         top = new_top
@@ -58,7 +58,7 @@ def cross_entropy_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
-    upstream: tl.tensor,
+    grad_output: tl.tensor,
     losses: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
@@ -73,34 +73,34 @@ def cross_entropy_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row = logits + index * width
+    token_logits = logits + index * width
     label = tl.load(labels + index)
     label_weight = 1.0
     if WEIGHTED:
         label_weight = tl.load(weights + label)
     on_label = (1 - smoothing) * label_weight
-    top, log_total = _top_and_log_total(row, width, inner, cap, CAPPED, BLOCK)
+    top, log_total = _top_and_log_total(token_logits, width, inner, cap, CAPPED, BLOCK)
     lse = top + log_total
     mass = on_label + smoothing * mean_weight + 2 * z_loss * label_weight * lse
     if BACKWARD:
-        gain = tl.load(upstream + index) * inner * cap
+        gain = tl.load(grad_output + index) * inner * cap
 
     terms = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
-        z, bend = _load(row, columns, width, inner, cap, CAPPED)
+        z, tanh_grad = _load(token_logits, columns, width, inner, cap, CAPPED)
         log_q = z - top - log_total
-        target = tl.where(columns == label, on_label, 0.0)
+        label_probs = tl.where(columns == label, on_label, 0.0)
         if SMOOTHED:
-            share = tl.where(inside, smoothing / width, 0.0)
+            uniform = tl.where(inside, smoothing / width, 0.0)
             if WEIGHTED:
-                share *= tl.load(weights + columns, mask=inside, other=0.0)
-            target += share
-        terms -= target * log_q
+                uniform *= tl.load(weights + columns, mask=inside, other=0.0)
+            label_probs += uniform
+        terms -= label_probs * log_q
         if BACKWARD:
-            grad = (mass * tl.exp(log_q) - target) * gain * bend
-            tl.store(row + columns, grad.to(logits.dtype.element_ty), mask=inside)
+            grad = (mass * tl.exp(log_q) - label_probs) * gain * tanh_grad
+            tl.store(token_logits + columns, grad.to(logits.dtype.element_ty), mask=inside)
     tl.store(losses + index, tl.sum(terms, 0) + z_loss * label_weight * lse * lse)
 
 
@@ -111,10 +111,10 @@ def _log_mixture(log_p: tl.tensor, log_q: tl.tensor, beta: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def divergence_kernel(
+def kl_div_kernel(
     logits: tl.tensor,
     teacher_logits: tl.tensor,
-    upstream: tl.tensor,
+    grad_output: tl.tensor,
     losses: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
@@ -129,14 +129,14 @@ def divergence_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row = logits + index * width
-    teacher_row = teacher_logits + index * width
-    q_top, q_log_total = _top_and_log_total(row, width, inner, cap, CAPPED, BLOCK)
+    token_logits = logits + index * width
+    teacher_token_logits = teacher_logits + index * width
+    q_top, q_log_total = _top_and_log_total(token_logits, width, inner, cap, CAPPED, BLOCK)
     p_top, p_log_total = _top_and_log_total(
-        teacher_row, width, teacher_inner, teacher_cap, TEACHER_CAPPED, BLOCK
+        teacher_token_logits, width, teacher_inner, teacher_cap, TEACHER_CAPPED, BLOCK
     )
     if BACKWARD:
-        gain = tl.load(upstream + index) * inner * cap
+        gain = tl.load(grad_output + index) * inner * cap
         if DIRECTION == 2:
             gain *= 1 - beta
 
@@ -144,12 +144,14 @@ def divergence_kernel(
     # the sum over the student's side, and so take a second pass.
     teacher_side = tl.zeros((BLOCK,), tl.float32)
     student_side = tl.zeros((BLOCK,), tl.float32)
-    for turn in tl.static_range(2 if BACKWARD and DIRECTION != 0 else 1):
+    for sweep in tl.static_range(2 if BACKWARD and DIRECTION != 0 else 1):
         student_sum = tl.sum(student_side, 0)
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            z, bend = _load(row, columns, width, inner, cap, CAPPED)
-            t, _ = _load(teacher_row, columns, width, teacher_inner, teacher_cap, TEACHER_CAPPED)
+            z, tanh_grad = _load(token_logits, columns, width, inner, cap, CAPPED)
+            t, _ = _load(
+                teacher_token_logits, columns, width, teacher_inner, teacher_cap, TEACHER_CAPPED
+            )
             log_q = z - q_top - q_log_total
             log_p = t - p_top - p_log_total
             if DIRECTION == 0:
@@ -160,13 +162,13 @@ def divergence_kernel(
                 log_other = _log_mixture(log_p, log_q, beta)
             q = tl.exp(log_q)
             p = tl.exp(log_p)
-            if turn == 0:
+            if sweep == 0:
                 teacher_side += p * (log_p - log_other)
                 student_side += q * (log_q - log_other)
-            if BACKWARD and (DIRECTION == 0 or turn == 1):
+            if BACKWARD and (DIRECTION == 0 or sweep == 1):
                 grad = q - p if DIRECTION == 0 else q * (log_q - log_other - student_sum)
-                grad = (grad * gain * bend).to(logits.dtype.element_ty)
-                tl.store(row + columns, grad, mask=columns < width)
+                grad = (grad * gain * tanh_grad).to(logits.dtype.element_ty)
+                tl.store(token_logits + columns, grad, mask=columns < width)
 
     if DIRECTION == 2:
         loss = beta * tl.sum(teacher_side, 0) + (1 - beta) * tl.sum(student_side, 0)

@@ -29,7 +29,7 @@ def outcome(function, inputs):
     return result, [tensor.grad for tensor in inputs]
 
 
-def scores(hidden, weight, bias=None, scale=1.0, softcap=None):
+def logits_of(hidden, weight, bias=None, scale=1.0, softcap=None):
     logits = F.linear(hidden, weight, bias) * scale
     return logits if softcap is None else softcap * torch.tanh(logits / softcap)
 
@@ -56,7 +56,7 @@ def test_cross_entropy_equals_torch(options, chunk, reduction):
     options = {**options, "class_weights": weights}
 
     def plain():
-        logits = scores(*inputs, options.get("scale", 1), options.get("softcap"))
+        logits = logits_of(*inputs, options.get("scale", 1), options.get("softcap"))
         smoothing = options.get("label_smoothing", 0)
         losses = F.cross_entropy(
             logits.transpose(1, 2), labels, weights, reduction="none", label_smoothing=smoothing
@@ -78,7 +78,7 @@ def test_log_probs_equal_torch():
     labels = labels_for(hidden, weight)
 
     def plain():
-        log_probs = scores(*inputs, 0.5).log_softmax(-1)
+        log_probs = logits_of(*inputs, 0.5).log_softmax(-1)
         return log_probs.gather(2, labels.clamp(min=0)[..., None])[..., 0] * (labels != -100)
 
     def ours():
@@ -107,9 +107,11 @@ def test_divergence_equals_torch(softcap, direction, reduction):
     mask = torch.rand(3, 11) < 0.7
 
     def plain():
-        logits = scores(*student, 0.7, softcap) / 2, scores(*teacher, 1.2, softcap) / 2
-        rows = divergence(*logits, direction) * mask * 4
-        return {"none": rows, "sum": rows.sum(), "mean": rows.sum() / mask.sum()}[reduction]
+        logits = logits_of(*student, 0.7, softcap) / 2, logits_of(*teacher, 1.2, softcap) / 2
+        per_token = divergence(*logits, direction) * mask * 4
+        return {"none": per_token, "sum": per_token.sum(), "mean": per_token.sum() / mask.sum()}[
+            reduction
+        ]
 
     def ours():
         return linear_kl_div(
@@ -154,7 +156,7 @@ def test_heads_padded_to_different_widths_use_the_shared_ids(options, width):
     student, teacher = head(vocab=64)[:2], head(vocab=72, seed=1)[:2]
 
     def plain():
-        logits = scores(*student)[..., :width], scores(*teacher)[..., :width]
+        logits = logits_of(*student)[..., :width], logits_of(*teacher)[..., :width]
         return divergence(*logits, "forward").mean()
 
     ours = outcome(lambda: linear_kl_div(*student, *teacher, chunk_tokens=8, **options), student)
@@ -168,22 +170,22 @@ def test_different_token_maps_are_refused():
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "js"])
-def test_a_token_that_both_models_ban_adds_nothing(direction):
+def test_a_token_with_a_logit_of_minus_inf_in_both_models_adds_nothing(direction):
     student, teacher = head()[:2], head(seed=1)[:2]
-    ban = torch.zeros(29, dtype=torch.float64)
-    ban[-1] = -torch.inf
+    minus_inf = torch.zeros(29, dtype=torch.float64)
+    minus_inf[-1] = -torch.inf
 
     def run(**options):
         return outcome(
             lambda: linear_kl_div(*student, *teacher, direction=direction, **options), student
         )
 
-    assert_close(run(bias=ban, teacher_bias=ban), run(vocab_size=28))
+    assert_close(run(bias=minus_inf, teacher_bias=minus_inf), run(vocab_size=28))
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("tokens", [(3, 11), (0,)])
-def test_no_target_gives_zero_loss_and_gradients(tokens, reduction):
+def test_no_label_token_gives_zero_loss_and_gradients(tokens, reduction):
     inputs = hidden, weight, bias = head(tokens)
     nothing = torch.full(tokens, -100)
     for function in (
@@ -219,7 +221,7 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.parametrize(("frozen", "matmuls"), [(False, 3), (True, 2)])
-def test_the_cost_is_the_matmuls_over_the_kept_rows(frozen, matmuls):
+def test_the_cost_is_the_matmuls_over_the_kept_tokens(frozen, matmuls):
     hidden, weight, _ = head((256,), vocab=500)
     weight.requires_grad_(not frozen)
     labels = labels_for(hidden, weight)
@@ -274,11 +276,11 @@ def test_fp32_weights_under_autocast():
         return linear_cross_entropy(hidden, weight, labels, bias=bias, chunk_tokens=4)
 
     loss, grads = outcome(lambda: under_autocast(ours), inputs)
-    stock_loss, stock_grads = outcome(lambda: under_autocast(plain), inputs)
-    assert_close(loss, stock_loss)
-    for grad, stock in zip(grads, stock_grads, strict=True):
+    unpatched_loss, unpatched_grads = outcome(lambda: under_autocast(plain), inputs)
+    assert_close(loss, unpatched_loss)
+    for grad, unpatched in zip(grads, unpatched_grads, strict=True):
         assert grad.dtype == torch.float32
-        assert (grad - stock).norm() <= torch.finfo(torch.bfloat16).eps * stock.norm()
+        assert (grad - unpatched).norm() <= torch.finfo(torch.bfloat16).eps * unpatched.norm()
 
 
 def test_no_argument_is_changed():
