@@ -1,4 +1,4 @@
-"""A small byte-level tokenizer, and chat templates with the habits of the real ones."""
+"""A small byte-level tokenizer, and chat templates with the quirks of the real ones."""
 
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -68,16 +68,16 @@ def chat(*texts):
 
 
 def trained(tokenizer, batch, row=0):
-    """Return the stretches of text that a row is trained on."""
-    stretches = [[]]
+    """Return the spans of text in the labels of one row of the batch."""
+    spans = [[]]
     for label in batch["labels"][row].tolist():
         if label != -100:
-            stretches[-1].append(label)
-        elif stretches[-1]:
-            stretches.append([])
-    return [tokenizer.decode(ids) for ids in stretches if ids]
+            spans[-1].append(label)
+        elif spans[-1]:
+            spans.append([])
+    return [tokenizer.decode(ids) for ids in spans if ids]
 
 
 def seen(tokenizer, batch, row=0):
-    """Return the text that the model reads in a row."""
+    """Return the text of the input ids of one row of the batch."""
     return tokenizer.decode(batch["input_ids"][row][batch["attention_mask"][row] == 1])

@@ -83,7 +83,7 @@ FAMILIES = {
 
 
 def tokenizer(family):
-    """The first two families get SentencePiece's habits; the others trim their tokens' offsets."""
+    """The first two families tokenize like SentencePiece; the others trim their tokens' offsets."""
     template, markers = FAMILIES[family]
     special = ["<pad>", "</s>", "<s>", *markers.split()]
     if family in ("llama 2", "mistral"):

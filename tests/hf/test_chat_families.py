@@ -6,7 +6,7 @@ import random
 import datasets
 import pytest
 
-from fixkit import Collator
+from fixkit import Collator, normalize_tokenizer
 from tests.hf import chats, families, tiny
 from tests.hf.chats import chat, seen, trained
 
@@ -29,9 +29,9 @@ FUNCTION = {"name": "add", "arguments": {"é": 1}}
 WRITTEN = json.dumps(FUNCTION, ensure_ascii=False)
 
 
-def answers(family, row):
+def answers(family, sample):
     tokenizer = families.tokenizer(family)
-    return trained(tokenizer, Collator(tokenizer)([row]))
+    return trained(tokenizer, Collator(tokenizer)([sample]))
 
 
 def with_call(content=None, results=1, **call):
@@ -56,6 +56,28 @@ def test_each_answer_is_trained_from_the_end_of_its_prompt(family):
         assert seen(tokenizer, batch) == tokenizer.apply_chat_template(messages, tokenize=False)
         expected = [ANSWERS[family](texts[n], n == len(texts) - 1) for n in range(1, len(texts), 2)]
         assert trained(tokenizer, batch) == expected, (seed, texts)
+
+
+def stop_tokens(tokenizer):
+    """Return the tokens at which a model stops once the tokenizer fix has seen it."""
+    model = tiny.llama(vocab_size=len(tokenizer), eos_token_id=[tokenizer.eos_token_id])
+    normalize_tokenizer(tokenizer, model)
+    return tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id)
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_generation_stops_at_the_last_trained_token_and_no_earlier(family):
+    tokenizer = families.tokenizer(family)
+    labels = Collator(tokenizer)([chat("q", "a")])["labels"]
+    *earlier, last = tokenizer.convert_ids_to_tokens(labels[labels != -100].tolist())
+    stops = stop_tokens(tokenizer)
+    assert last in stops
+    assert not set(earlier) & set(stops)
+
+
+def test_generation_stops_with_a_template_that_takes_only_one_exchange():
+    template = "{{ raise_exception('one exchange') if messages | length > 2 }}" + chats.turns()
+    assert stop_tokens(chats.tokenizer(template)) == ["</s>", "<|end|>"]
 
 
 @pytest.mark.parametrize("results", [1, 2])
@@ -92,27 +114,30 @@ def test_other_ways_to_store_a_tool_call_train_the_same_text():
     table = datasets.Dataset.from_list(
         [{"messages": with_call(tool_calls=[{"function": f}])} for f in (FUNCTION, other)]
     )
-    for row in [
+    for sample in [
         with_call(tool_calls=[{"type": "function", "function": quoted}]),
         with_call(tool_calls=json.dumps([{"function": FUNCTION}])),
         with_call(function_call=quoted),
         table[0],  # Its call has the other call's arguments too, as None.
     ]:
-        found = answers("qwen", row)[0].removeprefix("<call>").removesuffix("<|im_end|>")
+        found = answers("qwen", sample)[0].removeprefix("<call>").removesuffix("<|im_end|>")
         assert json.loads(found) == FUNCTION
 
 
 def test_arguments_stay_text_for_a_template_that_writes_them_as_they_are():
     written = "{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}"
     tokenizer = chats.tokenizer(chats.turns("{{ m.content }}" + written + "{% endfor %}"))
-    row = with_call(function_call={"name": "add", "arguments": '{"a":null}'})
-    assert trained(tokenizer, Collator(tokenizer)([row]))[0] == 'add{"a":null}<|end|>'
+    sample = with_call(function_call={"name": "add", "arguments": '{"a":null}'})
+    assert trained(tokenizer, Collator(tokenizer)([sample]))[0] == 'add{"a":null}<|end|>'
 
 
 def test_a_null_in_json_text_is_an_argument():
     call = {"function": {"name": "add", "arguments": {"a": None}}}
-    for row in [with_call(tool_calls=json.dumps([call])), json.dumps(with_call(tool_calls=[call]))]:
-        assert '{"a": null}' in answers("qwen", {"messages": row})[0]
+    for sample in [
+        with_call(tool_calls=json.dumps([call])),
+        json.dumps(with_call(tool_calls=[call])),
+    ]:
+        assert '{"a": null}' in answers("qwen", {"messages": sample})[0]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def statuses(report):
     return [finding.status for finding in report.findings]
 
 
-def rows(labels=True):
+def make_samples(labels=True):
     texts = [[5, 6, 7, 8, 2], [9, 10, 2]]
     return [
         {"input_ids": ids, "attention_mask": [1] * len(ids)} | ({"labels": ids} if labels else {})
@@ -58,13 +58,15 @@ def test_the_real_eos_is_restored(side, pruned):
     collator = tf.DataCollatorForLanguageModeling(make_tokenizer(side=side), mlm=False)
     if pruned:
         collator = RemoveColumnsCollator(collator, ["input_ids", "attention_mask"])
-    stock = collator(rows(labels=False))
-    assert 2 not in stock["labels"]
+    unpatched = collator(make_samples(labels=False))
+    assert 2 not in unpatched["labels"]
     guard, report = guarded(collator)
-    batch = pickle.loads(pickle.dumps(guard))(rows(labels=False))
-    assert type(batch) is type(stock)
-    assert torch.equal(batch["labels"], stock["input_ids"].where(stock["attention_mask"] == 1, X))
-    guard(rows(labels=False))
+    batch = pickle.loads(pickle.dumps(guard))(make_samples(labels=False))
+    assert type(batch) is type(unpatched)
+    assert torch.equal(
+        batch["labels"], unpatched["input_ids"].where(unpatched["attention_mask"] == 1, X)
+    )
+    guard(make_samples(labels=False))
     assert statuses(report) == ["fixed"]
 
 
@@ -73,7 +75,7 @@ def test_the_model_learns_to_stop():
         model = make_model()
         optimizer = torch.optim.Adam(model.parameters(), 0.02)
         for _ in range(40):
-            model(**collator(rows(labels=False))).loss.backward()
+            model(**collator(make_samples(labels=False))).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         return model(torch.tensor([[9, 10]])).logits[0, -1].softmax(-1)[2]
@@ -91,7 +93,7 @@ def test_the_model_learns_to_stop():
         lambda tokenizer: tf.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8),
         lambda tokenizer: tf.DataCollatorWithPadding(tokenizer, "max_length", 9),
         lambda tokenizer: tf.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-        lambda tokenizer: RemoveColumnsCollator(tf.default_data_collator, list(rows()[0])),
+        lambda tokenizer: RemoveColumnsCollator(tf.default_data_collator, list(make_samples()[0])),
     ],
 )
 @pytest.mark.parametrize("pad", ["</s>", "<pad>"])
@@ -99,10 +101,10 @@ def test_inputs_padded_and_labels_not(make, pad):
     tokenizer, model = make_tokenizer(pad), make_model()
     collator = make(tokenizer)
     with pytest.raises(ValueError, match=r"expected sequence of length|same length"):
-        collator(rows())
+        collator(make_samples())
     guard, report = guarded(collator, tokenizer, model)
-    batch = guard(rows())
-    expected = tf.DataCollatorForSeq2Seq(tokenizer)(rows())
+    batch = guard(make_samples())
+    expected = tf.DataCollatorForSeq2Seq(tokenizer)(make_samples())
     assert set(batch) == set(expected)
     assert torch.equal(batch["labels"][:, :5], expected["labels"])
     torch.testing.assert_close(model(**batch).loss, model(**expected).loss)
@@ -112,15 +114,17 @@ def test_inputs_padded_and_labels_not(make, pad):
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_labels_of_one_length_under_wider_inputs(side):
     collator = tf.DataCollatorWithPadding(make_tokenizer(side=side), pad_to_multiple_of=4)
-    stock = collator(rows()[1:])
-    assert stock["labels"].shape != stock["input_ids"].shape
-    batch = guarded(collator)[0](rows()[1:])
+    unpatched = collator(make_samples()[1:])
+    assert unpatched["labels"].shape != unpatched["input_ids"].shape
+    batch = guarded(collator)[0](make_samples()[1:])
     assert batch["labels"].tolist() == [[9, 10, 2, X]]
     assert batch["input_ids"].tolist() == [[9, 10, 2, 2]]
 
 
 def test_class_labels_beside_token_labels():
-    samples = [{**row, "tags": row["input_ids"], "label": 1} for row in rows(labels=False)]
+    samples = [
+        {**sample, "tags": sample["input_ids"], "label": 1} for sample in make_samples(labels=False)
+    ]
     collator = tf.DataCollatorWithPadding(make_tokenizer())
     with pytest.raises(ValueError, match="same length"):
         collator(copy.deepcopy(samples))
@@ -140,8 +144,13 @@ def test_a_decoders_labels_are_padded_on_their_own():
 
 
 def test_a_pruned_column_does_not_matter():
-    samples = [{**row, "notes": notes} for row, notes in zip(rows(), ([1, "a"], []), strict=True)]
-    guard, report = guarded(RemoveColumnsCollator(tf.default_data_collator, list(rows()[0])))
+    samples = [
+        {**sample, "notes": notes}
+        for sample, notes in zip(make_samples(), ([1, "a"], []), strict=True)
+    ]
+    guard, report = guarded(
+        RemoveColumnsCollator(tf.default_data_collator, list(make_samples()[0]))
+    )
     assert guard(samples)["labels"][1].tolist() == [9, 10, 2, X, X]
     assert statuses(report) == ["fixed"]
 
@@ -166,9 +175,9 @@ def test_a_collator_that_is_right_is_left_alone(make, labels):
     guard, report = guarded(collator, make_tokenizer())
     for seed in range(10):
         torch.manual_seed(seed)
-        stock, state = collator(rows(labels)), torch.get_rng_state()
+        unpatched, state = collator(make_samples(labels)), torch.get_rng_state()
         torch.manual_seed(seed)
-        torch.testing.assert_close(dict(guard(rows(labels))), dict(stock))
+        torch.testing.assert_close(dict(guard(make_samples(labels))), dict(unpatched))
         assert torch.equal(state, torch.get_rng_state())
     assert statuses(report) == ["not_needed"]
 
@@ -176,4 +185,4 @@ def test_a_collator_that_is_right_is_left_alone(make, labels):
 def test_a_missing_pad_token_is_the_collators_own_error():
     guard, _ = guarded(tf.DataCollatorWithPadding(make_tokenizer(pad=None)))
     with pytest.raises(ValueError, match="does not have a padding token"):
-        guard(rows())
+        guard(make_samples())

@@ -60,18 +60,18 @@ def padding_on(side):
 def test_a_padded_sample_gives_what_it_gives_alone(name, side):
     model = build(name)
     decoded, classes = model.config.is_encoder_decoder, name == "bert-classes"
-    rows = [{"input_ids": ids, "labels": len(ids) // 4 if classes else ids} for ids in TEXTS]
+    samples = [{"input_ids": ids, "labels": len(ids) // 4 if classes else ids} for ids in TEXTS]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        batch = pickle.loads(pickle.dumps(Collator(padding_on(side), model=model)))(rows)
+        batch = pickle.loads(pickle.dumps(Collator(padding_on(side), model=model)))(samples)
     moved = side == "left" and name in RIGHT_ONLY
     assert sum("fixkit" in str(warning.message) for warning in caught) == moved
     assert batch["attention_mask"][1, 0] == (side == "right" or moved)
 
     output = model(**batch)
     losses, counts = [], []
-    for number, row in enumerate(rows):
-        alone = model(**{key: torch.tensor([value]) for key, value in row.items()})
+    for number, sample in enumerate(samples):
+        alone = model(**{key: torch.tensor([value]) for key, value in sample.items()})
         logits = output.logits[number]
         if not classes:
             real = batch["labels"] != -100 if decoded else batch["attention_mask"] == 1
@@ -79,7 +79,7 @@ def test_a_padded_sample_gives_what_it_gives_alone(name, side):
         torch.testing.assert_close(logits, alone.logits[0])
         shifted = model.can_generate() and not decoded and name != "bart-decoder"
         losses.append(alone.loss)
-        counts.append(1 if classes else len(row["labels"]) - shifted)
+        counts.append(1 if classes else len(sample["labels"]) - shifted)
     expected = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
     torch.testing.assert_close(output.loss, expected)
 
@@ -137,10 +137,10 @@ def test_a_left_padded_batch_generates_what_its_samples_do(name):
 def test_a_real_tokenizer_without_pad():
     tokenizer = tf.AutoTokenizer.from_pretrained("distilbert/distilgpt2", padding_side="left")
     model = tf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    rows = [tokenizer(text) for text in ("Hello", "A longer text than that one")]
+    samples = [tokenizer(text) for text in ("Hello", "A longer text than that one")]
     with pytest.raises(ValueError, match="does not have a padding token"):
-        tf.DataCollatorWithPadding(tokenizer)(rows)
-    batch = Collator(tokenizer, model=model)(rows)
+        tf.DataCollatorWithPadding(tokenizer)(samples)
+    batch = Collator(tokenizer, model=model)(samples)
     assert tokenizer.pad_token is None
-    alone = model(torch.tensor([rows[0]["input_ids"]])).logits[0]
+    alone = model(torch.tensor([samples[0]["input_ids"]])).logits[0]
     torch.testing.assert_close(model(**batch).logits[0, -1:].softmax(-1), alone.softmax(-1))

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import runpy
 import sys
 
@@ -31,7 +32,7 @@ def texts(seed, count):
 
 def unpadded(batch, key="input_ids"):
     pairs = zip(batch[key], batch["attention_mask"], strict=True)
-    return [row[mask == 1].tolist() for row, mask in pairs]
+    return [values[mask == 1].tolist() for values, mask in pairs]
 
 
 @pytest.mark.parametrize("name", [*DECODERS, T5, BERT])
@@ -49,17 +50,17 @@ def test_text_gets_the_tokenizers_own_ids_and_one_end(name):
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_completion_and_its_eos_are_trained(name):
     tokenizer = load(name)
-    rows = [{"prompt": f"{text}:", "completion": f" {text}"} for text in texts(0, 20)]
-    batch = Collator(tokenizer)(rows)
-    for number, row in enumerate(rows):
-        assert trained(tokenizer, batch, number) == [row["completion"] + tokenizer.eos_token]
+    samples = [{"prompt": f"{text}:", "completion": f" {text}"} for text in texts(0, 20)]
+    batch = Collator(tokenizer)(samples)
+    for number, sample in enumerate(samples):
+        assert trained(tokenizer, batch, number) == [sample["completion"] + tokenizer.eos_token]
 
 
 def test_an_encoder_decoder_gets_the_completion_as_its_labels():
-    tokenizer, row = load(T5), {"prompt": "translate: one", "completion": "eins"}
-    batch = Collator(tokenizer, model=tiny.t5())([row])
-    assert unpadded(batch) == [tokenizer.encode(row["prompt"])]
-    assert batch["labels"].tolist() == [tokenizer.encode(row["completion"])]
+    tokenizer, sample = load(T5), {"prompt": "translate: one", "completion": "eins"}
+    batch = Collator(tokenizer, model=tiny.t5())([sample])
+    assert unpadded(batch) == [tokenizer.encode(sample["prompt"])]
+    assert batch["labels"].tolist() == [tokenizer.encode(sample["completion"])]
 
 
 def test_a_tokenizer_that_adds_eos_leaves_one():
@@ -67,15 +68,15 @@ def test_a_tokenizer_that_adds_eos_leaves_one():
     assert unpadded(Collator(tokenizer)(["one", "one</s>"])) == [tokenizer.encode("one")] * 2
 
 
-def test_the_stock_template_of_a_chat_model():
+def test_the_default_template_of_a_chat_model():
     tokenizer = load(SMOL)
     for seed in range(20):
         own = [
             text for text in texts(seed, 3) for _ in range(2)
         ]  # Each answer repeats its question.
         batch = Collator(tokenizer)([chat(*own)])
-        stock = tokenizer.apply_chat_template(chat(*own), return_dict=True)
-        assert unpadded(batch) == [stock["input_ids"]]
+        expected = tokenizer.apply_chat_template(chat(*own), return_dict=True)
+        assert unpadded(batch) == [expected["input_ids"]]
         assert trained(tokenizer, batch) == [f"{text}<|im_end|>" for text in own[1::2]]
 
 
@@ -89,10 +90,10 @@ def test_a_tokenizer_without_a_template_says_so(name):
 def test_normalising_twice_equals_once_and_keeps_ordinary_text(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer(texts(0, 100))["input_ids"]
-    for switches in ({}, {"add_pad_token": True}):
-        normalize_tokenizer(tokenizer, **switches)
+    for options in ({}, {"add_pad_token": True}):
+        normalize_tokenizer(tokenizer, **options)
         once = dict(tokenizer.special_tokens_map), len(tokenizer)
-        assert "fixed" not in [f.status for f in normalize_tokenizer(tokenizer, **switches)]
+        assert "fixed" not in [f.status for f in normalize_tokenizer(tokenizer, **options)]
         assert (tokenizer.special_tokens_map, len(tokenizer)) == once
         assert tokenizer(texts(0, 100))["input_ids"] == ids
 
@@ -103,10 +104,10 @@ def test_the_chat_example_learns_to_answer_and_stop(tmp_path, monkeypatch, capsy
     tiny.llama(vocab_size=chats.VOCAB, hidden_size=32).save_pretrained(tmp_path)
     data = tmp_path / "data.jsonl"
     lines = (ROOT / "examples" / "chat_bakery.jsonl").read_text().splitlines()
-    rows = [json.loads(line)["messages"] for line in lines]
-    for message in (message for row in rows for message in row[1::2]):
+    samples = [json.loads(line)["messages"] for line in lines]
+    for message in (message for sample in samples for message in sample[1::2]):
         message["content"] = "Yes."  # All that it can learn in seconds.
-    data.write_text("\n".join(json.dumps({"messages": row}) for row in rows))
+    data.write_text("\n".join(json.dumps({"messages": sample}) for sample in samples))
     options = ["--model", tmp_path, "--data", data, "--learning-rate", "1e-2", "--steps", "40"]
     monkeypatch.setattr(sys, "argv", ["example", *map(str, options)])
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -115,4 +116,5 @@ def test_the_chat_example_learns_to_answer_and_stop(tmp_path, monkeypatch, capsy
     before, after = output.out.split("After:")
     assert "(cut off)" in before
     assert after.count("'Yes.' (stopped)") == 3
-    assert "They are packed" in " ".join(output.err.split())
+    assert re.search(r"collate\W+fixed", output.err)
+    assert "collate.pack" in output.err

@@ -40,7 +40,7 @@ REWRITES = {
 
 
 @pytest.mark.parametrize("name", [name for name in chats.TEMPLATES if name != "words"])
-def test_exactly_the_answers_and_their_terminators_are_trained(name):
+def test_exactly_the_answers_and_their_end_of_turn_tokens_are_trained(name):
     """The words are those that mislead a search: the template's own, and the other turns'."""
     tokenizer = chats.tokenizer(name, adds_bos=True)
     collator = pickle.loads(pickle.dumps(Collator(tokenizer)))
@@ -63,16 +63,16 @@ def test_exactly_the_answers_and_their_terminators_are_trained(name):
             ["".join(rng.choices(words, k=rng.randint(0, 3))) for _ in range(rng.randint(2, 7))]
             for _ in range(2)
         ]
-        rows = [{"messages": chat(*own)} for own in texts]
-        before = copy.deepcopy(rows)
-        batch = collator(rows)
-        assert rows == before
-        for row, own in enumerate(texts):
+        samples = [{"messages": chat(*own)} for own in texts]
+        before = copy.deepcopy(samples)
+        batch = collator(samples)
+        assert samples == before
+        for at, own in enumerate(texts):
             expected = [REWRITES.get(name, str)(text) + end for text in own[1::2]]
-            assert trained(tokenizer, batch, row) == expected, (seed, own)
+            assert trained(tokenizer, batch, at) == expected, (seed, own)
             if name != "parts":
-                stock = tokenizer.apply_chat_template(chat(*own), tokenize=False)
-                assert seen(tokenizer, batch, row) == stock
+                expected_text = tokenizer.apply_chat_template(chat(*own), tokenize=False)
+                assert seen(tokenizer, batch, at) == expected_text
 
 
 def test_reasoning_is_trained_only_where_the_template_keeps_it():
@@ -88,7 +88,7 @@ def test_a_tool_call_is_trained_and_its_result_is_not(name, end):
     assert answers(name, WITH_CALL) == [WRITTEN_CALL + end, "one<|end|>"]
 
 
-def test_each_kind_of_turn_may_have_its_own_terminator():
+def test_each_kind_of_turn_may_have_its_own_end_of_turn_token():
     ends = "'<|more|>' if m.tool_calls else '</s>' if loop.last and m.role == 'assistant'"
     template = chats.turns(
         chats.CALLS, "<|open|>system<|end|>", "{{ " + ends + " else '<|end|>' }}"
@@ -99,12 +99,12 @@ def test_each_kind_of_turn_may_have_its_own_terminator():
 
 def test_tools_and_a_system_column_reach_the_template():
     tokenizer = chats.tokenizer("tools")
-    row = {"messages": chat("q", "a"), "tools": json.dumps([CALL]), "system": "be brief"}
-    text = seen(tokenizer, Collator(tokenizer)([row]))
+    sample = {"messages": chat("q", "a"), "tools": json.dumps([CALL]), "system": "be brief"}
+    text = seen(tokenizer, Collator(tokenizer)([sample]))
     assert text.startswith(json.dumps([CALL]) + "<|open|>system\nbe brief")
 
 
-def test_options_of_a_row_reach_the_template():
+def test_options_of_a_sample_reach_the_template():
     template = chats.turns("{{ m.content }}{{ '!' if loud }}")
     assert answers(template, chat("q", "a"), chat_template_kwargs={"loud": True})[0].startswith(
         "a!"
@@ -115,7 +115,7 @@ def test_other_ways_to_store_a_conversation_give_the_same_batch():
     collator = Collator(chats.tokenizer())
     messages = chat("q", "one two")
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": " two"}]
-    for row in [
+    for sample in [
         messages,
         {"messages": json.dumps(messages)},
         {"messages": chat("q", parts), "text": None},
@@ -123,7 +123,7 @@ def test_other_ways_to_store_a_conversation_give_the_same_batch():
         {"prompt": messages[:1], "completion": messages[1:]},
         {"prompt": messages[:1], "completion": "one two"},
     ]:
-        torch.testing.assert_close(collator([row]), collator([{"messages": messages}]))
+        torch.testing.assert_close(collator([sample]), collator([{"messages": messages}]))
 
 
 def test_answers_in_a_prompt_or_with_no_weight_are_not_trained():
@@ -134,7 +134,7 @@ def test_answers_in_a_prompt_or_with_no_weight_are_not_trained():
     assert answers("plain", messages) == ["one<|end|>"]
 
 
-def test_a_template_without_a_terminator_gets_an_eos():
+def test_a_template_without_an_end_of_turn_token_gets_an_eos():
     with pytest.warns(UserWarning, match="EOS is added"):
         assert answers("words", chat("q", "one", "q", "two")) == ["one", "two\n</s>"]
 
@@ -154,9 +154,9 @@ def test_a_conversation_is_rendered_twice_however_long_it_is(monkeypatch):
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_pairs_and_text_get_one_bos_at_most_and_one_eos(adds_bos):
     tokenizer, bos = chats.tokenizer(adds_bos=adds_bos), "<s>" * adds_bos
-    rows = [{"prompt": "x ", "completion": "ab"}, {"text": "hi"}, {"text": "<s>hi</s>"}]
-    batch = Collator(tokenizer)(rows)
-    assert [seen(tokenizer, batch, row) for row in range(3)] == [
+    samples = [{"prompt": "x ", "completion": "ab"}, {"text": "hi"}, {"text": "<s>hi</s>"}]
+    batch = Collator(tokenizer)(samples)
+    assert [seen(tokenizer, batch, at) for at in range(3)] == [
         *(f"{bos}x ab</s>", f"{bos}hi</s>", "<s>hi</s>")
     ]
     assert trained(tokenizer, batch, 0) == [" ab</s>"]  # One token spans both halves.
@@ -169,20 +169,21 @@ def test_the_eos_that_a_tokenizer_adds_is_trained_after_any_prompt():
         single="$A </s>", special_tokens=[("</s>", 1)]
     )
     batch = Collator(tokenizer)([{"prompt": end, "completion": "y"} for end in ("x", "x</s>")])
-    assert [trained(tokenizer, batch, row) for row in (0, 1)] == [["y</s>"]] * 2
+    assert [trained(tokenizer, batch, at) for at in (0, 1)] == [["y</s>"]] * 2
 
 
 def test_text_can_still_be_read_but_never_reaches_the_model():
-    rows = [{"text": "one", "id": "a"}, {"text": "three", "id": "b"}]
-    batch = pickle.loads(pickle.dumps(Collator(chats.tokenizer())(rows)))
+    samples = [{"text": "one", "id": "a"}, {"text": "three", "id": "b"}]
+    batch = pickle.loads(pickle.dumps(Collator(chats.tokenizer())(samples)))
     assert set(batch) == {"input_ids", "attention_mask", "labels"}
     assert (batch["text"], batch["id"]) == (["one", "three"], ["a", "b"])
 
 
-def test_rows_that_bring_ids_or_arrays_are_not_tokenized():
-    for row in [{"text": "x", "input_ids": [9]}, {"text": "x", "pixel_values": torch.ones(2)}]:
+def test_samples_that_have_ids_or_arrays_are_not_tokenized():
+    for sample in [{"text": "x", "input_ids": [9]}, {"text": "x", "pixel_values": torch.ones(2)}]:
         torch.testing.assert_close(
-            {**Collator(chats.tokenizer())([row]), "text": 0}, {**Collator()([row]), "text": 0}
+            {**Collator(chats.tokenizer())([sample]), "text": 0},
+            {**Collator()([sample]), "text": 0},
         )
 
 
@@ -195,7 +196,7 @@ def test_classes_and_other_kinds_of_model_get_no_copy_of_the_ids():
     assert (seen(tokenizer, batch), trained(tokenizer, batch)) == ("one", ["three"])
 
 
-def test_generate_stops_at_the_terminator():
+def test_generate_stops_at_the_end_of_turn_token():
     tokenizer, model = chats.tokenizer(), tiny.llama(vocab_size=chats.VOCAB)
     end = tokenizer.convert_tokens_to_ids("<|end|>")
     forced = {"sequence_bias": [[[end], 100.0]], "max_new_tokens": 3, "do_sample": False}
@@ -209,69 +210,69 @@ def test_generate_stops_at_the_terminator():
 
 def test_truncation_is_counted_over_workers_and_adds_no_eos():
     tokenizer = chats.tokenizer()
-    rows = [{"prompt": "x" * size, "completion": "yy"} for size in (1, 4, 9, 2)]
+    samples = [{"prompt": "x" * size, "completion": "yy"} for size in (1, 4, 9, 2)]
     collator = Collator(tokenizer, max_length=5)
     with pytest.warns(UserWarning, match="2 of the first 4 samples were truncated to 5 tokens"):
-        batch = collator(rows)
-    assert [trained(tokenizer, batch, row) for row in range(3)] == [["yy</s>"], ["y"], []]
+        batch = collator(samples)
+    assert [trained(tokenizer, batch, at) for at in range(3)] == [["yy</s>"], ["y"], []]
     assert collator.counts == (4, 2, 9, 1)
-    list(DataLoader(rows, batch_size=1, collate_fn=collator, num_workers=2))
+    list(DataLoader(samples, batch_size=1, collate_fn=collator, num_workers=2))
     assert collator.counts == (8, 4, 18, 2)
 
 
-def test_text_is_cut_to_what_the_model_takes_and_ids_are_not():
+def test_text_is_truncated_to_what_the_model_takes_and_ids_are_not():
     collator = Collator(chats.tokenizer(), model=tiny.llama(max_position_embeddings=6))
     assert collator(["x" * 9])["input_ids"].shape == (1, 6)
     assert collator([[9] * 9])["input_ids"].shape == (1, 9)
 
 
-def test_an_encoders_text_keeps_its_closing_token_when_it_is_cut():
+def test_an_encoders_text_keeps_its_closing_token_when_it_is_truncated():
     tokenizer = chats.tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", 1)]
     )
-    stock = tokenizer("x" * 9, truncation=True, max_length=5)["input_ids"]
-    for model, row in [
+    expected = tokenizer("x" * 9, truncation=True, max_length=5)["input_ids"]
+    for model, sample in [
         (tiny.bert(), {"text": "x" * 9}),
         (tiny.t5(), {"prompt": "x" * 9, "completion": "y" * 9}),
     ]:
         collator = Collator(tokenizer, model=model, max_length=5)
-        batch = collator([row])
-        assert batch["input_ids"].tolist() == [stock]
+        batch = collator([sample])
+        assert batch["input_ids"].tolist() == [expected]
         assert collator.counts.truncated == 1
     assert trained(tokenizer, batch) == ["<s>yyyy"]
 
 
-def test_data_that_never_has_a_target_stops():
+def test_data_that_never_has_a_label_token_stops():
     collator = Collator(chats.tokenizer(), max_length=4)
-    rows = [{"prompt": "a long prompt", "completion": "y"}] * 128
-    assert (collator(rows)["labels"] == -100).all()
-    with pytest.raises(FixkitError, match="256 of the first 256 samples have no target"):
-        collator(rows)
+    samples = [{"prompt": "a long prompt", "completion": "y"}] * 128
+    assert (collator(samples)["labels"] == -100).all()
+    with pytest.raises(FixkitError, match="256 of the first 256 samples have no label tokens"):
+        collator(samples)
 
 
 @pytest.mark.parametrize(
-    ("template", "row", "message"),
+    ("template", "sample", "message"),
     [
-        (None, chat("q", "a"), "Row 0: The tokenizer has no chat template"),
-        ("plain", WITH_CALL, "Row 1: .*leaves out the tool call of message 1"),
-        ("plain", chat("q", [{"type": "image"}]), "Row 1: Message 1 .*not text"),
-        ("plain", chat("q", 3), "Row 1: Message 1 .*holds a int"),
-        ("plain", [*chat("q"), {"content": "a"}], "Row 1: Message 1 .*no 'role'"),
-        ("plain", [{"role": "user", "text": "q"}], "Row 1: Message 0 .*no 'content'"),
-        ("plain", {"messages": '[{"role": '}, "Row 1: 'messages' is text, but not JSON"),
-        ("plain", {"messages": []}, "Row 1 has no 'messages'"),
-        ("plain", {"text": "\ud800"}, "Row 1: The tokenizer refuses"),
+        (None, chat("q", "a"), "Sample 0: The tokenizer has no chat template"),
+        ("plain", WITH_CALL, "Sample 1: .*leaves out the tool call of message 1"),
+        ("plain", chat("q", [{"type": "image"}]), "Sample 1: Message 1 .*not text"),
+        ("plain", chat("q", 3), "Sample 1: Message 1 .*holds a int"),
+        ("plain", [*chat("q"), {"content": "a"}], "Sample 1: Message 1 .*no 'role'"),
+        ("plain", [{"role": "user", "text": "q"}], "Sample 1: Message 0 .*no 'content'"),
+        ("plain", {"messages": '[{"role": '}, "Sample 1: 'messages' is text, but not JSON"),
+        ("plain", {"messages": []}, "Sample 1 has no 'messages'"),
+        ("plain", {"text": "\ud800"}, "Sample 1: The tokenizer refuses"),
         (
             chats.turns("{{ raise_exception('no system') if m.role == 'system' else m.content }}"),
             [{"role": "system", "content": "s"}, *chat("q", "a")],
-            "Row 1: .*no system",
+            "Sample 1: .*no system",
         ),
     ],
 )
-def test_bad_rows_are_named(template, row, message):
+def test_bad_samples_are_named(template, sample, message):
     with pytest.raises(FixkitError, match=message):
-        Collator(chats.tokenizer(template))([chat("q", "a"), row])
+        Collator(chats.tokenizer(template))([chat("q", "a"), sample])
 
 
 def test_a_tokenizer_without_offsets_takes_only_plain_text():

@@ -13,6 +13,7 @@ import transformers as tf
 
 import fixkit
 from fixkit import Collator, FixkitError
+from tests.core.collate.helpers import findings, messages
 from tests.hf import chats, tiny
 
 SMALL = {
@@ -53,6 +54,7 @@ LEAKY = {
     ),
 }
 LENGTHS = (11, 3, 1, 5, 2, 4, 7)
+PACKED = {("collate.pack", "packing")}
 
 
 def build(name, attention="eager", **changes):
@@ -62,7 +64,7 @@ def build(name, attention="eager", **changes):
     return auto.from_config(config, attn_implementation=attention).eval()
 
 
-def rows(lengths=LENGTHS, seed=0):
+def make_samples(lengths=LENGTHS, seed=0):
     rng = random.Random(seed)
     texts = [rng.choices(range(3, 64), k=length) for length in lengths]
     return [{"input_ids": ids, "labels": ids} for ids in texts]
@@ -76,10 +78,10 @@ def gradients(model, loss):
 
 def apart(model, samples):
     """Return the loss and gradients of samples that are run one by one."""
-    counts = [len(row["labels"]) - model.can_generate() for row in samples]
+    counts = [len(sample["labels"]) - model.can_generate() for sample in samples]
     total = sum(
-        model(**{key: torch.tensor([value]) for key, value in row.items()}).loss * count
-        for row, count in zip(samples, counts, strict=True)
+        model(**{key: torch.tensor([value]) for key, value in sample.items()}).loss * count
+        for sample, count in zip(samples, counts, strict=True)
         if count
     )
     return gradients(model, total / sum(counts))
@@ -89,7 +91,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
-def watched(model, **config):
+def start_packing(model, **config):
     """Start packing as a trainer does. Return the steps, the report and the embedded shapes."""
     session = fixkit.Session(
         {"collate": {"pack": True}, "health": False, "report": False, **config}
@@ -100,10 +102,6 @@ def watched(model, **config):
         lambda _, args, output: shapes.append(args[0].shape)
     )
     return steps, session.report, shapes
-
-
-def said(report, status):
-    return " ".join(f.message for f in report.findings if (f.fix, f.status) == ("collate", status))
 
 
 @pytest.mark.parametrize("mask", [True, False], ids=["a mask of ones", "the default cache"])
@@ -119,17 +117,18 @@ def test_joined_samples_see_each_other(mask):
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_samples_give_the_gradients_of_samples_apart(name, attention):
     model = build(name, attention)
-    expected = apart(model, rows())
-    batch = pickle.loads(pickle.dumps(Collator(model=model, pack=True)))(rows())
+    expected = apart(model, make_samples())
+    batch = pickle.loads(pickle.dumps(Collator(model=model, pack=True)))(make_samples())
     batch = {key: value.to("cpu") for key, value in batch.items()}
     assert batch["input_ids"].numel() <= 36
     assert_close(gradients(model, model(**batch).loss), expected)
 
-    _, report, shapes = watched(model)
-    padded = Collator(model=model)(rows())
+    _, report, shapes = start_packing(model)
+    padded = Collator(model=model)(make_samples())
     assert_close(gradients(model, model(**padded).loss), expected)
     assert shapes[-1] == batch["input_ids"].shape
-    assert "from 7 x 11 tokens" in said(report, "fixed")
+    assert findings(report, "fixed") == PACKED
+    assert "7 x 11" in messages(report, "fixed")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -141,7 +140,7 @@ def test_a_model_that_leaks_is_refused(name, dtype):
         Collator(model=model, pack=True)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     with pytest.raises(FixkitError, match=r"leaks? into the next"):
-        watched(model) and model(**Collator()(rows()))
+        start_packing(model) and model(**Collator()(make_samples()))
     with pytest.raises(FixkitError, match=r"leaks? into the next"):
         Collator(model=model.to("meta"), pack=True)
 
@@ -174,7 +173,7 @@ def test_models_with_outputs_for_a_whole_sample_are_refused():
         with pytest.raises(FixkitError, match="Cannot pack"):
             Collator(model=model, pack=True)
     with pytest.raises(FixkitError, match="pooled"):
-        watched(classifier) and classifier(**Collator()([[5], [6, 7]]))
+        start_packing(classifier) and classifier(**Collator()([[5], [6, 7]]))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "roberta"])
@@ -185,8 +184,8 @@ def test_a_model_that_is_missing_or_on_meta_gets_a_warning(name):
             collator = Collator(model=given, pack=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            batch = collator(rows())
-        assert_close(gradients(model, model(**batch).loss), apart(model, rows()))
+            batch = collator(make_samples())
+        assert_close(gradients(model, model(**batch).loss), apart(model, make_samples()))
 
 
 def test_the_probe_leaves_no_trace():
@@ -204,19 +203,19 @@ def test_the_probe_leaves_no_trace():
 def test_the_probe_under_autocast_cuts_no_gradient():
     def run(model):
         with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**Collator()(rows())).loss
+            loss = model(**Collator()(make_samples())).loss
         return gradients(model, loss)
 
-    stock, model = run(build("llama").train()), build("llama").train()
-    _, report, _ = watched(model)
+    unpatched, model = run(build("llama").train()), build("llama").train()
+    _, report, _ = start_packing(model)
     for name, found in run(model)[1].items():
-        assert (found - stock[1][name]).norm() < 0.05 * stock[1][name].norm()
-    assert said(report, "fixed")
+        assert (found - unpatched[1][name]).norm() < 0.05 * unpatched[1][name].norm()
+    assert findings(report, "fixed") == PACKED
 
 
 def test_a_packed_batch_can_be_split_into_its_rows():
     model = build("llama")
-    batch = Collator(model=model, pack=True)(rows())
+    batch = Collator(model=model, pack=True)(make_samples())
     parts = [{k: v.split(2)[n] for k, v in batch.items()} for n in range(2)]
     assert_close(torch.cat([model(**part).logits for part in parts]), model(**batch).logits)
 
@@ -227,19 +226,19 @@ def test_conversations_are_packed_with_their_labels():
     samples = [chats.chat("q", "a" * size) for size in (40, 1, 2, 9)]
     batch = Collator(tokenizer, model=model, pack=True)(samples)
     alone = [{k: v[0].tolist() for k, v in Collator(tokenizer)([s]).items()} for s in samples]
-    counts = [sum(label != -100 for label in row["labels"]) for row in alone]
-    losses = [model(**Collator()([row])).loss for row in alone]
+    counts = [sum(label != -100 for label in sample["labels"]) for sample in alone]
+    losses = [model(**Collator()([sample])).loss for sample in alone]
     expected = sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts)
     assert len(batch["input_ids"]) < 4
     assert_close(model(**batch).loss, expected)
 
 
 def test_the_load_of_experts_is_counted_over_real_tokens():
-    model, batch = build("experts", output_router_logits=True), Collator()(rows())
-    stock = gradients(model, model(**batch).loss)
-    _, report, _ = watched(model)
-    assert_close(gradients(model, model(**batch).loss), stock)
-    assert said(report, "fixed")
+    model, batch = build("experts", output_router_logits=True), Collator()(make_samples())
+    unpatched = gradients(model, model(**batch).loss)
+    _, report, _ = start_packing(model)
+    assert_close(gradients(model, model(**batch).loss), unpatched)
+    assert findings(report, "fixed") == PACKED
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -249,33 +248,36 @@ def test_adapters_and_checkpointing_are_packed(name, reentrant):
     model = peft.get_peft_model(build(name), settings).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
-    expected = apart(model, rows())
-    batch = Collator(model=model, pack=True)(rows())
+    expected = apart(model, make_samples())
+    batch = Collator(model=model, pack=True)(make_samples())
     assert_close(gradients(model, model(**batch).loss), expected)
-    _, report, _ = watched(model)
-    assert_close(gradients(model, model(**Collator()(rows())).loss), expected)
-    assert said(report, "fixed")
+    _, report, _ = start_packing(model)
+    assert_close(gradients(model, model(**Collator()(make_samples())).loss), expected)
+    assert findings(report, "fixed") == PACKED
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "sliding", "roberta decoder"])
 def test_samples_padded_on_the_left_are_packed(name):
     model = build(name, n_positions=32)
-    expected = apart(model, rows())
+    expected = apart(model, make_samples())
     tokenizer = SimpleNamespace(pad_token_id=1, padding_side="left")
-    batch = Collator(tokenizer, model=model)(rows())
+    batch = Collator(tokenizer, model=model)(make_samples())
     assert not batch["attention_mask"][:, 0].all()
-    _, report, _ = watched(model)
+    _, report, _ = start_packing(model)
     assert_close(gradients(model, model(**batch).loss), expected)
-    assert said(report, "fixed")
+    assert findings(report, "fixed") == PACKED
 
 
-def test_a_stock_trainer_accumulates_packed_batches_from_a_worker():
+def test_an_unpatched_trainer_accumulates_packed_batches_from_a_worker():
     def run(pack):
         model = tiny.llama()
         args = {"gradient_accumulation_steps": 2, "max_steps": 2, "dataloader_num_workers": pack}
         collator = Collator(model=model, pack=pack)
-        # The stock Trainer may count the first label of a padded sample as a target.
-        data = [{**row, "labels": [-100, *row["labels"][1:]]} for row in rows(LENGTHS * 3)]
+        # Without fixkit, the Trainer may count a sample's first label as a label token.
+        data = [
+            {**sample, "labels": [-100, *sample["labels"][1:]]}
+            for sample in make_samples(LENGTHS * 3)
+        ]
         tiny.trainer(model, args=args, train_dataset=data, data_collator=collator).train()
         return model.state_dict()
 
@@ -283,53 +285,55 @@ def test_a_stock_trainer_accumulates_packed_batches_from_a_worker():
 
 
 def test_only_training_calls_are_packed_and_only_while_it_lasts():
-    model, batch = build("llama"), Collator()(rows())
+    model, batch = build("llama"), Collator()(make_samples())
     prompts = {"input_ids": batch["input_ids"].flip(1), "max_new_tokens": 2, "do_sample": False}
     prompts["attention_mask"] = batch["attention_mask"].flip(1)
-    stock = model.generate(**prompts)
-    steps, report, shapes = watched(model)
-    assert torch.equal(model.train().generate(**prompts), stock)
+    unpatched = model.generate(**prompts)
+    steps, report, shapes = start_packing(model)
+    assert torch.equal(model.train().generate(**prompts), unpatched)
     with torch.no_grad():
         model.eval()(**batch)
     assert shapes[-1] == (7, 11)
     steps.close()
     model.train()(**batch)
     assert shapes[-1] == (7, 11)
-    assert not said(report, "warning")
+    assert not findings(report, "warning")
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "topic"),
     [
-        ({"attention_mask": None}, "without a two-dimensional attention_mask"),
-        ({"attention_mask": torch.tensor([[1, 0, 1], [1, 0, 0]])}, "gap"),
-        ({"position_ids": torch.tensor([[0, 5, 6], [0, 1, 2]])}, "position_ids"),
-        ({"output_attentions": True}, "attention weights"),
+        ({"attention_mask": None}, "no 2D attention_mask"),
+        ({"attention_mask": torch.tensor([[1, 0, 1], [1, 0, 0]])}, "gap in attention_mask"),
+        ({"position_ids": torch.tensor([[0, 5, 6], [0, 1, 2]])}, "custom position_ids"),
+        ({"output_attentions": True}, "output_attentions"),
     ],
 )
-def test_a_call_that_cannot_be_packed_runs_as_it_is(change, message):
-    model, batch = build("llama"), {**Collator()(rows([3, 1])), **change}
-    stock = model(**batch).logits
-    _, report, _ = watched(model)
-    assert torch.equal(model(**batch).logits, stock)
-    assert message in said(report, "warning")
+def test_a_call_that_cannot_be_packed_runs_as_it_is(change, topic):
+    model, batch = build("llama"), {**Collator()(make_samples([3, 1])), **change}
+    unpatched = model(**batch).logits
+    _, report, _ = start_packing(model)
+    assert torch.equal(model(**batch).logits, unpatched)
+    assert findings(report, "warning") == {("collate.pack", f"packing: {topic}")}
 
 
 def test_a_loss_that_reads_padding_stops():
-    model, batch = build("llama"), Collator()(rows())
-    watched(model)
+    model, batch = build("llama"), Collator()(make_samples())
+    start_packing(model)
     with pytest.raises(FixkitError, match="labels of padding"):
         model(**{**batch, "labels": batch["input_ids"]}).loss.backward()
 
 
-def test_a_collator_that_packs_leaves_a_trainers_predictions_their_rows():
+def test_a_collator_that_packs_leaves_a_trainers_predictions_one_for_each_sample():
     def run(pack):
         model = tiny.llama()
         collator = Collator(tiny.tokenizer(), model=model, pack=pack)
-        trainer = tiny.trainer(model, train_dataset=rows(LENGTHS * 2), data_collator=collator)
+        trainer = tiny.trainer(
+            model, train_dataset=make_samples(LENGTHS * 2), data_collator=collator
+        )
         report = fixkit.apply(trainer, tiny.CHUNKED)
         trainer.train()
-        assert bool(said(report, "fixed")) == pack
-        return model.state_dict(), trainer.predict(rows()).predictions
+        assert findings(report, "fixed") == (PACKED if pack else set())
+        return model.state_dict(), trainer.predict(make_samples()).predictions
 
     assert_close(run(True), run(False))

@@ -51,15 +51,15 @@ def state(tokenizer, model):
     )
 
 
-def normalize(tokenizer, model, **switches):
-    """Normalise, check what must always hold, and return the warnings as one text."""
+def normalize(tokenizer, model, **options):
+    """Normalise, check what must always hold, and return the topics of the warnings."""
     before = tokenizer.encode("a b question")
-    findings = normalize_tokenizer(tokenizer, model, **switches)
+    findings = normalize_tokenizer(tokenizer, model, **options)
     assert tokenizer.encode("a b question") == before
     once = state(tokenizer, model)
-    assert "fixed" not in [f.status for f in normalize_tokenizer(tokenizer, model, **switches)]
+    assert "fixed" not in [f.status for f in normalize_tokenizer(tokenizer, model, **options)]
     assert state(tokenizer, model) == once
-    return " ".join(finding.message for finding in findings if finding.status == "warning")
+    return {finding.topic for finding in findings if finding.status == "warning"}
 
 
 def reloaded(thing, folder):
@@ -95,7 +95,7 @@ def test_a_pad_that_is_not_in_the_vocabulary_survives_a_round_trip(tmp_path):
     tokenizer, model = words(), build()
     tokenizer.pad_token = "[PAD]"
     assert tokenizer.pad_token_id == tokenizer.unk_token_id
-    assert reloaded(tokenizer, tmp_path / "stock").pad_token_id >= model.config.vocab_size
+    assert reloaded(tokenizer, tmp_path / "unfixed").pad_token_id >= model.config.vocab_size
 
     normalize(tokenizer, model)
     assert tokenizer.convert_ids_to_tokens(tokenizer.pad_token_id) == tokenizer.pad_token
@@ -119,7 +119,7 @@ def test_a_missing_eos_comes_from_the_model_and_a_missing_unk_from_the_backend()
 
 def test_an_alias_that_the_model_does_not_share_is_reported():
     tokenizer, model = words(bos="</s>"), build()
-    assert "the model's is '<s>'" in normalize(tokenizer, model)
+    assert "aliased bos, model has 1" in normalize(tokenizer, model)
     assert (tokenizer.bos_token_id, model.config.bos_token_id) == (2, 1)
 
 
@@ -140,11 +140,11 @@ def test_the_tokenizers_eos_joins_the_ids_that_stop_generation(own, config, gene
     assert model.generation_config.eos_token_id == generation
 
 
-def test_a_reused_pad_does_not_freeze_its_row_on_reload(tmp_path):
+def test_a_reused_pad_does_not_freeze_its_embedding_on_reload(tmp_path):
     tokenizer, model = words(), build()
     normalize(tokenizer, model)
     model.config.pad_token_id = tokenizer.pad_token_id  # As the Trainer of transformers 5 does.
-    assert reloaded(model, tmp_path / "stock").get_input_embeddings().padding_idx == 0
+    assert reloaded(model, tmp_path / "unfixed").get_input_embeddings().padding_idx == 0
     normalize(tokenizer, model)
     assert reloaded(model, tmp_path / "fixed").get_input_embeddings().padding_idx is None
 
@@ -161,7 +161,7 @@ def test_a_classifier_reads_the_last_real_token():
 
 def test_a_pad_id_that_offsets_positions_is_kept():
     model = build("roberta", transformers.AutoModelForSequenceClassification, pad_token_id=1)
-    assert "computes with 1" in normalize(words(pad="</s>"), model)
+    assert "different pad, model has 1" in normalize(words(pad="</s>"), model)
     assert model.config.pad_token_id == 1
 
 
@@ -183,13 +183,13 @@ def test_generation_stops_where_the_template_ends_a_turn():
 def test_a_second_bos_is_reported(prepend_bos):
     tokenizer = words(bos="<s>", prepend_bos=prepend_bos)
     tokenizer.chat_template = "{{ bos_token }} " + TURNS
-    assert ("both add BOS" in normalize(tokenizer, build())) == prepend_bos
+    assert ("double bos" in normalize(tokenizer, build())) == prepend_bos
 
 
 def test_a_template_that_fails_is_reported():
     tokenizer = words()
     tokenizer.chat_template = "{{ raise_exception('needs tools') }}"
-    assert "not checked" in normalize(tokenizer, build())
+    assert "chat template" in normalize(tokenizer, build())
 
 
 def test_a_pad_of_its_own_is_added_on_request(tmp_path):
@@ -199,7 +199,7 @@ def test_a_pad_of_its_own_is_added_on_request(tmp_path):
     assert reloaded(model, tmp_path).config.vocab_size == 9
 
 
-def test_every_switch_off_changes_nothing():
+def test_every_option_off_changes_nothing():
     tokenizer, model = words(), build(eos_token_id=7)
     tokenizer.add_tokens(["new"])
     tokenizer.chat_template = TURNS
@@ -209,12 +209,12 @@ def test_every_switch_off_changes_nothing():
     report = fixkit.apply(model, config, tokenizer=tokenizer)
     assert state(tokenizer, model) == before
     warned = {finding.setting for finding in report.findings if finding.status == "warning"}
-    assert warned == {f"tokenizer.{switch}" for switch in off}
+    assert warned == {f"tokenizer.{option}" for option in off}
 
 
 def test_a_tokenizer_of_another_model_leaves_the_model_alone():
     model = build(vocab_size=6)
-    assert "belong together" in normalize(words(), model)
+    assert "vocabulary larger than 6" in normalize(words(), model)
     assert model.get_input_embeddings().weight.shape == (6, 8)
 
 
@@ -245,7 +245,7 @@ TIES = [(kind, True) for kind in GROWN] + [(kind, False) for kind in GROWN if ki
 
 
 @pytest.mark.parametrize(("kind", "tied"), TIES)
-def test_added_tokens_get_rows_and_the_checkpoint_reloads(kind, tied, tmp_path):
+def test_added_tokens_get_embeddings_and_the_checkpoint_reloads(kind, tied, tmp_path):
     """The hidden size equals the vocabulary's, so a shape alone does not tell what must grow."""
     tokenizer, model = words(), build(kind, tie_word_embeddings=tied, **GROWN[kind])
     tokenizer.add_tokens(["<x>", "<y>"])
@@ -263,7 +263,7 @@ def test_added_tokens_get_rows_and_the_checkpoint_reloads(kind, tied, tmp_path):
     torch.testing.assert_close(again(new, labels=new).loss, model(new, labels=new).loss)
 
 
-def test_spare_rows_are_used_and_never_dropped():
+def test_spare_embeddings_are_used_and_never_dropped():
     tokenizer, model = words(), build(vocab_size=16)
     tokenizer.add_tokens(["<x>"])
     weights = copy.deepcopy(model.state_dict())
@@ -286,7 +286,8 @@ def test_a_peft_model_grows_and_its_merge_reloads(lora, frozen, tmp_path):
     old, new = torch.tensor([[6, 7]]), torch.tensor([[8, 8]])
     logits = model(old).logits
 
-    assert ("'<x>' look untrained" in normalize(tokenizer, model)) == frozen
+    assert ("untrained rows" in normalize(tokenizer, model)) == frozen
+    assert any("'<x>'" in f.seen for f in normalize_tokenizer(tokenizer, model)) == frozen
     torch.testing.assert_close(model(old).logits[..., :8], logits)
     loss = model(new, labels=new).loss
     loss.backward()

@@ -17,12 +17,12 @@ def test_real_tokenizers_get_a_pad_and_keep_their_ids(name, tmp_path):
         AutoTokenizer.from_pretrained(name),
         AutoModelForCausalLM.from_pretrained(name),
     )
-    ids, size, rows = tokenizer.encode(TEXT), len(tokenizer), model.config.vocab_size
+    ids, size, embedded = tokenizer.encode(TEXT), len(tokenizer), model.config.vocab_size
     assert "warning" not in [finding.status for finding in normalize_tokenizer(tokenizer, model)]
     for each in (tokenizer, reloaded(tokenizer, tmp_path)):
         assert (each.encode(TEXT), len(each)) == (ids, size)
         assert each.pad_token_id == model.generation_config.pad_token_id is not None
-    assert model.config.vocab_size == rows
+    assert model.config.vocab_size == embedded
     assert getattr(model.config, "pad_token_id", None) != tokenizer.eos_token_id
 
 
@@ -53,5 +53,6 @@ def test_a_base_model_with_a_chat_template_and_frozen_embeddings_is_reported():
     tokenizer.chat_template = AutoTokenizer.from_pretrained(f"{name}-Instruct").chat_template
     model.get_input_embeddings().requires_grad_(False)
     (warning,) = [f for f in normalize_tokenizer(tokenizer, model) if f.status == "warning"]
-    assert "'<|im_start|>', '<|im_end|>' look untrained" in warning.seen
+    assert warning.topic == "untrained rows"
+    assert "'<|im_start|>', '<|im_end|>'" in warning.seen
     assert model.generation_config.eos_token_id == [0, 2]

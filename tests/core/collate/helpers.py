@@ -37,8 +37,40 @@ def guarded(collate_fn, *, model=None, pad=EOS, **settings):
     return through_loader(session, run, collate_fn), session.report
 
 
-def said(report, status):
-    return " ".join(found.message for found in report.findings if found.status == status)
+def findings(report, status):
+    """Return the setting and the topic of each finding of the collate fix with this status."""
+    return {
+        (f.setting, f.topic) for f in report.findings if (f.fix, f.status) == ("collate", status)
+    }
+
+
+def messages(report, status):
+    """Return the text of those findings, to look for a name or a number in it."""
+    return " ".join(f.message for f in report.findings if (f.fix, f.status) == ("collate", status))
+
+
+def loader_with(collate, data=(), *, tokenizer=None, training=False, **settings):
+    session = fixkit.Session({"collate": settings, "report": False})
+    loader = DataLoader(data, batch_size=2, collate_fn=collate)
+    run = session.describe(Bag(), tokenizer=tokenizer, training=True)
+    session.wrap_loader(run, loader, training=training)
+    return loader, session.report
+
+
+def padding(side="right", shift=False):
+    """Return a collator that trains on every token."""
+
+    def collate(samples):
+        texts = [sample["input_ids"] for sample in samples]
+        pads = [[0] * (max(map(len, texts)) - len(text)) for text in texts]
+        pairs = zip(texts, pads, strict=True)
+        ids = torch.tensor([pad + text if side == "left" else text + pad for text, pad in pairs])
+        labels = ids.masked_fill(ids == 0, -100)
+        if shift:
+            ids, labels = ids[:, :-1], labels[:, 1:]
+        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+    return collate
 
 
 def through_loader(session, run, collate_fn):

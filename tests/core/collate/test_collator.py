@@ -18,14 +18,14 @@ def listed(batch):
     return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
 
 
-def test_each_field_gets_its_own_fill_and_scalars_are_left_alone():
-    rows = [
+def test_each_field_gets_its_own_pad_value_and_scalars_are_left_alone():
+    samples = [
         {"input_ids": [5, 6, 2], "labels": [5, 6, 2], "label": 1, "weight": 0.5, "id": "a"},
         {"input_ids": [7, 2], "labels": [7, 2], "label": 0, "weight": 2, "id": "b"},
     ]
     with pytest.raises(RuntimeError, match="equal size"):
-        default_collate(rows)
-    assert listed(Collator(tokenizer())(rows)) == {
+        default_collate(samples)
+    assert listed(Collator(tokenizer())(samples)) == {
         "input_ids": [[5, 6, 2], [7, 2, 2]],
         "attention_mask": [[1, 1, 1], [1, 1, 0]],
         "labels": [[5, 6, 2], [7, 2, -100]],
@@ -35,12 +35,12 @@ def test_each_field_gets_its_own_fill_and_scalars_are_left_alone():
     }
 
 
-def test_labels_move_under_inputs_that_came_padded():
-    rows = [
+def test_labels_are_aligned_with_inputs_that_came_padded():
+    samples = [
         {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "labels": [3, 4]},
         {"input_ids": [7, 0, 0], "attention_mask": [1, 0, 0], "labels": [1]},
     ]
-    assert Collator()(rows)["labels"].tolist() == [[-100, 3, 4], [1, -100, -100]]
+    assert Collator()(samples)["labels"].tolist() == [[-100, 3, 4], [1, -100, -100]]
 
 
 def test_a_tokenizer_without_pad_is_left_unchanged():
@@ -49,13 +49,13 @@ def test_a_tokenizer_without_pad_is_left_unchanged():
     assert without == tokenizer(pad=None)
 
 
-def test_left_padding_moves_what_runs_along_the_tokens():
-    rows = [
+def test_left_padding_applies_to_every_per_token_field():
+    samples = [
         {"input_ids": [5, 6], "labels": [5, 6], "boxes": [(1, 2), (3, 4)], "other": [1, 2, 3]},
         {"input_ids": [7, 8, 9], "labels": [7, 8, 9], "boxes": [(5, 6)] * 3, "other": [4]},
     ]
     with pytest.warns(UserWarning, match="pass model="):
-        batch = listed(Collator(tokenizer(side="left"))(rows))
+        batch = listed(Collator(tokenizer(side="left"))(samples))
     assert batch["input_ids"] == [[2, 5, 6], [7, 8, 9]]
     assert batch["position_ids"] == [[0, 0, 1], [0, 1, 2]]
     assert batch["labels"] == [[-100, -100, 6], [7, 8, 9]]
@@ -64,25 +64,25 @@ def test_left_padding_moves_what_runs_along_the_tokens():
 
 
 def test_left_padding_keeps_the_first_tag():
-    rows = [{"input_ids": [5], "labels": [1]}, {"input_ids": [7, 8], "labels": [0, 1]}]
-    batch = Collator(tokenizer(side="left"), model=Bag())(rows)
+    samples = [{"input_ids": [5], "labels": [1]}, {"input_ids": [7, 8], "labels": [0, 1]}]
+    batch = Collator(tokenizer(side="left"), model=Bag())(samples)
     assert batch["labels"].tolist() == [[-100, 1], [0, 1]]
 
 
 def test_records_nest():
     Pair = namedtuple("Pair", "ids score")
-    rows = [
+    samples = [
         {"turns": [{"ids": [5], "by": "a"}, {"ids": [6, 7], "by": "b"}], "best": Pair([1], 2)},
         {"turns": [], "best": Pair([3, 4], 5)},
     ]
-    batch = Collator()(rows)
+    batch = Collator()(samples)
     assert batch["turns"]["ids"].tolist() == [[[5, 0], [6, 7]], [[0, 0], [0, 0]]]
     assert batch["turns"]["ids_mask"].sum() == 3
     assert batch["turns"]["by"] == [["a", "b"], []]
     assert batch["best"]["score"].tolist() == [2, 5]
 
 
-def test_rows_without_keys():
+def test_samples_without_keys():
     assert set(Collator()([torch.tensor([1]), torch.tensor([2, 3])])) == {
         "input_ids",
         "attention_mask",
@@ -101,7 +101,7 @@ def test_extra_brackets_are_dropped():
 
 
 def test_dtypes():
-    def row(n):
+    def sample(n):
         return {
             "input_ids": np.arange(n, dtype=np.uint16)[::-1],
             "labels": torch.ones(n, dtype=torch.uint8),
@@ -112,8 +112,8 @@ def test_dtypes():
             "spans": [3] * n,
         }
 
-    batch = Collator(fill={"spans": -1})([row(0), row(2)])
-    assert [batch[key].dtype for key in row(0)] == [
+    batch = Collator(fill={"spans": -1})([sample(0), sample(2)])
+    assert [batch[key].dtype for key in sample(0)] == [
         *(torch.long, torch.long, torch.bfloat16, torch.float64),
         *(torch.float32, torch.bool, torch.long),
     ]
@@ -122,12 +122,12 @@ def test_dtypes():
 
 
 def test_only_keys_that_forward_names_are_added():
-    rows = [
+    samples = [
         {"input_ids": [5], "label": 0, "x": [1, 2]},
         {"input_ids": [6, 7], "label": 1, "x": [3]},
     ]
     with pytest.warns(UserWarning, match="'x' is padded"):
-        batch = Collator(model=torch.nn.DataParallel(Bag()))(rows)
+        batch = Collator(model=torch.nn.DataParallel(Bag()))(samples)
     assert set(batch) == {"input_ids", "attention_mask", "labels", "x"}
 
 
@@ -154,32 +154,32 @@ def test_the_model_is_neither_kept_nor_disturbed():
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"),
+    ("samples", "message"),
     [
         ([], "batch is empty"),
         ({"a": 1}, "list of samples"),
-        ([{"a": 1, "b": 2}, {"a": 1}], "Row 1 lacks the key 'b'"),
-        ([{"a": 1}, {"a": 1, "b": 2}], "Row 1 has the key 'b'"),
-        ([{}, {"a": 1}], "Row 1 has the key 'a'"),
-        ([{"a": [{"b": 1}]}, {"a": [{"c": 1}]}], "Row 1 lacks the key 'a.b'"),
-        ([{"a": 1}, {"a": "x"}], "Row 1, key 'a'"),
-        ([{"a": "x"}, {"a": [1]}], "Row 1, key 'a'"),
-        ([{"a": [1]}, {"a": None}], "Row 1, key 'a', holds None"),
-        ([{"a": [1]}, {"a": [1, None]}], "Row 1, key 'a', holds None"),
-        ([{"a": [1]}, {"a": [1, [2]]}], "Row 1, key 'a'"),
-        ([{"a": [1]}, {"a": 1}], "Row 1, key 'a'"),
-        ([{"a": 1}, {"a": [1]}], "Row 1, key 'a'"),
-        ([{"a": [1]}, {"a": torch.ones(2, 2)}], "Row 1, key 'a'"),
-        ([{"a": {"b": 1}}, {"a": 3}], "Row 1, key 'a'"),
-        ([{"a": [2**70]}], "Row 0, key 'a'.*64 bits"),
-        ([{"a": 1}, None], "Row 1 holds None"),
-        ([[1], {"a": 1}], "Row 1 holds"),
-        ([{"input_ids": [1, 2], "attention_mask": [1]}], "Row 0, key 'attention_mask'"),
+        ([{"a": 1, "b": 2}, {"a": 1}], "Sample 1 lacks the key 'b'"),
+        ([{"a": 1}, {"a": 1, "b": 2}], "Sample 1 has the key 'b'"),
+        ([{}, {"a": 1}], "Sample 1 has the key 'a'"),
+        ([{"a": [{"b": 1}]}, {"a": [{"c": 1}]}], "Sample 1 lacks the key 'a.b'"),
+        ([{"a": 1}, {"a": "x"}], "Sample 1, key 'a'"),
+        ([{"a": "x"}, {"a": [1]}], "Sample 1, key 'a'"),
+        ([{"a": [1]}, {"a": None}], "Sample 1, key 'a', holds None"),
+        ([{"a": [1]}, {"a": [1, None]}], "Sample 1, key 'a', holds None"),
+        ([{"a": [1]}, {"a": [1, [2]]}], "Sample 1, key 'a'"),
+        ([{"a": [1]}, {"a": 1}], "Sample 1, key 'a'"),
+        ([{"a": 1}, {"a": [1]}], "Sample 1, key 'a'"),
+        ([{"a": [1]}, {"a": torch.ones(2, 2)}], "Sample 1, key 'a'"),
+        ([{"a": {"b": 1}}, {"a": 3}], "Sample 1, key 'a'"),
+        ([{"a": [2**70]}], "Sample 0, key 'a'.*64 bits"),
+        ([{"a": 1}, None], "Sample 1 holds None"),
+        ([[1], {"a": 1}], "Sample 1 holds"),
+        ([{"input_ids": [1, 2], "attention_mask": [1]}], "Sample 0, key 'attention_mask'"),
     ],
 )
-def test_bad_input_is_named(rows, message):
+def test_bad_input_is_named(samples, message):
     with pytest.raises(FixkitError, match=message):
-        Collator()(rows)
+        Collator()(samples)
 
 
 def nested(rng, axes):
@@ -209,7 +209,7 @@ def unpadded(batch, key, mask_key, left):
             kept = range(width - size, width) if left else range(size)
             return [cut((*index, at)) for at in kept]
 
-        return [cut((row,)) for row in range(len(field))]
+        return [cut((at,)) for at in range(len(field))]
 
     def keep(values, mask):
         if values.ndim == 0:
@@ -226,46 +226,50 @@ def test_unpadding_returns_every_sample(side):
     for seed in range(300):
         rng = random.Random(seed)
         axes = rng.randint(0, 4)
-        plain, rows = [], []
+        plain, samples = [], []
         for size in rng.sample(range(5, 12), rng.randint(1, 4)):
             ids = [rng.randint(0, 4) for _ in range(size)]
             numbers, held = nested(rng, axes)
             shared = {"input_ids": ids, "labels": [-100, *ids[1:]], "words": [["w"] * size, []]}
             plain.append({**copy.deepcopy(shared), "deep": numbers})
-            rows.append({**shared, "deep": held})
-        before = repr(rows)
-        batch = Collator(tokenizer(side=side))(rows)
-        assert repr(rows) == before
-        assert batch["words"] == [row["words"] for row in plain]
+            samples.append({**shared, "deep": held})
+        before = repr(samples)
+        batch = Collator(tokenizer(side=side))(samples)
+        assert repr(samples) == before
+        assert batch["words"] == [sample["words"] for sample in plain]
         for key, mask in [("input_ids", "attention_mask"), ("labels", "attention_mask")]:
-            assert unpadded(batch, key, mask, side == "left") == [row[key] for row in plain], seed
-        assert unpadded(batch, "deep", "deep_mask", False) == [row["deep"] for row in plain], seed
+            assert unpadded(batch, key, mask, side == "left") == [
+                sample[key] for sample in plain
+            ], seed
+        assert unpadded(batch, "deep", "deep_mask", False) == [
+            sample["deep"] for sample in plain
+        ], seed
 
 
 def test_lengths_tell_what_a_mask_cannot():
-    rows = [
+    samples = [
         {"input_ids": [5, 0], "attention_mask": [1, 0], "labels": [-100]},
         {"input_ids": [5, 6, 7], "attention_mask": [1, 1, 1], "labels": [1, 2, 3, 4]},
     ]
-    batch = Collator()(rows)
+    batch = Collator()(samples)
     assert batch["input_ids_lengths"].tolist() == [2, 3]
     assert batch["labels_lengths"].tolist() == [1, 4]
 
 
-def test_plain_rows_give_what_the_general_path_gives():
+def test_the_fast_path_gives_what_the_general_path_gives():
     for seed in range(100):
         rng = random.Random(seed)
         keys = ["input_ids", *rng.sample(["attention_mask", "labels", "token_type_ids"], seed % 4)]
         wrap = rng.choice([list, np.array, torch.tensor])
-        rows = []
+        samples = []
         for _ in range(rng.randint(1, 3)):
             size = rng.randint(1, 5)
-            row = {
+            sample = {
                 "input_ids": rng.choices(range(9), k=size),
                 "attention_mask": rng.choices([0, 1], [1, 20], k=size),
                 "labels": rng.choices([-100, 3], [1, 9], k=size + seed % 3),
                 "token_type_ids": [1] * size,
             }
-            rows.append({key: wrap(row[key]) for key in keys})
-        general = Collator(tokenizer(), fill={"unused": 0})(rows)
-        torch.testing.assert_close(Collator(tokenizer())(rows), general, rtol=0, atol=0)
+            samples.append({key: wrap(sample[key]) for key in keys})
+        general = Collator(tokenizer(), fill={"unused": 0})(samples)
+        torch.testing.assert_close(Collator(tokenizer())(samples), general, rtol=0, atol=0)

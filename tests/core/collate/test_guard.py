@@ -8,15 +8,14 @@ from torch.utils.data import DataLoader, default_collate
 
 import fixkit
 from fixkit import Collator, FixkitError
-from tests.core.collate.helpers import Bag, Maskless, guarded, said, through_loader
+from tests.core.collate.helpers import Bag, Maskless, findings, guarded, messages, through_loader
 
-ROWS = [{"input_ids": [5, 6, 7, 2]}, {"input_ids": [8, 2]}]
 LABELS = [[5, 6, 7, 2], [8, 2, -100, -100]]
 MASK = [[1, 1, 1, 1], [1, 1, 0, 0]]
 
 
-def rows():
-    return [{"input_ids": list(row["input_ids"])} for row in ROWS]
+def ragged():
+    return [{"input_ids": [5, 6, 7, 2]}, {"input_ids": [8, 2]}]
 
 
 def stack(samples, key="input_ids"):
@@ -55,7 +54,7 @@ def test_a_good_batch_passes_through_untouched():
     "wrapped", [torch.tensor([[3, 4, 5]]), [torch.tensor([3, 4, 5])], [[3, 4, 5]]]
 )
 @pytest.mark.parametrize("order", [1, -1])
-def test_lists_of_entries_are_filled_at_the_front(wrapped, order):
+def test_lists_of_entries_are_padded_at_the_front(wrapped, order):
     samples = [item(3, 2, wrapped), item(2, 4, torch.tensor([6]))][::order]
     with pytest.raises(RuntimeError, match="each element in list of batch should be of equal size"):
         default_collate(samples)
@@ -71,8 +70,10 @@ def test_lists_of_entries_are_filled_at_the_front(wrapped, order):
     ]
     assert batch["attention_mask"].tolist()[::order] == [[1, 1, 0, 0], [1, 1, 1, 1]]
     assert batch["labels"].tolist()[::order] == [[3, 4, 5], [6, -100, -100]]
-    assert "'input_ids'" in said(report, "warning")
-    assert said(report, "fixed")
+    assert ("collate.repeat_entries", "repeated entries in 'input_ids'") in findings(
+        report, "warning"
+    )
+    assert findings(report, "fixed") == {("collate.pad_ragged", "")}
 
 
 @pytest.mark.parametrize("wrap", [list, tuple, np.array, torch.tensor])
@@ -85,7 +86,7 @@ def test_the_structure_is_that_of_an_even_batch(wrap):
     assert repr(batch) == repr(default_collate([long, sample([7, 2], [1, 0], [7, -100])]))
 
 
-def test_a_filled_entry_is_not_trained_twice():
+def test_a_repeated_entry_is_not_trained_twice():
     samples = [{"labels": [torch.tensor([4])]}, {"labels": [torch.tensor([5]), torch.tensor([6])]}]
     batch = guarded(default_collate)[0](samples)
     assert [entry.tolist() for entry in batch["labels"]] == [[[-100], [5]], [[4], [6]]]
@@ -119,16 +120,16 @@ def popping(samples):
 @pytest.mark.parametrize("collate", [aliased, all_ones, by_id, labels_by_id, popping])
 def test_padding_is_neither_trained_on_nor_attended_to(collate):
     with pytest.raises(ValueError, match="expected sequence of length"):
-        collate(rows())
+        collate(ragged())
     guard, report = guarded(collate)
-    batch = guard(rows())
+    batch = guard(ragged())
     assert batch["input_ids"].tolist() == [[5, 6, 7, 2], [8, 2, 2, 2]]
     assert batch["labels"].tolist() == LABELS
     assert batch["attention_mask"].tolist() == MASK
-    assert not said(report, "warning")
+    assert not findings(report, "warning")
 
 
-def test_padding_is_followed_through_a_shift_and_a_new_name():
+def test_padding_is_traced_through_a_shift_and_a_new_name():
     def collate(samples):
         tokens = stack(samples, "x")
         return {"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}
@@ -150,10 +151,12 @@ def test_a_field_that_the_collator_handles_is_not_padded():
     def collate(samples):
         return {**aliased(samples), "patches": torch.cat([s["patches"] for s in samples])}
 
-    samples = [{**row, "patches": torch.ones(n, 2)} for row, n in zip(rows(), (1, 3), strict=True)]
+    samples = [
+        {**sample, "patches": torch.ones(n, 2)} for sample, n in zip(ragged(), (1, 3), strict=True)
+    ]
     guard, report = guarded(collate)
     assert guard(samples)["patches"].shape == (4, 2)
-    assert not said(report, "warning")
+    assert not findings(report, "warning")
 
 
 def test_padding_inside_a_joined_text_is_refused():
@@ -163,7 +166,7 @@ def test_padding_inside_a_joined_text_is_refused():
     guard, report = guarded(collate)
     with pytest.raises(FixkitError, match="gap inside 'input_ids'"):
         guard([{"prompt_ids": [5], "answer": [6]}, {"prompt_ids": [5, 6], "answer": [8, 9]}])
-    assert said(report, "stopped")
+    assert findings(report, "stopped") == {("collate", "")}
 
 
 def test_labels_counted_from_the_end_are_refused():
@@ -173,7 +176,7 @@ def test_labels_counted_from_the_end_are_refused():
         return batch
 
     with pytest.raises(FixkitError, match="other 'labels'"):
-        guarded(collate)[0](rows())
+        guarded(collate)[0](ragged())
 
 
 def test_labels_drawn_at_random_never_fall_on_padding():
@@ -187,15 +190,17 @@ def test_labels_drawn_at_random_never_fall_on_padding():
 
     guard, _ = guarded(collate, pad=0)
     for _ in range(30):
-        assert guard(rows())["labels"][1, 2:].tolist() == [-100, -100]
+        assert guard(ragged())["labels"][1, 2:].tolist() == [-100, -100]
 
 
 def test_padding_without_a_mask_is_named_and_no_key_is_added():
     samples = [{"input_ids": torch.ones(n).long(), "audio": torch.ones(5 - n, 2)} for n in (1, 2)]
     guard, report = guarded(default_collate, model=Maskless())
     assert list(guard(samples)) == ["input_ids", "audio"]
-    assert "'audio'" in said(report, "warning")
-    assert "'input_ids'" in said(report, "warning")
+    assert findings(report, "warning") == {
+        ("collate.pad_ragged", "unmasked padding in 'audio'"),
+        ("collate.pad_ragged", "unmasked padding in 'input_ids'"),
+    }
 
 
 def test_tuples_and_strings():
@@ -214,24 +219,24 @@ def test_another_error_propagates_unchanged(error):
         raise error
 
     with pytest.raises(type(error)) as caught:
-        guarded(collate)[0](rows())
+        guarded(collate)[0](ragged())
     assert caught.value is error
     assert len(calls) == 1
 
 
-def test_a_field_that_cannot_be_made_even_is_named():
-    with pytest.raises(FixkitError, match="Row 1, key 'x'"):
+def test_a_field_that_cannot_be_padded_is_named():
+    with pytest.raises(FixkitError, match="Sample 1, key 'x'"):
         guarded(default_collate)[0]([{"x": torch.ones(2)}, {"x": torch.ones(2, 2)}])
-    with pytest.raises(FixkitError, match="Row 0, key 'x', is an empty list"):
+    with pytest.raises(FixkitError, match="Sample 0, key 'x', is an empty list"):
         guarded(default_collate)[0]([{"x": []}, {"x": [torch.ones(2)]}])
 
 
-@pytest.mark.parametrize("switch", ["pad_ragged", "repeat_entries"])
-def test_a_switch_gives_the_stock_error_and_a_warning(switch):
-    guard, report = guarded(default_collate, **{switch: False})
+@pytest.mark.parametrize("setting", ["pad_ragged", "repeat_entries"])
+def test_a_setting_that_is_off_gives_the_collators_error_and_a_warning(setting):
+    guard, report = guarded(default_collate, **{setting: False})
     with pytest.raises(RuntimeError, match="equal size"):
         guard([item(3, 2, [1]), item(2, 4, [1])])
-    assert [(f.status, f.setting) for f in report.findings] == [("warning", f"collate.{switch}")]
+    assert [(f.status, f.setting) for f in report.findings] == [("warning", f"collate.{setting}")]
 
 
 def test_wrapping_again_does_not_nest():
@@ -244,8 +249,9 @@ def test_wrapping_again_does_not_nest():
 def test_a_collator_of_ours_warns_in_the_report():
     guard, report = guarded(Collator(model=Maskless()))
     pickle.loads(pickle.dumps(guard))
-    guard(rows())
-    assert "'input_ids'" in said(report, "warning")
+    guard(ragged())
+    assert findings(report, "warning") == {("collate", "")}
+    assert "'input_ids'" in messages(report, "warning")
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
-"""Past a limit a batch is refused before any memory is taken for it."""
+"""Past a limit a batch is refused before any memory is allocated for it."""
 
 import pytest
 import torch
 from torch.utils.data import default_collate
 
 from fixkit import Collator, FixkitError
-from tests.core.collate.helpers import guarded, said
+from tests.core.collate.helpers import findings, guarded, messages
 
 
 def nested(levels, wrap):
@@ -25,21 +25,21 @@ def holding_itself():
 def test_the_limit_on_nesting(wrap):
     assert "a" in Collator()([{"a": nested(31, wrap)}] * 2)
     for levels in (32, 1000):
-        with pytest.raises(FixkitError, match="Row 1, key 'a', is nested more than 32"):
+        with pytest.raises(FixkitError, match="Sample 1, key 'a', is nested more than 32"):
             Collator()([{"a": 1}, {"a": nested(levels, wrap)}])
 
 
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (holding_itself(), "holds itself"),
+        (holding_itself(), "contains itself"),
         (nested(30, lambda v: [v, v]), "more than 268,435,456 values"),
         (range(10**12), "more than 268,435,456 values"),
     ],
     ids=["cycle", "shared lists", "range"],
 )
 def test_a_small_sample_that_unfolds_is_refused(value, message):
-    with pytest.raises(FixkitError, match=f"Row 0, key 'a', .*{message}"):
+    with pytest.raises(FixkitError, match=f"Sample 0, key 'a', .*{message}"):
         Collator()([{"a": value}])
 
 
@@ -52,13 +52,16 @@ def test_a_small_sample_that_unfolds_is_refused(value, message):
     ],
 )
 def test_the_limit_on_padding(key, values):
-    rows = [{key: value} for value in values]
+    samples = [{key: value} for value in values]
     for collate in (Collator(), guarded(default_collate)[0]):
-        with pytest.raises(FixkitError, match=f"key '{key}' .* Row {len(rows) - 1} is the longest"):
-            collate(rows)
+        with pytest.raises(
+            FixkitError, match=f"key '{key}' .* Sample {len(samples) - 1} is the longest"
+        ):
+            collate(samples)
 
 
 def test_the_guard_leaves_a_deep_sample_to_a_collator_that_takes_it():
     guard, report = guarded(len)
     assert guard([{"tree": nested(40, lambda v: [v])}]) == 1
-    assert "not checked" in said(report, "warning")
+    assert findings(report, "warning") == {("collate", "")}
+    assert "'tree'" in messages(report, "warning")

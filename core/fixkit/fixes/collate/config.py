@@ -10,7 +10,7 @@ class CollateConfig(Section):
     """Whether samples that the collator cannot stack are padded and handed to it again."""
 
     repeat_entries: bool = True
-    """Whether a short list of entries is filled at the front by repeating its first entry."""
+    """Whether a short list of entries is padded at the front by repeating its first entry."""
 
     restore_eos: bool = True
     """Whether a real EOS that the collator masked as padding is put back in the labels."""
@@ -22,7 +22,7 @@ class CollateConfig(Section):
     """Whether a sample that starts with two BOS tokens loses one."""
 
     require_targets: bool = True
-    """Whether a run stops if its training data has no target at all."""
+    """Whether a run stops if its training data has no label tokens at all."""
 
     pack: bool = False
-    """Whether several samples share a row while the model trains, to save the work on padding."""
+    """Whether samples are packed while the model trains, to avoid computing on padding."""

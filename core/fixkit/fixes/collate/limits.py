@@ -1,16 +1,15 @@
-"""The limits on a sample and on a batch. They lie far above real use."""
+"""The limits on a sample and on a batch. They are far above any real use."""
 
 import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fixkit.errors import FixkitError
-from fixkit.fixes.collate.arrays import (
-    is_ndarray,
-)
-from fixkit.fixes.collate.names import dotted
-from fixkit.fixes.collate.values import Path, members
+from fixkit.fixes.collate.fields import dotted
+from fixkit.fixes.collate.samples import Path, members
 
 MAX_DEPTH = 32
 """The most lists and records that may lie inside each other, the sample itself included."""
@@ -22,9 +21,9 @@ _FLAT = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def check_samples(samples: Sequence[Any]) -> None:
-    """Refuse a sample that is nested too deeply, holds itself, or is too large to walk."""
-    for row, sample in enumerate(samples):
-        _measure(sample, 1, row, (), {})
+    """Refuse a sample that is nested too deeply, contains itself, or is too large to walk."""
+    for index, sample in enumerate(samples):
+        _measure(sample, 1, index, (), {})
 
 
 def check_padding(shape: Sequence[int], real: int, values: Sequence[Any], path: Path) -> None:
@@ -32,11 +31,11 @@ def check_padding(shape: Sequence[int], real: int, values: Sequence[Any], path: 
     # An axis of size 0 holds no values, but the lengths along the axes before it are still kept.
     size = math.prod(filter(None, shape))
     if size - real > MAX_VALUES:
-        row = max(range(len(values)), key=lambda row: len(values[row]))
+        index = max(range(len(values)), key=lambda index: len(values[index]))
         raise FixkitError(
             f"Padding the key {dotted(path)} to the shape {list(shape)} would add {size - real:,} "
-            f"values; the limit is {MAX_VALUES:,}. Row {row} is the longest. Truncate or drop the "
-            "outliers, or use smaller batches."
+            f"values; the limit is {MAX_VALUES:,}. Sample {index} is the longest. Truncate or "
+            "drop the outliers, or use smaller batches."
         )
 
 
@@ -48,18 +47,18 @@ def _is_flat(items: Any) -> bool:
 
 
 def _measure(
-    value: Any, level: int, row: int, path: Path, seen: dict[int, tuple[int, int, Any]]
+    value: Any, level: int, index: int, path: Path, seen: dict[int, tuple[int, int, Any]]
 ) -> tuple[int, int]:
     """Return the depth of ``value`` and its number of values. A list may occur in it many times."""
     named = members(value)
-    objects = is_ndarray(value) and value.dtype.kind == "O" and value.ndim > 0
+    objects = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim > 0
     if named is None and not (objects or isinstance(value, list | tuple | range)):
         return 0, 1
     depth, size, _ = seen.get(id(value), (1, -1, None))
-    where = f"Row {row}, key {dotted(path)}," if path else f"Row {row}"
+    where = f"Sample {index}, key {dotted(path)}," if path else f"Sample {index}"
     if level + depth - 1 > MAX_DEPTH:
         raise FixkitError(
-            f"{where} is nested more than {MAX_DEPTH} levels deep, or holds itself. "
+            f"{where} is nested more than {MAX_DEPTH} levels deep, or contains itself. "
             "Flatten it, or drop the key."
         )
     if size < 0:
@@ -68,7 +67,7 @@ def _measure(
         if size <= MAX_VALUES and not _is_flat(items):
             keys = [None] * size if named is None or path else named
             for key, item in zip(keys, items, strict=True):
-                below = _measure(item, level + 1, row, path if key is None else (key,), seen)
+                below = _measure(item, level + 1, index, path if key is None else (key,), seen)
                 depth, size = max(depth, below[0] + 1), size + below[1] - 1
         seen[id(value)] = depth, size, value  # Kept alive, so that its id stays its own.
     if size > MAX_VALUES:

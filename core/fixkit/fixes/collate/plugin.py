@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING
 
 from fixkit.hookspecs import CollateFn, hookimpl
@@ -9,8 +10,12 @@ from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
     from fixkit.config.section import Section
+    from fixkit.report.report import Report
     from fixkit.run import Run
     from fixkit.steps import StepWatcher
+
+_packing_collators: weakref.WeakSet[Report] = weakref.WeakSet()
+"""The reports of the runs in which a loader has a ``Collator`` with ``pack=True``."""
 
 
 @hookimpl
@@ -23,7 +28,7 @@ def fixkit_add_config() -> dict[str, type[Section]]:
 
 @hookimpl
 def fixkit_validate(run: Run) -> None:
-    """Say that a bare module is not packed. A trainer that takes it later withdraws that."""
+    """Warn that a bare module is not packed. The warning is replaced once a trainer packs it."""
     settings = run.config.collate
     if settings.enabled and settings.pack and run.training is None and not run.name:
         seen = "Packing is on, but no trainer has this module."
@@ -34,33 +39,32 @@ def fixkit_validate(run: Run) -> None:
 @hookimpl
 def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     """Pack the model's batches while it trains, if that is asked for."""
-    from fixkit.fixes.collate.packing.watcher import PackingWatcher, pack_if_asked
+    from fixkit.fixes.collate.packing.model_hooks import PackingWatcher
     from fixkit.steps import stopping
 
     with stopping(run.report, "collate"):
-        pack_if_asked(run)
-    return PackingWatcher(run)
+        _pack_if_asked(run)
+    return PackingWatcher(run.model, run.report.add)
 
 
 @hookimpl
 def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
     """Put a guard around a loader's ``collate_fn``."""
     from fixkit.fixes.collate.collator import Collator
-    from fixkit.fixes.collate.facts import layers, read_facts
     from fixkit.fixes.collate.guard import Guard
-    from fixkit.fixes.collate.packing.watcher import asked_by_collator, pack_if_asked
+    from fixkit.fixes.collate.model_info import nested_collators, read_model_info
 
-    if any(isinstance(layer, Collator) and layer.pack for layer in layers(collate_fn)):
-        asked_by_collator.add(run.report)
-    pack_if_asked(run)
+    if any(isinstance(layer, Collator) and layer.pack for layer in nested_collators(collate_fn)):
+        _packing_collators.add(run.report)
+    _pack_if_asked(run)
     if isinstance(collate_fn, Guard):
         collate_fn = collate_fn.collate_fn
-    if any(isinstance(layer, Guard) for layer in layers(collate_fn)):
+    if any(isinstance(layer, Guard) for layer in nested_collators(collate_fn)):
         return collate_fn
 
-    facts = read_facts(run.tokenizer, run.model, collate_fn)
-    if facts.eos_ids:
-        seen = "The collator has stacked every batch so far and hidden no EOS."
+    info = read_model_info(run.tokenizer, run.model, collate_fn)
+    if info.eos_ids:
+        seen = "The collator has stacked every batch so far and masked no EOS."
     else:
         seen = (
             "The collator has stacked every batch so far. No EOS id is known, so none is checked."
@@ -69,7 +73,7 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
     settings = run.config.collate
     return Guard(
         collate_fn,
-        facts,
+        info,
         run.report.relay(),
         pad_ragged=settings.pad_ragged,
         repeat_entries=settings.repeat_entries,
@@ -78,3 +82,13 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
         single_bos=settings.single_bos,
         train_data=run.train_data if settings.require_targets else None,
     )
+
+
+def _pack_if_asked(run: Run) -> None:
+    """Start packing, if the config or a collator asks for it and the model will be trained."""
+    from fixkit.fixes.collate.packing.model_hooks import start_packing
+
+    settings = run.config.collate
+    asked = settings.pack or run.report in _packing_collators
+    if settings.enabled and asked and run.training is not False:
+        start_packing(run.model, run.report.relay())

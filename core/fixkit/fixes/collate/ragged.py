@@ -1,22 +1,18 @@
-"""One field of numbers across a batch, and the padded tensors that can be made from it."""
+"""A ragged field of numbers across a batch, and its padded tensor, mask and lengths."""
 
 import math
 from collections.abc import Collection
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 
 from fixkit.errors import FixkitError
-from fixkit.fixes.collate.arrays import (
-    is_ndarray,
-    numpy,
-    to_tensor,
-)
 from fixkit.fixes.collate.columns import mismatch
+from fixkit.fixes.collate.fields import dotted
 from fixkit.fixes.collate.limits import check_padding
-from fixkit.fixes.collate.names import dotted
-from fixkit.fixes.collate.values import (
+from fixkit.fixes.collate.samples import (
     NUMBERS,
     Path,
     depth,
@@ -24,7 +20,8 @@ from fixkit.fixes.collate.values import (
     is_array,
     is_number,
     is_sequence,
-    unwrapped,
+    to_tensor,
+    without_extra_nesting,
 )
 
 Index = tuple[int, ...]
@@ -32,15 +29,15 @@ Extent = list[tuple[int, ...]]
 
 
 def holds_numbers(values: list[Any], path: Path) -> bool:
-    """Whether a field is made of numbers. If not, check that no row has any."""
-    leaves = [(row, first_leaf(value)) for row, value in enumerate(values)]
-    row, leaf = next(((row, leaf) for row, leaf in leaves if leaf is not ...), (0, 0))
+    """Whether a field is made of numbers. If not, check that no sample has any."""
+    leaves = [(sample, first_leaf(value)) for sample, value in enumerate(values)]
+    sample, leaf = next(((sample, leaf) for sample, leaf in leaves if leaf is not ...), (0, 0))
     if is_number(leaf) or is_array(leaf):
         return True
 
     def check(value: Any, number: int) -> None:
         if is_number(value) or is_array(value):
-            raise mismatch(number, path, value, row, leaf)
+            raise mismatch(number, path, value, sample, leaf)
         if is_sequence(value):
             for item in value:
                 check(item, number)
@@ -51,25 +48,25 @@ def holds_numbers(values: list[Any], path: Path) -> bool:
 
 
 class Ragged:
-    """Nested lists and arrays of numbers, one value a row.
+    """Nested lists and arrays of numbers, one value for each sample.
 
     Attributes:
-        axes: The number of axes in one row; 0 for scalars.
+        axes: The number of axes in one sample; 0 for scalars.
         shape: The padded shape, batch axis first.
         dtype: A dtype that holds every value.
     """
 
     def __init__(self, values: list[Any], path: Path) -> None:
         self._path = path
-        self._values = values = unwrapped(values)
-        filled = [row for row, value in enumerate(values) if first_leaf(value) is not ...]
-        self._model_row = filled[0] if filled else 0
+        self._values = values = without_extra_nesting(values)
+        filled = [sample for sample, value in enumerate(values) if first_leaf(value) is not ...]
+        self._example_index = filled[0] if filled else 0
         self.axes = depth(values[filled[0]]) if filled else max(map(depth, values))
         self.shape = [len(values)] + [0] * self.axes
         self._lists: dict[Index, int] = {}
         self._blocks: dict[Index, torch.Tensor] = {}
-        for row, value in enumerate(values):
-            self._read(value, (row,))
+        for sample, value in enumerate(values):
+            self._read(value, (sample,))
         blocks = list(self._blocks.values())
         if self.axes:
             check_padding(self.shape, sum(block.numel() for block in blocks), values, path)
@@ -79,7 +76,7 @@ class Ragged:
 
     @property
     def padded(self) -> bool:
-        """Whether the rows need padding."""
+        """Whether the samples need padding."""
         if any(size != self.shape[len(index)] for index, size in self._lists.items()):
             return True
         return any(list(b.shape) != self.shape[len(index) :] for index, b in self._blocks.items())
@@ -96,7 +93,7 @@ class Ragged:
         return sum(int((block == number).sum()) for block in self._blocks.values())
 
     def extent(self, axis: int) -> Extent:
-        """Return each row's lengths along ``axis``: one length, unless its entries differ."""
+        """Return each sample's lengths along ``axis``: one length, unless its entries differ."""
         found: list[list[int]] = [[] for _ in range(self.shape[0])]
         for index, size in self._lists.items():
             if len(index) == axis:
@@ -166,7 +163,7 @@ class Ragged:
                 raise self._mismatch(index[0])
             wide = not (value.dtype.is_signed or value.dtype in (torch.uint8, torch.bool))
             return value.long() if wide else value
-        if is_ndarray(value) and value.dtype.kind == "O":
+        if isinstance(value, np.ndarray) and value.dtype.kind == "O":
             value = value.tolist()
         try:
             tensor = to_tensor(value)
@@ -174,29 +171,28 @@ class Ragged:
             raise self._too_large(index[0]) from None
         if tensor is None or tensor.ndim != axes:
             raise self._bad_item(value, index[0], axes)
-        floats = () if numpy is None else (numpy.ndarray, numpy.floating)
-        from_python = not isinstance(first_leaf(value), floats)
+        from_python = not isinstance(first_leaf(value), np.ndarray | np.floating)
         if tensor.is_floating_point() and from_python:
             return tensor.to(torch.get_default_dtype())
         return tensor
 
-    def _bad_item(self, value: Any, row: int, axes: int) -> FixkitError:
+    def _bad_item(self, value: Any, sample: int, axes: int) -> FixkitError:
         items = value if axes == 1 and not is_array(value) else [value]
         for item in items:
             if isinstance(item, int) and not -(2**63) <= item < 2**63:
-                return self._too_large(row)
+                return self._too_large(sample)
             if items is value and not is_number(item):
-                return mismatch(row, self._path, item, row, value[0])
-        return self._mismatch(row)
+                return mismatch(sample, self._path, item, sample, value[0])
+        return self._mismatch(sample)
 
-    def _mismatch(self, row: int) -> FixkitError:
-        model = self._model_row
-        return mismatch(row, self._path, self._values[row], model, self._values[model])
+    def _mismatch(self, sample: int) -> FixkitError:
+        example = self._example_index
+        return mismatch(sample, self._path, self._values[sample], example, self._values[example])
 
-    def _too_large(self, row: int) -> FixkitError:
+    def _too_large(self, sample: int) -> FixkitError:
         return FixkitError(
-            f"Row {row}, key {dotted(self._path)}, holds an integer that does not fit in 64 bits. "
-            "Store it as a string, or drop the key."
+            f"Sample {sample}, key {dotted(self._path)}, holds an integer that does not fit in 64 "
+            "bits. Store it as a string, or drop the key."
         )
 
 

@@ -1,1 +1,1 @@
-"""Special tokens that exist and agree."""
+"""Makes sure that special tokens exist, and that the model's ids and embeddings match them."""

@@ -19,4 +19,4 @@ class TokenizerConfig(Section):
     """Whether generation also stops at the token with which the chat template ends a turn."""
 
     grow_embeddings: bool = True
-    """Whether the embeddings and the output head get rows for added tokens."""
+    """Whether the embeddings and the LM head are resized for added tokens."""

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.common.tensors import is_bnb_quantized, is_dense, is_sharded
+
 
 @dataclass(frozen=True)
 class TextModel:
-    """A model that reads tokens.
+    """A model that takes token ids.
 
     Attributes:
         module: The model, without any wrapper.
-        embedding: Its token embedding, or the adapter's wrapper around it.
-        head: Its output head, if it predicts this tokenizer's tokens.
+        embedding: Its token embedding, or PEFT's wrapper around it.
+        head: Its LM head, if it predicts this tokenizer's tokens.
     """
 
     module: nn.Module
@@ -28,9 +30,9 @@ class TextModel:
         return [self.embedding] if self.head is None else [self.embedding, self.head]
 
     @property
-    def rows(self) -> int:
+    def vocab_size(self) -> int:
         """The number of ids that both the embedding and the head cover."""
-        return min(rows_of(table) for table in self.tables)
+        return min(table_size(table) for table in self.tables)
 
     @property
     def config(self) -> Any:
@@ -56,8 +58,8 @@ class TextModel:
 
 
 def find_models(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost modules that can name their token embedding."""
-    # Asked of the class, since a wrapper may forward attributes to the model inside it.
+    """Yield the outermost modules that have ``get_input_embeddings``."""
+    # Looked up on the class, since a wrapper may forward attributes to the model inside it.
     if hasattr(type(module), "get_input_embeddings"):
         yield module
     else:
@@ -67,11 +69,11 @@ def find_models(module: nn.Module) -> Iterator[nn.Module]:
 
 def describe(module: nn.Module, ordinary_size: int) -> TextModel | None:
     """Return the parts of ``module``, or None if its input is not tokens."""
-    embedding = _ask(module, "get_input_embeddings")
+    embedding = _call_getter(module, "get_input_embeddings")
     if embedding is None or not isinstance(layer_of(embedding), nn.Embedding):
         return None
-    head = _ask(module, "get_output_embeddings")
-    if head is not None and rows_of(head) < min(ordinary_size, rows_of(embedding)):
+    head = _call_getter(module, "get_output_embeddings")
+    if head is not None and table_size(head) < min(ordinary_size, table_size(embedding)):
         head = None  # It predicts something else, such as audio codes or another language.
     return TextModel(module, embedding, head)
 
@@ -83,32 +85,31 @@ def ids_in(config: Any, role: str) -> list[int]:
 
 
 def layer_of(table: nn.Module) -> nn.Module:
-    """Return the layer that holds a table's weight, under any adapter's wrappers."""
+    """Return the layer that holds a table's weight, under any of PEFT's wrappers."""
     layers = (module for module in table.modules() if "weight" in module._parameters)
     return next(layers, table)
 
 
-def rows_of(table: nn.Module) -> int:
+def table_size(table: nn.Module) -> int:
     """Return the number of ids that an embedding or a head covers."""
     layer = layer_of(table)
     weight = layer._parameters.get("weight")
-    if weight is not None and weight.ndim == 2 and is_plain(weight):
+    if weight is not None and weight.ndim == 2 and is_resizable(weight):
         return len(weight)
     return int(getattr(layer, "num_embeddings", None) or getattr(layer, "out_features", 0))
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor holds all of its values as floats: neither quantised nor sharded."""
-    marks = ("quant_state", "has_fp16_weights", "ds_id", "_fsdp_flattened")
+def is_resizable(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds all of its values as floats: it is neither quantised nor sharded."""
     return (
-        type(tensor.data) is torch.Tensor
+        is_dense(tensor.data)
         and tensor.is_floating_point()
         and tensor.element_size() > 1
-        and not any(hasattr(tensor, mark) for mark in marks)
+        and not (is_bnb_quantized(tensor) or is_sharded(tensor))
     )
 
 
-def _ask(module: nn.Module, method: str) -> nn.Module | None:
+def _call_getter(module: nn.Module, method: str) -> nn.Module | None:
     try:
         answer = getattr(module, method)()
     except (AttributeError, NotImplementedError):

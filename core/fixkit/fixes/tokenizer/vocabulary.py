@@ -1,7 +1,9 @@
-"""What a tokenizer holds, read without its fallback to UNK."""
+"""A tokenizer's vocabulary and special tokens, read without its fallback to UNK."""
 
 import re
 from typing import Any, Protocol, runtime_checkable
+
+from fixkit.common.text import listed
 
 _BRACKETED = re.compile(r"<(?!0x)\S+>|\[[A-Z_]{3,}\]")
 
@@ -21,24 +23,26 @@ class Tokenizer(Protocol):
     def apply_chat_template(self, conversation: Any, /, **options: Any) -> Any: ...
 
 
-def find_tokenizer(holder: object) -> Tokenizer | None:
-    """Return ``holder`` if it is a tokenizer, or the tokenizer inside a processor."""
-    for candidate in (holder, getattr(holder, "tokenizer", None)):
+def find_tokenizer(processor: object) -> Tokenizer | None:
+    """Return ``processor`` if it is a tokenizer, or the tokenizer inside a processor."""
+    for candidate in (processor, getattr(processor, "tokenizer", None)):
         if isinstance(candidate, Tokenizer):
             return candidate
     return None
 
 
 class Vocabulary:
-    """A tokenizer's tokens as they are now. Special roles, such as ``"eos"``, are read live.
+    """A snapshot of a tokenizer's vocabulary. Its special tokens are read afresh each time.
+
+    A ``role`` is the kind of a special token: ``"eos"`` stands for ``tokenizer.eos_token``.
 
     Attributes:
         tokenizer: The tokenizer.
         ids: The id of each token.
         tokens: The token of each id.
         added: The ids of added tokens, special or not.
-        size: The number of rows that covers every id. Ids may have gaps.
-        ordinary_size: The number of rows that covers every token that is not an added one.
+        size: The embedding size that covers every id. Ids may have gaps.
+        ordinary_size: The embedding size that covers every token but the added ones.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -59,10 +63,10 @@ class Vocabulary:
         name = self.name(role)
         return None if name is None else self.ids.get(name)
 
-    def is_marker(self, number: int) -> bool:
-        """Whether this token can take a role without changing how ordinary text is split.
+    def is_control_token(self, number: int) -> bool:
+        """Whether this token can be made a special token without changing how text is split.
 
-        Reloading a tokenizer cuts the token of every role out of any text that contains it.
+        A reloaded tokenizer splits its special tokens out of any text that contains them.
         """
         added = getattr(self.tokenizer, "added_tokens_decoder", {}).get(number)
         if getattr(added, "special", False):
@@ -71,5 +75,4 @@ class Vocabulary:
 
     def show(self, numbers: list[int]) -> str:
         """Name the first few of these tokens."""
-        names = ", ".join(repr(self.tokens[number]) for number in numbers[:3])
-        return names if len(numbers) <= 3 else f"{names} and {len(numbers) - 3} more"
+        return listed((repr(self.tokens[number]) for number in numbers), 3)

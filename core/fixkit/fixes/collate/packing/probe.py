@@ -1,5 +1,6 @@
-"""Finds out, by running a model on a few tokens, whether and how it keeps packed samples apart."""
+"""Runs a model on a few tokens, to find the inputs with which it keeps packed samples apart."""
 
+import contextlib
 import dataclasses
 import inspect
 import sys
@@ -10,11 +11,10 @@ import torch
 from torch import nn
 
 from fixkit.errors import FixkitError
-from fixkit.fixes.collate.facts import Facts, first_position, innermost
-from fixkit.fixes.collate.names import IDS, POSITIONS
-from fixkit.fixes.collate.packing.isolation import CACHE, Isolation, Way
-from fixkit.fixes.collate.packing.rows import Rows
-from fixkit.fixes.collate.trial import distance, main_output, ordinary_ids, rounding, undisturbed
+from fixkit.fixes.collate.fields import IDS, POSITIONS
+from fixkit.fixes.collate.model_info import ModelInfo, first_position, innermost
+from fixkit.fixes.collate.packing.layout import CACHE, Isolation, PackedRows, PackingMethod
+from fixkit.fixes.collate.probe import Probe, distance, preserving
 
 _SAMPLES, _TOKENS = 5, 4
 _GROUPS = [[0, 1, 2], [3, 4]]
@@ -23,14 +23,14 @@ _EXACT = 1e-5
 _RECURRENT = ("mamba", "conv", "linear_att", "recurrent")
 
 
-def refusal(model: nn.Module, reason: str) -> FixkitError:
+def cannot_pack(model: nn.Module, reason: str) -> FixkitError:
     """Return the error for a model whose samples must not be packed."""
     name = type(innermost(model)).__name__
     return FixkitError(f"Cannot pack samples for {name}: {reason}. Turn packing off.")
 
 
 def looks_recurrent(model: nn.Module) -> bool:
-    """Whether a model shows layers that carry text along a row by other means than attention."""
+    """Whether a model appears to mix tokens in recurrent or convolutional layers."""
     inner = innermost(model)
     kinds = str(getattr(_text_config(inner), "layer_types", ""))
     convolves = any(
@@ -44,15 +44,23 @@ def looks_recurrent(model: nn.Module) -> bool:
 def refuse_compression(model: nn.Module) -> None:
     """Refuse attention that pools long runs of a row's tokens. The probe is too short to see it."""
     if "compressed" in str(getattr(_text_config(innermost(model)), "layer_types", "")):
-        raise refusal(model, "one sample would leak into the next through its compressed attention")
+        raise cannot_pack(
+            model, "one sample would leak into the next through its compressed attention"
+        )
 
 
-def untested(model: nn.Module | None, facts: Facts) -> Isolation:
-    """Return the way that suits most models, with what this one's config says."""
+def guess_isolation(model: nn.Module | None, info: ModelInfo) -> Isolation:
+    """Return the method that suits most models, adjusted to this one's config, without a test."""
     version = str(getattr(sys.modules.get("transformers"), "__version__", ""))
-    older = version.startswith("4.")  # There, only some decoders find packed samples themselves.
-    ways = (Way.PAIRS, Way.ADDITIVE) if facts.encoder_only else (Way.ADDITIVE, Way.POSITIONS)
-    guess = Isolation(ways[not older], looks_ahead=facts.encoder_only, widest=facts.context)
+    older = version.startswith("4.")  # There, few decoders detect packing from position ids.
+    methods = (
+        (PackingMethod.PAIRS, PackingMethod.ADDITIVE)
+        if info.encoder_only
+        else (PackingMethod.ADDITIVE, PackingMethod.POSITIONS)
+    )
+    guess = Isolation(
+        methods[not older], bidirectional=info.encoder_only, max_width=info.max_positions
+    )
     if model is None:
         return guess
     inner = innermost(model)
@@ -63,86 +71,91 @@ def untested(model: nn.Module | None, facts: Facts) -> Isolation:
     kernel = str(getattr(config, "_attn_implementation", ""))
     return dataclasses.replace(
         guess,
-        way=Way.POSITIONS if "flash" in kernel or "flex" in kernel else guess.way,
+        method=PackingMethod.POSITIONS if "flash" in kernel or "flex" in kernel else guess.method,
         first_position=first_position(inner),
         dtype=next(floats, torch.float32),
         caches=any(p.name == CACHE or p.kind is p.VAR_KEYWORD for p in kinds),
-        widest=_least(facts.context, chunk := getattr(config, "attention_chunk_size", None)),
-        window=_least(getattr(config, "sliding_window", None), local and local // 2),
+        max_width=_least(
+            info.max_positions, chunk := getattr(config, "attention_chunk_size", None)
+        ),
+        sliding_window=_least(getattr(config, "sliding_window", None), local and local // 2),
         one_row="flash" in kernel and not chunk,
     )
 
 
-def probe(model: nn.Module, facts: Facts, call: Callable[..., Any], device: Any) -> Isolation:
-    """Return a way to pack that gives the outputs of the samples alone, or raise.
+def probe_packing(
+    model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: Any
+) -> Isolation:
+    """Return a packing method that gives the outputs of the samples alone, or raise.
 
     ``call`` runs the model on inputs that are on ``device``. The model and the random state are
     left as they are.
     """
     refuse_compression(model)
-    with undisturbed(model):
+    with preserving(model):
         try:
-            trial = _Trial(model, facts, call, device)
+            probe = _PackingProbe(model, info, call, device)
         except FixkitError:
             raise
         except Exception as error:  # Any model may be passed.
             reason = f"it could not be run on token ids alone ({type(error).__name__}: {error})"
-            raise refusal(model, reason) from error
+            raise cannot_pack(model, reason) from error
         faults = []
-        for isolation in trial.candidates():
+        for isolation in probe.candidates():
             try:
-                faults.append(trial.fault(isolation))
+                faults.append(probe.fault(isolation))
             except torch.cuda.OutOfMemoryError:
                 raise
             except Exception:  # It takes no input of this form.
                 continue
             if not faults[-1]:
                 return isolation
-    raise refusal(model, min(faults, default="it takes no mask or positions that part them"))
+    raise cannot_pack(
+        model, min(faults, default="it takes no mask or positions that separate them")
+    )
 
 
-class _Trial:
-    """A few short samples, run alone and then packed."""
+class _PackingProbe(Probe):
+    """Runs a few short samples alone, and then packed."""
 
     def __init__(
-        self, model: nn.Module, facts: Facts, call: Callable[..., Any], device: Any
+        self, model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: Any
     ) -> None:
-        self._model, self._call = model, call
-        parameters = list(model.parameters())
-        self._device = device
-        ids = torch.tensor(ordinary_ids(model, facts, 2 * _SAMPLES * _TOKENS), device=self._device)
+        super().__init__(model, info, call, device)
+        ids = torch.tensor(self._ordinary_ids(2 * _SAMPLES * _TOKENS), device=device)
         self._ids, self._others = ids.view(2, _SAMPLES, _TOKENS)
         self._alone = self._run(self._ids)
         if self._alone.shape[:2] != self._ids.shape or self._alone.ndim != 3:
-            raise refusal(model, "it does not give one output for each token")
+            raise cannot_pack(model, "it does not give one output for each token")
 
-        self._rounding = rounding(model)
         # Equal shapes round alike, so a leak shows even in half precision. Not so where the other
         # tokens decide how many an expert gets, or how activations are quantised.
         self._noise = _EXACT
-        if any(not parameter.is_floating_point() for parameter in parameters):
+        if any(not parameter.is_floating_point() for parameter in model.parameters()):
             self._rounding = torch.finfo(torch.bfloat16).eps
             self._noise = 8 * self._rounding
         elif any("expert" in name for name, _ in model.named_modules()):
             self._noise = max(self._noise, 4 * self._rounding)
-        # A weak leak can hide in that noise, so a model that is built to leak is allowed none.
+        # A weak leak can hide in that noise, so a recurrent model gets no allowance for it.
         self._leak = _EXACT if looks_recurrent(model) else self._noise
 
         later = self._run(torch.cat([self._ids[:, :-1], self._others[:, -1:]], dim=1))
-        looks_ahead = _worst(later[:, :-1], self._alone[:, :-1]) > self._noise
-        self._guess = dataclasses.replace(untested(model, facts), looks_ahead=looks_ahead)
+        bidirectional = _worst(later[:, :-1], self._alone[:, :-1]) > self._noise
+        self._guess = dataclasses.replace(guess_isolation(model, info), bidirectional=bidirectional)
 
     def candidates(self) -> Iterator[Isolation]:
-        """Yield the ways to try, the cheapest first. Fused kernels must not meet a square mask."""
+        """Yield the methods to try, cheapest first. Fused kernels must not get a square mask."""
         kernel = str(getattr(getattr(self._model, "config", None), "_attn_implementation", ""))
         first = self._first_position()
-        for way in [Way.POSITIONS] if "flash" in kernel or "flex" in kernel else Way:
-            yield dataclasses.replace(self._guess, way=way, first_position=first)
+        for method in (
+            [PackingMethod.POSITIONS] if "flash" in kernel or "flex" in kernel else PackingMethod
+        ):
+            yield dataclasses.replace(self._guess, method=method, first_position=first)
 
     def fault(self, isolation: Isolation) -> str:
-        """Return what is wrong with packing this way, if anything is."""
+        """Return why this method does not keep samples apart. Empty if it does."""
         groups = [list(range(_SAMPLES))] if isolation.one_row else _GROUPS
-        rows = Rows(torch.ones(_SAMPLES, _TOKENS, dtype=torch.bool), groups, self._device)
+        rows = PackedRows(torch.ones(_SAMPLES, _TOKENS, dtype=torch.bool), groups, self._device)
         changed = self._ids.clone()
         changed[_LEADERS] = self._others[_LEADERS]
         packed, other = (
@@ -151,10 +164,10 @@ class _Trial:
         )
         if not _worst(other[_FOLLOWERS], packed[_FOLLOWERS]) <= self._leak:
             return "one sample leaks into the next, as through a recurrent or convolutional layer"
-        if not distance(packed, self._alone) <= 8 * self._rounding:
+        if not self._matches_alone(packed):
             return "a sample's output depends on its place in the row"
         if self._rounding > 10 * _EXACT and self._ignores_positions(isolation.first_position):
-            return f"it ignores {POSITIONS}, and at its precision the harm cannot be measured"
+            return f"it ignores {POSITIONS}, and its precision is too low to measure the effect"
         return ""
 
     def _ignores_positions(self, first: int) -> bool:
@@ -162,19 +175,18 @@ class _Trial:
         return torch.equal(self._run(self._ids, **{POSITIONS: steps + first}), self._alone)
 
     def _first_position(self) -> int:
-        """Return the first of the position ids that the model gives itself."""
+        """Return the position id that the model gives a first token by default."""
         steps = torch.arange(_TOKENS, device=self._device).expand(_SAMPLES, -1)
-        for first in dict.fromkeys((self._guess.first_position, 0, 1, 2)):
-            try:
-                given = self._run(self._ids, **{POSITIONS: steps + first})
-            except (TypeError, ValueError):
-                break
-            if distance(given, self._alone) < 1e-6:
-                return first
-        return self._guess.first_position
+        found = None
+        with contextlib.suppress(TypeError, ValueError):  # It takes no position ids.
+            found = self._default_position(
+                (self._guess.first_position, 0, 1, 2),
+                lambda first: self._run(self._ids, **{POSITIONS: steps + first}),
+            )
+        return self._guess.first_position if found is None else found
 
     def _run(self, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
-        return main_output(self._call(**{IDS: ids, **inputs}))
+        return self._forward({IDS: ids, **inputs})
 
 
 def _worst(found: torch.Tensor, expected: torch.Tensor) -> float:

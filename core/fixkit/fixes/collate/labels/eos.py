@@ -1,0 +1,235 @@
+"""Finds the real EOS tokens that a collator masked because the pad token has the same id."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, MASK, POSITIONS, Role, field_role
+from fixkit.fixes.collate.model_info import ModelInfo
+from fixkit.fixes.collate.pickle_compat import RenamedAttributes
+from fixkit.fixes.collate.samples import (
+    as_matrix,
+    as_tensor,
+    from_first,
+    masked_fill,
+    members,
+    same,
+    until_last,
+    with_members,
+)
+
+
+@dataclass
+class MaskedEos:
+    """The real EOS tokens that are masked in a batch.
+
+    Attributes:
+        eos: The id that stands for both padding and the end of a text.
+        labels: Where the labels should hold it, ``[B, S]``.
+        attention: Where the attention mask hides a real one, ``[B, S]``.
+        by_samples: Whether the samples' own labels or loss masks exclude such an EOS.
+        unsure: Whether some EOS cannot be distinguished from padding.
+    """
+
+    eos: int
+    labels: torch.Tensor
+    attention: torch.Tensor
+    by_samples: bool = False
+    unsure: bool = False
+
+    def restored(self, batch: Mapping[str, Any]) -> Any:
+        """Return a batch in which they are trained on and attended to."""
+        new = {LABELS: masked_fill(batch[LABELS], self.labels, self.eos)}
+        if self.attention.any():
+            new[MASK] = masked_fill(batch[MASK], self.attention, 1)
+        return with_members(batch, new)
+
+
+class MaskedEosFinder(RenamedAttributes):
+    """Finds masked EOS tokens in the batches of one collator."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
+        self._eos = info.pad_id if info.pad_id in info.eos_ids else None
+
+    def __call__(self, batch: Any, samples: list[Any]) -> MaskedEos | None:
+        """Return the masked EOS tokens of ``batch``, which was made from ``samples``."""
+        info = self._info
+        if not info.eos_ids or info.masked_lm or not isinstance(batch, Mapping):
+            return None
+        ids, labels, mask = (as_matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
+        if ids is None or labels is None or len(ids) != len(labels):
+            return None
+        mask = mask if mask is not None and mask.shape == ids.shape else None
+        if self._eos is None and mask is not None:
+            # A collator may pad with EOS whatever the tokenizer says.
+            padding = ids[mask == 0]
+            if len(padding) and int(padding[-1]) in info.eos_ids and (padding == padding[-1]).all():
+                self._eos = int(padding[-1])
+        eos = self._eos
+        if eos is None or (labels == eos).any():
+            return None
+        own = [Sample(sample) for sample in samples] if len(samples) == len(ids) else []
+        if info.encoder_decoder:
+            return _in_decoder_labels(labels, own, eos)
+        if ids.shape != labels.shape:
+            return None
+
+        positions = as_matrix(batch.get(POSITIONS))
+        starts = torch.zeros(ids.shape, dtype=torch.bool)
+        if positions is not None and positions.shape == ids.shape:
+            starts = positions == 0
+        ignored = labels == IGNORE
+        if ((labels == ids) | ignored).all():
+            return _in_causal_labels(ids, ~ignored, mask, starts, own, eos)
+        if not ((labels[:, :-1] == ids[:, 1:]) | ignored[:, :-1]).all():
+            return None
+        # The collator shifted the labels. Undo that, with the token that the ids lost.
+        width = ids.shape[1]
+        lost = [int(s.ids[width]) if s.ids is not None and len(s.ids) > width else -1 for s in own]
+        last = torch.where(ignored[:, -1], torch.tensor(lost or -1), labels[:, -1])
+        found = _in_causal_labels(
+            torch.column_stack([ids, last]),
+            pad(~ignored, (1, 0)),
+            None if mask is None else pad(mask, (0, 1)),
+            pad(starts, (0, 1)),
+            own,
+            eos,
+        )
+        found.labels, found.attention = found.labels[:, 1:], found.attention[:, :-1]
+        # There the mask may end one short of the text, which does no harm.
+        found.attention &= found.labels.any()
+        return found
+
+
+class Sample:
+    """A sample's ids and masks before collation, to compare with the batch."""
+
+    def __init__(self, sample: Any) -> None:
+        self.fields = members(sample) or {IDS: sample}
+        self.ids = self.vector(IDS)
+
+    def vector(self, key: str) -> torch.Tensor | None:
+        array = as_tensor(self.fields.get(key))
+        return array.reshape(-1) if array is not None and array.ndim else None
+
+    def beside_ids(self, key: str) -> torch.Tensor | None:
+        array = self.vector(key)
+        fits = array is not None and self.ids is not None and len(array) == len(self.ids)
+        return array if fits else None
+
+    def place_in(self, row: torch.Tensor, mask: torch.Tensor | None) -> tuple[slice, slice] | None:
+        """Find the sample in a ``row`` of the batch. Return the matching slices of both."""
+        if self.ids is None or not len(self.ids):
+            return None
+        size = min(len(self.ids), len(row))
+        ends = [slice(0, size), slice(-size, None)]
+        if mask is not None and mask[-1] and not mask[0]:
+            ends.reverse()
+        return next(
+            ((at, part) for at in ends for part in ends if same(row[at], self.ids[part])),
+            None,
+        )
+
+    def unwanted(self) -> torch.Tensor:
+        """Return where the sample's labels, or one of its loss masks, exclude a token."""
+        result = torch.zeros(0 if self.ids is None else len(self.ids), dtype=torch.bool)
+        for key in self.fields:
+            is_mask = field_role(key) is Role.MASK and key not in (MASK, "special_tokens_mask")
+            if (is_mask or key == LABELS) and (values := self.beside_ids(key)) is not None:
+                marks_prompt = "prompt" in str(key)
+                result |= (values == 0) ^ marks_prompt if is_mask else values == IGNORE
+        return result
+
+
+def _in_causal_labels(
+    ids: torch.Tensor,
+    trained: torch.Tensor,
+    mask: torch.Tensor | None,
+    starts: torch.Tensor,
+    own: list[Sample],
+    eos: int,
+) -> MaskedEos:
+    """Search labels that copy the ids. An EOS counts only if it follows a label token."""
+    is_eos = ids == eos
+    found = MaskedEos(eos, torch.zeros_like(is_eos), torch.zeros_like(is_eos))
+    opens = is_eos & ~starts & pad(trained[:, :-1], (1, 0))
+    if not opens.any():
+        return found
+    real, unwanted, confirmed, known = _positions(ids, mask, own)
+    even = len({len(sample.ids) for sample in own if sample.ids is not None}) == 1
+
+    runs = []
+    goes_on = (is_eos & real & ~starts).tolist()
+    for row, start in opens.nonzero().tolist():
+        end = start
+        while end < ids.shape[1] and goes_on[row][end]:
+            end += 1
+        if end > start:
+            runs.append((row, start, end, not real[row, end:].any()))
+    # Several EOS at the end of a sample that has no mask are padding that it came with.
+    came_padded = {row for row, start, end, last in runs if last and end - start > 1}
+    for row, start, end, last in runs:
+        doubtful = row in came_padded or (even and came_padded)
+        if last and (not known[row] or (doubtful and not confirmed[row])):
+            found.unsure = True
+        elif unwanted[row, start]:
+            found.by_samples = True
+        else:
+            # A later one may begin the next prompt, or be padding under a mask of all ones.
+            whole = (not even or not real.all()) if last else trained[row, end]
+            found.labels[row, start : end if whole else start + 1] = True
+    found.labels &= ~unwanted
+    if mask is not None and found.labels.any():
+        later = until_last(trained | found.labels)
+        earlier = from_first(~is_eos) | confirmed[:, None]
+        found.attention = is_eos & real & (mask == 0) & later & earlier
+    return found
+
+
+def _positions(
+    ids: torch.Tensor, mask: torch.Tensor | None, own: list[Sample]
+) -> tuple[torch.Tensor, ...]:
+    """Return which tokens are real and which are excluded, both ``[B, S]``.
+
+    Also, both ``[B]``: whether a mask confirms the real ones, and whether they are known at all.
+    """
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
+    unwanted = torch.zeros_like(real)
+    confirmed = torch.full((len(ids),), mask is not None)
+    known = confirmed.clone()
+    places = [
+        s.place_in(ids[row], None if mask is None else mask[row]) for row, s in enumerate(own)
+    ]
+    appended = mask is not None and all(
+        s.ids is not None and real[row].sum() == len(s.ids) + 1 for row, s in enumerate(own)
+    )
+    for row, (sample, place) in enumerate(zip(own, places, strict=True)):
+        if place is not None:
+            at, part = place
+            unwanted[row, at] = sample.unwanted()[part]
+            if not appended:  # If the collator adds the EOS, only its own mask knows of it.
+                kept = sample.beside_ids(MASK)
+                real[row] = False
+                real[row, at] = True if kept is None else kept[part] != 0
+                confirmed[row], known[row] = kept is not None, True
+    return real, unwanted, confirmed, known
+
+
+def _in_decoder_labels(labels: torch.Tensor, own: list[Sample], eos: int) -> MaskedEos:
+    """Search an encoder-decoder's labels, by comparing them with the samples' own labels."""
+    nowhere = torch.zeros_like(labels, dtype=torch.bool)
+    found = MaskedEos(eos, nowhere, nowhere[:0])
+    for row, sample in enumerate(own):
+        own_labels = sample.vector(LABELS)
+        if own_labels is None or not (own_labels == eos).any():
+            continue
+        end = int((own_labels == eos).nonzero()[0])
+        if 0 < end < labels.shape[1] and same(labels[row, :end], own_labels[:end]):
+            found.labels[row, end] = labels[row, end] == IGNORE
+    return found
