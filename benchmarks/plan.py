@@ -44,7 +44,7 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
 
     import fixkit
     from fixkit.commands.plan.estimate import Estimator
-    from fixkit.commands.plan.setup import Fixes, Setup
+    from fixkit.commands.plan.options import Fixes, Setup
     from fixkit.plugins import load_plugins
 
     warnings.simplefilter("ignore", FutureWarning)
@@ -73,8 +73,8 @@ def compare(case: dict, device: str, fixed: bool) -> list[tuple[int, int]]:
         mask[-1, -1] = 0  # A padded batch.
         # To the allocator's record, all that matters of the first step is the optimizer's state.
         for stop in (8 if profiled else None, None):
-            rows = ids[:, :stop].contiguous()
-            model(input_ids=rows, attention_mask=mask[:, :stop], labels=rows).loss.backward()
+            batch = ids[:, :stop].contiguous()
+            model(input_ids=batch, attention_mask=mask[:, :stop], labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -115,7 +115,7 @@ def cost(device: str) -> None:
         commands = {
             "fixkit --help": ["--help"],
             "A 7B plan that fits": ["plan", folder, "--precision", "bf16-true"],
-            "A 7B plan that searches for ways out": ["plan", folder],
+            "A 7B plan that searches for suggestions": ["plan", folder],
         }
         for name, arguments in commands.items():
             start = time.perf_counter()

@@ -32,8 +32,8 @@ def test_a_grandchild_in_another_folder_gets_the_config_and_the_patches(tmp_path
         "fixkit.apply(model)\n"
         "print(model.weight.item(), fixkit.load_config().loss.chunk_tokens)\n"
     )
-    shell = ["sh", "-c", f"cd elsewhere && '{sys.executable}' train.py"]
-    result = run(*RUN, "--config", "my config.yaml", *shell)
+    command = ["sh", "-c", f"cd elsewhere && '{sys.executable}' train.py"]
+    result = run(*RUN, "--config", "my config.yaml", *command)
     assert result.stdout == "5.0 77\n"
     assert "no trainer was seen" not in result.stderr
 

@@ -38,7 +38,7 @@ def trained_tokens(text):
     ]
 
 
-def test_each_fix_speaks_and_the_trained_tokens_are_marked(tmp_path):
+def test_each_fix_is_reported_and_the_trained_tokens_are_marked(tmp_path):
     tiny.llama().config.save_pretrained("model")
     tokenizer = tiny.tokenizer()
     words = "What is 2 + 2? It 4. And doubled? That makes 8. question fixkit answer"
@@ -48,8 +48,13 @@ def test_each_fix_speaks_and_the_trained_tokens_are_marked(tmp_path):
     (tmp_path / "fixkit.yaml").write_text("{report: {path: report.json}, health: false}")
     text = doctor("./model")
     flat = " ".join(text.split())
-    for row in ("init not_needed", "loss fixed", "health not_needed Turned off", "They would grow"):
-        assert row in flat
+    for line in (
+        "init not_needed",
+        "loss fixed",
+        "health not_needed Turned off",
+        "They would grow",
+    ):
+        assert line in flat
     assert "|\\x1b[2J|[/INST]|" in text
     assert "\x1b" not in text
     assert trained_tokens(text) == ["It", "is", "4.", "</s>", "That", "makes", "8.", "</s>"]

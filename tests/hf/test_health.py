@@ -21,8 +21,9 @@ def test_the_trainer_logs_a_loss_of_zero_for_weights_that_are_all_nan():
 
     assert trainer().train().training_loss == 0.0
     fixkit.apply(stopped := trainer(), {"report": False})
-    with pytest.raises(fixkit.FixkitError, match=r"model\.embed_tokens\.weight"):
+    with pytest.raises(fixkit.FixkitError, match=r"model\.embed_tokens\.weight") as caught:
         stopped.train()
+    assert caught.value.topic == "non-finite initial weights"
     assert stopped.state.global_step == 0
 
 
@@ -40,5 +41,6 @@ def test_the_first_module_of_t5_that_overflows_fp16_is_named(gain):
     trainer.accelerator.native_amp = False
     report = fixkit.apply(trainer, {"report": False})
     trainer.train()
-    named = "first module to overflow is encoder.block.1.layer.1.DenseReluDense.wo" in str(report)
-    assert named == ("overflow" in str(report)) == (gain > 1)
+    overflows = [f for f in report.findings if (f.fix, f.topic) == ("precision", "overflow")]
+    assert [(f.status, f.setting) for f in overflows] == [("warning", "precision")] * (gain > 1)
+    assert all(" encoder.block.1.layer.1.DenseReluDense.wo " in f.seen for f in overflows)

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import fixkit
 from fixkit.commands.cli import app
-from fixkit.commands.plan.setup import GIB
+from fixkit.commands.plan.options import GIB
 from fixkit.commands.plan.trace import Step, trace_blocks
 from fixkit_hf.models import build_model
 from tests.core.plan.support import allocated_peak
@@ -28,7 +28,7 @@ def saved(kind, **fields):
     return f"./{kind}"
 
 
-def test_a_7b_model_with_adamw_does_not_fit_80_gb_and_each_way_out_does(tmp_path):
+def test_a_7b_model_with_adamw_does_not_fit_80_gb_and_each_suggestion_does(tmp_path):
     model = saved("mistral")  # The defaults are those of the 7B model.
     answer = json.loads(plan(model, "--optimizer", "adamw", "--memory", "80GB", "--json"))
     fixed = answer["with_fixkit"]
@@ -36,14 +36,14 @@ def test_a_7b_model_with_adamw_does_not_fit_80_gb_and_each_way_out_does(tmp_path
     assert fixed["peak_in"] == "optimizer step"
     assert fixed["optimizer_state"] == 2 * fixed["gradients"] == 8 * answer["parameters"]
     assert len(answer["ways_out"]) == 3
-    for way in answer["ways_out"]:
-        text = " ".join(way["changes"])
+    for suggestion in answer["ways_out"]:
+        text = " ".join(suggestion["changes"])
         settings = dict(re.findall(r"precision\.(\w+): (\w+)", text))
         (tmp_path / "fixkit.yaml").write_text(json.dumps({"precision": settings}))
         options = " ".join(re.findall(r"--[\w -]+", text)).split()
         again = json.loads(plan(model, *options, "--json"))
         assert again["fits"]
-        assert again["with_fixkit"]["total"] == way["total"] <= 80 * GIB
+        assert again["with_fixkit"]["total"] == suggestion["total"] <= 80 * GIB
 
 
 @pytest.mark.parametrize("charset", ["utf-8", "ascii"])

@@ -40,7 +40,7 @@ def build(kind, **more):
 
 
 def references(model):
-    """The gradients of the stock fp16 model, and of the same weights in fp32."""
+    """The gradients of the unpatched fp16 model, and of the same weights in fp32."""
     copies = copy.deepcopy(model), copy.deepcopy(model).float()
     return [gradient(each, each(**BATCH).loss) for each in copies]
 
@@ -48,7 +48,7 @@ def references(model):
 @pytest.mark.parametrize(("kind", "part"), [(k, part) for k in PARTS for part in PARTS[k]])
 def test_any_part_trains_and_generates(kind, part):
     model = train_only(build(kind).half(), part)
-    stock, exact = references(model)
+    unpatched, exact = references(model)
     fixkit.upcast_trainable(model)
     assert all((p.dtype == torch.float32) == p.requires_grad for p in model.parameters())
     for autocast in (False, True):
@@ -58,7 +58,7 @@ def test_any_part_trains_and_generates(kind, part):
                 model.gradient_checkpointing_enable({"use_reentrant": False})
             with torch.autocast("cpu", torch.float16, enabled=autocast):
                 loss = model.train()(**BATCH, use_cache=False).loss
-            assert_as_close_as_fp16(gradient(model, loss), stock, exact)
+            assert_as_close_as_fp16(gradient(model, loss), unpatched, exact)
         with torch.autocast("cpu", torch.float16, enabled=autocast):
             assert len(model.eval().generate(IDS, max_new_tokens=2, do_sample=False)) == 2
 
@@ -67,11 +67,11 @@ def test_any_part_trains_and_generates(kind, part):
 @pytest.mark.parametrize("part", ["", "embed", "norm", "lm_head"])
 def test_the_chunked_loss_works_on_an_upcast_model(part, autocast):
     model = train_only(build("llama").half(), part)
-    stock, exact = references(model)
+    unpatched, exact = references(model)
     report = fixkit.apply(model, {"loss": {"chunk_tokens": 4}})
     with torch.autocast("cpu", torch.float16, enabled=autocast):
         loss = model(**BATCH).loss
-    assert_as_close_as_fp16(gradient(model, loss), stock, exact)
+    assert_as_close_as_fp16(gradient(model, loss), unpatched, exact)
     assert [finding.status for finding in report.findings if finding.fix == "loss"] == ["fixed"]
 
 
@@ -91,14 +91,14 @@ def test_lora_with_modules_to_save_trains_under_a_scaler():
     )
     base = build("llama", tie_word_embeddings=True).half()
     model = peft.get_peft_model(base, lora, autocast_adapter_dtype=False)
-    stock, exact = references(model)
+    unpatched, exact = references(model)
     with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
         scaled_gradient(model)
 
     parameters = list(model.parameters())
     fixkit.upcast_trainable(model)
-    assert_as_close_as_fp16(scaled_gradient(model), stock, exact)
-    assert_as_close_as_fp16(gradient(model, model(**BATCH).loss), stock, exact)
+    assert_as_close_as_fp16(scaled_gradient(model), unpatched, exact)
+    assert_as_close_as_fp16(gradient(model, model(**BATCH).loss), unpatched, exact)
     assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
     assert all((p.dtype == torch.float32) == p.requires_grad for p in parameters)
     assert base.lm_head.weight is base.model.embed_tokens.weight

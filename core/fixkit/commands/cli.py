@@ -10,7 +10,7 @@ from typing import Annotated, Any, Optional
 import typer
 
 import fixkit
-from fixkit.commands.plan.setup import OPTIMIZERS, PRECISIONS, Fixes, Setup, parse_size
+from fixkit.commands.plan.options import OPTIMIZERS, PRECISIONS, Fixes, Setup, parse_size
 from fixkit.common.text import printable
 from fixkit.errors import FixkitError
 
@@ -58,9 +58,9 @@ def _option(metavar: str, text: str) -> Any:
 @app.command()
 def plan(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
-    batch: Annotated[int, _option("N", "Rows in one pass on one device.")] = Setup.batch,
-    length: Annotated[int, _option("N", "Tokens in a row.")] = Setup.length,
-    accumulation: Annotated[int, _option("N", "Passes for one update.")] = Setup.accumulation,
+    batch: Annotated[int, _option("N", "Samples in a microbatch on one device.")] = Setup.batch,
+    length: Annotated[int, _option("N", "Tokens in a sample.")] = Setup.length,
+    accumulation: Annotated[int, _option("N", "Gradient accumulation steps.")] = Setup.accumulation,
     precision: Annotated[str, _option("NAME", f"{', '.join(PRECISIONS)}.")] = Setup.precision,
     optimizer: Annotated[str, _option("NAME", f"{', '.join(OPTIMIZERS)}.")] = Setup.optimizer,
     lora: Annotated[Optional[int], _option("RANK", "Train only LoRA adapters.")] = None,
@@ -70,13 +70,13 @@ def plan(
     teacher: Annotated[Optional[str], _option("MODEL", "A model to distil from.")] = None,
     devices: Annotated[int, _option("N", "The number of devices.")] = Setup.devices,
     memory: Annotated[str, _option("SIZE", "The size of each device.")] = "80GB",
-    sharding: Annotated[str, _option("NAME", "ddp or fsdp, on several.")] = Setup.sharding,
+    sharding: Annotated[str, _option("NAME", "ddp or fsdp, on several devices.")] = Setup.sharding,
     device: Annotated[str, _option("NAME", "cuda or cpu.")] = Setup.device,
     config: _ConfigFile = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Say whether a run fits in memory, and if not, what would."""
-    from fixkit.commands.plan.models import quietly
+    from fixkit.commands.meta_model import quietly
     from fixkit.config.load import load_config
     from fixkit.plugins import load_plugins
 
@@ -97,11 +97,10 @@ def plan(
         fixes=Fixes.of(load_config(config)),
     )
     with quietly():
-        from fixkit.commands.plan.answer import answer
-        from fixkit.commands.plan.view import show
+        from fixkit.commands.plan.output import make_plan, print_plan
 
-        result = answer(load_plugins(), setup)
-    print(result.to_json()) if json else show(result)
+        result = make_plan(load_plugins(), setup)
+    print(result.to_json()) if json else print_plan(result)
 
 
 @app.command()
@@ -110,9 +109,9 @@ def doctor(
     config: _ConfigFile = None,
 ) -> None:
     """Check the installation and the config, and show what the fixes would do to a model."""
-    from fixkit.commands.doctor.checkup import check_up
+    from fixkit.commands.doctor.environment import run_doctor
 
-    if not check_up(model, config):
+    if not run_doctor(model, config):
         raise typer.Exit(1)
 
 

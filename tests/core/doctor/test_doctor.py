@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import fixkit
 from fixkit.commands.cli import app
 from fixkit.commands.doctor import shared_memory
-from fixkit.commands.doctor.frameworks import is_supported
+from fixkit.commands.doctor.environment import is_supported
 from tests.processes import run
 
 
@@ -61,7 +61,7 @@ def test_versions(version, supported):
     assert is_supported(version, ">=0.10.4,<0.11 or ==0.17.*") == supported
 
 
-def test_an_adapters_frameworks_are_listed_with_a_verdict(install):
+def test_an_adapters_frameworks_are_listed_as_supported_or_not(install):
     hook = "@fixkit.hookimpl\ndef fixkit_list_frameworks(): return {'loops': '>=2', 'gone': ''}"
     install("loops", "looping", f"import fixkit\n{hook}", version="1.5")
     text = flat(doctor())
@@ -171,7 +171,7 @@ def test_a_model_with_nothing_to_build_it_is_explained(monkeypatch):
 
 
 @pytest.mark.slow
-def test_help_and_a_plain_check_up_import_nothing_heavy(segments):
+def test_help_and_doctor_without_a_model_import_nothing_heavy(segments):
     code = f"""import sys, pathlib, fixkit.commands.cli
 fixkit.commands.cli.app(["--help"], standalone_mode=False)
 assert not {{"torch", "numpy", "pydantic", "pluggy"}} & {{*sys.modules}}

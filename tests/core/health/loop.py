@@ -84,7 +84,12 @@ def train(
     return report
 
 
-def said(report, fix="health"):
-    """The messages of a fix, but for those that say that all is well."""
+def reported(report, fix="health"):
+    """The findings of a fix, but for those that say that all is well."""
     assert any(finding.fix == fix for finding in report.findings) or fix != "health"
-    return [f.message for f in report.findings if f.fix == fix and f.status != "not_needed"]
+    return [f for f in report.findings if f.fix == fix and f.status != "not_needed"]
+
+
+def outcome(finding):
+    """What a test may rely on, besides the data in the message."""
+    return finding.status, finding.setting, finding.topic

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import fixkit
-from fixkit.commands.plan import state
-from fixkit.commands.plan.remedies import find_remedies
-from fixkit.commands.plan.setup import GIB, Fixes, Setup, parse_size
+from fixkit.commands.plan.estimate import nbytes, optimizer_state_bytes
+from fixkit.commands.plan.options import GIB, Fixes, Setup, parse_size
+from fixkit.commands.plan.suggestions import find_suggestions
 from fixkit.commands.plan.trace import Step, trace, trace_blocks
 from tests.core.plan import support
 from tests.core.plan.support import Model
@@ -42,10 +42,11 @@ def train(setup):
         if teacher is None:
             return output.loss
         with torch.no_grad():
-            theirs = teacher(ids, ids).logits
-        target, predicted = F.softmax(theirs / 2, -1), F.log_softmax(output.logits / 2, -1)
+            teacher_logits = teacher(ids, ids).logits
+        teacher_probs = F.softmax(teacher_logits / 2, -1)
+        log_probs = F.log_softmax(output.logits / 2, -1)
         mask = (ids >= 0).unsqueeze(-1)
-        terms = F.kl_div(predicted, target, reduction="none")
+        terms = F.kl_div(log_probs, teacher_probs, reduction="none")
         return output.loss + (terms * mask).sum() / mask.sum()
 
     for _ in range(2):
@@ -154,26 +155,26 @@ def test_the_state_of_adafactor_is_torchs():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
     held = [t for entry in optimizer.state.values() for key, t in entry.items() if key != "step"]
-    assert state.optimizer_state("adafactor", parameters) == state.size_of(held)
+    assert optimizer_state_bytes("adafactor", parameters) == nbytes(held)
 
 
-def test_the_way_out_is_the_largest_batch_that_fits(estimator):
+def test_the_suggestion_is_the_largest_batch_that_fits(estimator):
     setup = setup_of(batch=64, length=512, checkpointing=True, fixes=Fixes(chunk_tokens=64))
     memory = estimator.estimate(dataclasses.replace(setup, batch=16, accumulation=4)).total
-    remedies = find_remedies(estimator, dataclasses.replace(setup, memory=memory))
-    assert [remedy.changes for remedy in remedies] == [
+    suggestions = find_suggestions(estimator, dataclasses.replace(setup, memory=memory))
+    assert [suggestion.changes for suggestion in suggestions] == [
         ["Turn the loss fix on (loss: true)"],
         ["Smaller batches, accumulated (--batch 16 --accumulation 4)"],
     ]
-    assert remedies[1].total == memory
+    assert suggestions[1].total == memory
 
 
 def test_a_shorter_length_is_the_last_resort_and_there_may_be_none(estimator):
     setup = setup_of(batch=1, length=2**19, precision="bf16-true", fixes=CHUNKED, memory=GIB)
-    (remedy,) = find_remedies(estimator, setup)
-    assert remedy.changes[-1].startswith("Shorter rows")
-    assert remedy.total <= GIB
-    assert find_remedies(estimator, dataclasses.replace(setup, memory=1000)) == []
+    (suggestion,) = find_suggestions(estimator, setup)
+    assert "--length" in suggestion.changes[-1]
+    assert suggestion.total <= GIB
+    assert find_suggestions(estimator, dataclasses.replace(setup, memory=1000)) == []
 
 
 @pytest.mark.parametrize("text", ["24", "24GB", " 24 gib", "24G", "24576MiB", "24.0"])

@@ -64,10 +64,14 @@ def gradient(model, loss):
     return torch.cat([parameter.grad.float().flatten() for parameter in trained]) / 256
 
 
-def assert_as_close_as_fp16(ours, stock, exact):
+def assert_as_close_as_fp16(ours, unpatched, exact):
     """Rounding differs from path to path, so the bound is twice the error of the fp16 model."""
-    assert (ours - exact).norm() <= 2 * (stock - exact).norm()
+    assert (ours - exact).norm() <= 2 * (unpatched - exact).norm()
     assert (ours - exact).norm() <= 0.01 * exact.norm()
+
+
+def flat_weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def dtypes(model):

@@ -2,6 +2,7 @@ import torch
 from torch import nn
 
 from fixkit.fixes.precision.upcast import upcast_trainable
+from tests.core.health.loop import outcome
 
 
 class Rotary(nn.Module):
@@ -32,7 +33,7 @@ def test_a_buffer_that_cannot_be_recomputed_keeps_its_values_and_is_named():
     before = model.rotary.inv_freq.float()
     _, warning = upcast_trainable(model)
     assert torch.equal(model.rotary.inv_freq, before)
-    assert warning.status == "warning"
+    assert outcome(warning) == ("warning", "precision.exact_buffers", "")
     assert "inv_freq" in warning.seen
     assert "mask" not in warning.seen
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from fixkit.errors import FixkitError
 from fixkit.fixes.precision.upcast import upcast_trainable
+from tests.core.health.loop import outcome
 from tests.core.precision.models import IDS, dtypes, tiny
 
 
@@ -39,7 +40,7 @@ def test_identity_ties_and_frozen_weights_are_kept():
     assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
     assert model[0].weight.data_ptr() == model[2].weight.data_ptr()
     assert [layer.weight.dtype for layer in model] == [torch.float32] * 3 + [torch.float16]
-    assert finding.status == "fixed"
+    assert outcome(finding) == ("fixed", "precision", "")
     assert "32 bytes" in finding.done
 
 
@@ -71,7 +72,7 @@ def test_twice_equals_once():
     model = tiny("bias")
     upcast_trainable(model)
     hooks = [dict(module._forward_pre_hooks) for module in model.modules()]
-    assert [finding.status for finding in upcast_trainable(model)] == ["not_needed"]
+    assert list(map(outcome, upcast_trainable(model))) == [("not_needed", "precision", "no fp16")]
     assert hooks == [dict(module._forward_pre_hooks) for module in model.modules()]
 
 
@@ -86,7 +87,7 @@ def test_parameters_that_are_unfrozen_later_are_upcast_by_the_next_call():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_other_dtypes_are_untouched(dtype):
     model = tiny().to(dtype)
-    assert [finding.status for finding in upcast_trainable(model)] == ["not_needed"]
+    assert list(map(outcome, upcast_trainable(model))) == [("not_needed", "precision", "no fp16")]
     assert dtypes(model) == {dtype}
     assert not any(module._forward_pre_hooks for module in model.modules())
 
@@ -101,6 +102,6 @@ def test_running_out_of_memory_changes_nothing():
     huge = torch.ones(1).half().expand(2**58)
     model = nn.ParameterList([torch.rand(3).half(), huge])
     small = model[0].detach().clone()
-    with pytest.raises(FixkitError, match="Train fewer parameters"):
+    with pytest.raises(FixkitError, match="fewer parameters"):
         upcast_trainable(model)
     torch.testing.assert_close(model[0].data, small, rtol=0, atol=0)

@@ -50,4 +50,4 @@ def test_a_bias_that_its_layer_would_cast_back_is_reported():
     model[2].bias.requires_grad_()
     fixed, warning = fixkit.upcast_trainable(model)
     assert (fixed.status, warning.status) == ("fixed", "warning")
-    assert "biases" in warning.seen
+    assert (warning.setting, warning.topic) == ("precision", "biases")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fixkit.commands.page import Page
+from fixkit.common.text import plural
 
 FOLDER = Path("/dev/shm")
 PROCESSES = Path("/proc")
@@ -29,7 +30,7 @@ class Group:
     number: str
     files: list[Path]
     size: int
-    users: list[int]
+    pids: list[int]
 
 
 def find_groups(folder: Path) -> list[Group]:
@@ -40,13 +41,13 @@ def find_groups(folder: Path) -> list[Group]:
             match, status = _SEGMENT.fullmatch(file.name), file.lstat()
             if match and stat.S_ISREG(status.st_mode) and status.st_uid == os.getuid():
                 found[match[1]][file] = status
-    users = _users(folder.resolve()) if found else {}
+    pids = _pids_by_file(folder.resolve()) if found else {}
     return [
         Group(
             number,
             list(files),
             sum(status.st_size for status in files.values()),
-            sorted({pid for file in files for pid in users.get(file.name, ())}),
+            sorted({pid for file in files for pid in pids.get(file.name, ())}),
         )
         for number, files in found.items()
     ]
@@ -62,13 +63,13 @@ def show_shared_memory(page: Page) -> None:
     if not groups:
         page.paragraph(f"None of yours is in {FOLDER}.", label="  ")
     for group in groups:
-        count = f"{len(group.files)} segment{'s' * (len(group.files) > 1)}"
+        count = plural(len(group.files), "segment")
         label = f"  {group.number}_*  {count}, {group.size:,} bytes: "
-        if group.users:
-            page.paragraph(f"in use by process {', '.join(map(str, group.users))}", label=label)
+        if group.pids:
+            page.paragraph(f"in use by process {', '.join(map(str, group.pids))}", label=label)
         else:
             page.paragraph("probably stale", "yellow", label=label)
-    stale = [shlex.quote(str(file)) for group in groups if not group.users for file in group.files]
+    stale = [shlex.quote(str(file)) for group in groups if not group.pids for file in group.files]
     if stale:
         page.paragraph(
             "Stale segments can hang the next run. A process in another container cannot be seen "
@@ -84,9 +85,9 @@ def show_shared_memory(page: Page) -> None:
             page.line((line, "bold"))
 
 
-def _users(folder: Path) -> dict[str, set[int]]:
+def _pids_by_file(folder: Path) -> dict[str, set[int]]:
     """Return, by file name, the processes that have a file of ``folder`` mapped or open."""
-    users: dict[str, set[int]] = defaultdict(set)
+    pids: dict[str, set[int]] = defaultdict(set)
     for process in PROCESSES.glob("[0-9]*"):
         paths = []
         with contextlib.suppress(OSError):  # It has ended, or is someone else's.
@@ -97,5 +98,5 @@ def _users(folder: Path) -> dict[str, set[int]]:
                     paths.append(os.readlink(descriptor))
         for path in paths:
             if os.path.dirname(path) == str(folder):
-                users[os.path.basename(path)].add(int(process.name))
-    return users
+                pids[os.path.basename(path)].add(int(process.name))
+    return pids

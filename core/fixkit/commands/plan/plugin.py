@@ -11,11 +11,11 @@ from fixkit.steps import StepWatcher
 if TYPE_CHECKING:
     from fixkit.run import Run
 
-_SIGNS = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
+_OOM_MESSAGES = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
 _HEADING = "\n\nfixkit: "
 
 
-class _OutOfMemory(StepWatcher):
+class _OomWatcher(StepWatcher):
     fix = "plan"
 
     def __init__(self, run: Run) -> None:
@@ -26,14 +26,14 @@ class _OutOfMemory(StepWatcher):
             if not isinstance(error, RuntimeError) or _HEADING in str(error):
                 return
             message, *rest = error.args
-            if any(sign in message for sign in _SIGNS):
-                from fixkit.commands.plan.breakdown import breakdown
+            if any(sign in message for sign in _OOM_MESSAGES):
+                from fixkit.commands.plan.oom import memory_breakdown
 
                 # Code that retries with a smaller batch expects one argument, with torch's text.
-                error.args = (message + _HEADING + breakdown(self._run, error), *rest)
+                error.args = (message + _HEADING + memory_breakdown(self._run, error), *rest)
 
 
 @hookimpl
 def fixkit_watch_steps(run: Run) -> StepWatcher:
     """Wait for an out-of-memory error. Until then, do nothing."""
-    return _OutOfMemory(run)
+    return _OomWatcher(run)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
-from fixkit.commands.plan.clone import fake_copy
-from fixkit.commands.plan.kernels import cuda_kernels
-from fixkit.commands.plan.models import quietly
+from fixkit.commands.meta_model import quietly
+from fixkit.commands.plan.cuda_kernels import cuda_kernels
 from fixkit.commands.plan.recorder import ACTIVATIONS, GRADIENTS, LOGITS, Event, Recorder
-from fixkit.commands.plan.repeats import expand, find_repeats
+from fixkit.commands.plan.repeated_blocks import expand, skip_repeated_blocks
 from fixkit.fixes.loss.deferred.install import find_heads
 
 
@@ -63,19 +63,21 @@ class Trace:
 
 def trace(model: nn.Module, step: Step, teacher: nn.Module | None = None) -> Trace:
     """Trace a step of ``model``, which is not changed. Raises whatever the model raises."""
-    with contextlib.suppress(Exception):  # If the short cut is not the cause, it comes again.
+    with contextlib.suppress(Exception):  # If skipping blocks is not the cause, it recurs.
         return trace_blocks(model, step, teacher, every=False)
     return trace_blocks(model, step, teacher, every=True)
 
 
 def trace_blocks(model: nn.Module, step: Step, teacher: nn.Module | None, *, every: bool) -> Trace:
-    """Trace every block, or else only three of each run of like ones."""
+    """Trace every block, or else only three of each sequence of identical ones."""
     kernels = cuda_kernels() if step.device == "cuda" else contextlib.nullcontext()
     with quietly(), FakeTensorMode(), kernels, torch.enable_grad():
-        models = [fake_copy(model, step.trainable)]
-        models += [] if teacher is None else [fake_copy(teacher).eval()]
+        models = [_fake_copy(model, step.trainable)]
+        models += [] if teacher is None else [_fake_copy(teacher).eval()]
         recorder = Recorder([t for each in models for t in (*each.parameters(), *each.buffers())])
-        repeats = [] if every else [r for each in models for r in find_repeats(each, recorder)]
+        repeats = (
+            [] if every else [r for each in models for r in skip_repeated_blocks(each, recorder)]
+        )
         heads: list[Head] = []
         for each in models:
             _watch_head(each, recorder, heads)
@@ -89,7 +91,7 @@ def trace_blocks(model: nn.Module, step: Step, teacher: nn.Module | None, *, eve
             recorder.gradient_shapes = {tuple(sorted(p.shape)) for p in trainable}
             loss.backward()
         live, mark = expand(list(recorder.events), repeats, mark)
-    meta = [Head(h.tokens, _on_meta(h.weight), h.dtype) for h in heads]
+    meta = [Head(h.tokens, _meta_weight(h.weight), h.dtype) for h in heads]
     return Trace(live, mark, meta)
 
 
@@ -105,13 +107,13 @@ def _loss(
         return loss
     recorder.kind = ACTIVATIONS
     with torch.no_grad():
-        theirs = teacher(**batch).logits
+        teacher_logits = teacher(**batch).logits
     recorder.kind = LOGITS
-    shared = min(theirs.shape[-1], output.logits.shape[-1])
-    target = F.softmax(theirs[..., :shared] / 2, dim=-1)
-    predicted = F.log_softmax(output.logits[..., :shared] / 2, dim=-1)
+    vocab = min(teacher_logits.shape[-1], output.logits.shape[-1])
+    teacher_probs = F.softmax(teacher_logits[..., :vocab] / 2, dim=-1)
+    log_probs = F.log_softmax(output.logits[..., :vocab] / 2, dim=-1)
     mask = (ids >= 0).unsqueeze(-1)
-    return loss + (F.kl_div(predicted, target, reduction="none") * mask).sum() / mask.sum()
+    return loss + (F.kl_div(log_probs, teacher_probs, reduction="none") * mask).sum() / mask.sum()
 
 
 def _watch_head(model: nn.Module, recorder: Recorder, heads: list[Head]) -> None:
@@ -135,21 +137,60 @@ def _watch_gradient(parameter: Tensor, recorder: Recorder) -> None:
     """Count a finished gradient apart, since it may be sharded or added to an earlier one."""
     releases = []
 
-    def arrive(gradient: Tensor) -> None:
+    def before_accumulate(gradient: Tensor) -> None:
         releases.append(recorder.release_of(gradient))
         recorder.paused = True
 
-    def move(parameter: Tensor) -> None:
+    def after_accumulate(parameter: Tensor) -> None:
         parameter.grad, recorder.paused = None, False
         releases.pop()()
         recorder.events.append(Event(GRADIENTS, parameter.numel() * parameter.element_size()))
 
     # Under a dispatch mode, older torch copies a gradient, or holds on to it, where it would
     # otherwise just keep it as ``grad``.
-    parameter.register_hook(arrive)
-    parameter.register_post_accumulate_grad_hook(move)
+    parameter.register_hook(before_accumulate)
+    parameter.register_post_accumulate_grad_hook(after_accumulate)
 
 
-def _on_meta(weight: Tensor) -> Tensor:
+def _meta_weight(weight: Tensor) -> Tensor:
     empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
     return empty.requires_grad_(weight.requires_grad)
+
+
+def _fake_copy(model: nn.Module, trainable: torch.dtype | None = None) -> nn.Module:
+    """Copy ``model`` with fake tensors and no hooks. Call it in a ``FakeTensorMode``.
+
+    The model may be on any device, and is not changed. ``trainable`` is a dtype to give the
+    parameters that take a gradient.
+    """
+    copies: dict[int, Any] = {}
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, Tensor | nn.Module):
+            return value
+        if id(value) not in copies:
+            if isinstance(value, Tensor):
+                copies[id(value)] = _fake(value, trainable)
+            else:
+                copies[id(value)] = object.__new__(type(value))
+                fill(copies[id(value)], value)
+        return copies[id(value)]
+
+    def fill(new: nn.Module, old: nn.Module) -> None:
+        for name, value in vars(old).items():
+            if name in ("_parameters", "_buffers", "_modules"):
+                vars(new)[name] = {key: copy(item) for key, item in value.items()}
+            elif "hooks" in name and isinstance(value, dict):
+                vars(new)[name] = OrderedDict()
+            elif name not in ("forward", "_compiled_call_impl"):  # These would run the original.
+                vars(new)[name] = copy(value)
+
+    result: nn.Module = copy(model)
+    return result
+
+
+def _fake(tensor: Tensor, trainable: torch.dtype | None) -> Tensor:
+    if not isinstance(tensor, nn.Parameter):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    dtype = trainable if trainable and tensor.requires_grad else tensor.dtype
+    return nn.Parameter(torch.empty(tensor.shape, dtype=dtype, device="cpu"), tensor.requires_grad)

@@ -1,1 +1,1 @@
-"""The health check: in the first steps, establishes that training trains."""
+"""The health check: verifies in the first optimizer steps that the model is learning."""

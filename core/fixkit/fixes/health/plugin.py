@@ -23,6 +23,6 @@ def fixkit_add_config() -> dict[str, type[Section]]:
 @hookimpl
 def fixkit_check_health(run: Run) -> StepWatcher:
     """Stop a model that has no usable weights, and return the watcher of its steps."""
-    from fixkit.fixes.health.watcher import HealthWatcher
+    from fixkit.fixes.health.monitor import HealthWatcher
 
     return HealthWatcher(run)

@@ -7,19 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from fixkit.common.modules import is_offloaded
+from fixkit.common.tensors import local_shard
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PACKING = ("quant_state", "quant_storage")
+_BNB_4BIT_ATTRS = ("quant_state", "quant_storage")
 
 
-def local(tensor: Tensor) -> Tensor | None:
+def local_values(tensor: Tensor) -> Tensor | None:
     """Return the values on this rank as a plain tensor, or None if there are none to read."""
     if nn.parameter.is_lazy(tensor):
         return None
-    shard = getattr(tensor, "ds_tensor", None)
-    shard = getattr(tensor, "_local_tensor", tensor) if shard is None else shard
-    values: Tensor = shard.data
+    values: Tensor = local_shard(tensor).data
     if type(values) is not Tensor or values.is_meta or not values.numel():
         return None
     if values.layout != torch.strided:
@@ -29,18 +28,20 @@ def local(tensor: Tensor) -> Tensor | None:
     return None if is_freed or not values.numel() else values
 
 
-def has_gradient(tensor: Tensor) -> bool:
+def has_grad(tensor: Tensor) -> bool:
+    """Whether ``grad`` is set, without the warning that torch gives for a non-leaf."""
     return tensor.is_leaf and tensor.grad is not None
 
 
 def may_be_nonzero(gradient: Tensor) -> bool:
-    values = local(gradient)
+    """False only if this rank's shard is empty, or was read and is all zero."""
+    values = local_values(gradient)
     if values is None:
-        return getattr(gradient, "_local_tensor", gradient).numel() > 0
+        return local_shard(gradient).numel() > 0
     return bool(values.any())
 
 
-def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """Return for each tensor a wrapping sum of its bits, which nearly any update changes."""
 
     def total(values: Tensor) -> Tensor:
@@ -49,11 +50,11 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, float]:
         # A wider result would have torch convert the whole tensor first.
         return values.view(integers).sum(dtype=integers)
 
-    return _summaries(tensors.items(), total)
+    return _reduce_each(tensors.items(), total)
 
 
-def on_meta(model: nn.Module) -> list[str]:
-    """Name the tensors that have no values, but for those that a hook brings in for each call."""
+def meta_tensors(model: nn.Module) -> list[str]:
+    """Name the tensors on the meta device, but for those that accelerate has offloaded."""
     offloaded = {part for m in model.modules() if is_offloaded(m) for part in m.modules()}
     return [
         name
@@ -82,15 +83,16 @@ def non_finite(weights: Iterable[tuple[str, Tensor]]) -> list[str]:
 
 
 def nan_buffers(model: nn.Module) -> list[str]:
+    """Name the buffers that hold NaN."""
     return [name for name, top in _maxima(model.named_buffers()).items() if math.isnan(top)]
 
 
-def numeric_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the parameters, but for packed bits, which can be stored as floats of any value."""
-    packers = [m for m in model.modules() if any(mark in vars(m) for mark in _PACKING)]
-    packed = {id(parameter) for module in packers for parameter in module.parameters(False)}
+def unpacked_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters, but for 4-bit ones: stored as floats, their bits can read as NaN."""
+    layers = [m for m in model.modules() if any(a in vars(m) for a in _BNB_4BIT_ATTRS)]
+    packed = {id(parameter) for module in layers for parameter in module.parameters(False)}
     for name, parameter in model.named_parameters():
-        is_flat = bool(packers) and name.endswith("_flat_param")
+        is_flat = bool(layers) and name.endswith("_flat_param")
         is_packed = id(parameter) in packed or hasattr(parameter, "quant_state") or is_flat
         if parameter.requires_grad or not is_packed:
             yield name, parameter
@@ -99,13 +101,13 @@ def numeric_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _maxima(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
     """The maximum needs no memory, and is NaN if any value is."""
     floats = ((name, tensor) for name, tensor in tensors if tensor.dtype in _FLOATS)
-    return _summaries(floats, torch.amax)
+    return _reduce_each(floats, torch.amax)
 
 
-def _summaries(
+def _reduce_each(
     tensors: Iterable[tuple[str, Tensor]], reduce: Callable[[Tensor], Tensor]
 ) -> dict[str, float]:
-    """Start every reduction before waiting for the first."""
-    shards = ((name, local(tensor)) for name, tensor in tensors)
+    """Launch every reduction before the first device sync."""
+    shards = ((name, local_values(tensor)) for name, tensor in tensors)
     pending = {name: reduce(values) for name, values in shards if values is not None}
     return {name: result.item() for name, result in pending.items()}

@@ -1,1 +1,1 @@
-"""fp32 for the fp16 parameters that are trained."""
+"""Upcasts trainable fp16 weights to fp32, and watches for bf16 rounding and fp16 overflow."""

@@ -5,12 +5,12 @@ import os
 import sys
 
 
-def _leave_the_path() -> None:
+def _remove_from_sys_path() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
 
 
-def _run_the_users_own() -> None:
+def _import_hidden_sitecustomize() -> None:
     """Import the ``sitecustomize`` that this one hides. It takes this one's name."""
     this = sys.modules.pop("sitecustomize")
     try:
@@ -22,7 +22,7 @@ def _run_the_users_own() -> None:
         sys.modules.setdefault("sitecustomize", this)
 
 
-def _turn_on() -> None:
+def _enable_fixkit() -> None:
     try:
         from fixkit.commands.run.import_hooks import watch_imports
 
@@ -35,8 +35,8 @@ def _turn_on() -> None:
 
 
 if __name__ == "sitecustomize":
-    _leave_the_path()
+    _remove_from_sys_path()
     try:
-        _run_the_users_own()
+        _import_hidden_sitecustomize()
     finally:
-        _turn_on()
+        _enable_fixkit()

@@ -1,0 +1,155 @@
+"""Measures the fraction of updates that bf16 weights lose to rounding."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fixkit.common.optimizers import optimizer_params
+from fixkit.common.tensors import local_shard
+from fixkit.fixes.precision.torchao_adam import BF16_UPDATES, TorchaoStepHooks, has_local_values
+from fixkit.report.finding import Finding, Notify
+from fixkit.steps import Microbatch, StepWatcher
+
+_WARN_FROM_FRACTION = 0.1
+_SAMPLES_PER_TENSOR = 2048
+_MAX_SAMPLED_STEPS = 100
+# An optimizer whose state has such a key compensates for rounding by itself.
+_COMPENSATION_KEYS = ("kahan", "comp", "master", "remainder")
+_ADVICE = {
+    "keep": f"Set {BF16_UPDATES} to stochastic, which takes no more memory, or to fp32.",
+    "stochastic": f"Set {BF16_UPDATES} to fp32.",
+    "fp32": (
+        "These weights could not be made fp32, or were cast back. Use mixed precision, not pure "
+        f"bf16, or set {BF16_UPDATES} to stochastic."
+    ),
+}
+
+
+@dataclass
+class _Sample:
+    """Evenly spread elements of one parameter, before a step."""
+
+    parameter: Tensor
+    numel: int
+    indices: Tensor
+    before: Tensor
+    has_grad: Tensor | None = None
+
+    def record_gradient(self) -> None:
+        gradient = self.parameter.grad
+        if gradient is None or gradient.is_sparse:
+            return
+        # FSDP changes the size of a parameter and of its gradient as it gathers them.
+        if local_shard(gradient).numel() == self.numel:
+            self.has_grad = local_shard(gradient).take(self.indices) != 0
+
+    def counts(self) -> tuple[float, float]:
+        """Estimate how many elements had a gradient, and how many of them stayed as they were."""
+        values = local_shard(self.parameter).detach()
+        if self.has_grad is None or values.numel() != self.numel:
+            return 0.0, 0.0
+        lost = self.has_grad & (values.take(self.indices) == self.before)
+        scale = values.numel() / len(self.indices)
+        return scale * int(self.has_grad.sum()), scale * int(lost.sum())
+
+
+class LostUpdateMonitor(StepWatcher):
+    """Samples the weights in the first step at the peak learning rate, and in some warm-up steps.
+
+    Args:
+        optimizer: One for which ``can_lose_updates`` is true.
+        notify: Gets the finding.
+        bf16_updates: The value of that config key, which decides the warning's advice.
+    """
+
+    fix = "precision"
+
+    def __init__(self, optimizer: Optimizer, notify: Notify, bf16_updates: str) -> None:
+        self._optimizer, self._notify, self._advice = optimizer, notify, _ADVICE[bf16_updates]
+        self._samples: list[_Sample] = []
+        self._lr = self._measured_lr = 0.0
+        self._is_peak_lr = False
+        self._sampled_steps = 0
+        self._finding: Finding | None = None
+        self._handle: Any = optimizer.register_step_pre_hook(torch.compiler.disable(self._sample))
+
+    def after_backward(self, microbatch: Microbatch) -> None:
+        for sample in self._samples:  # Some trainers run the backward pass inside the step.
+            sample.record_gradient()
+
+    def after_update(self) -> None:
+        samples, self._samples = self._samples, []
+        if not samples:
+            return
+        counts = [sample.counts() for sample in samples]
+        with_grad, lost = (sum(column) for column in zip(*counts, strict=True))
+        self._sampled_steps += 1
+        if with_grad:
+            self._measured_lr = self._lr
+            self._finding = self._describe(lost / with_grad)
+        if (with_grad and self._is_peak_lr) or self._sampled_steps >= _MAX_SAMPLED_STEPS:
+            self.close()
+
+    def close(self) -> None:
+        self._handle.remove()
+        finding, self._finding, self._samples = self._finding, None, []
+        if finding is not None and not _compensates(self._optimizer):
+            self._notify(finding)
+
+    def _sample(self, optimizer: Optimizer, *_: Any) -> None:
+        skipped = getattr(optimizer, "found_inf", None)  # A fused optimizer skips by itself.
+        if skipped is not None and bool(skipped):
+            return
+        groups = [group for group in optimizer.param_groups if group.get("lr") != 0]
+        lr = max((float(group.get("lr") or math.inf) for group in groups), default=0.0)
+        peak = max((float(group.get("initial_lr") or 0) for group in groups), default=0.0)
+        self._is_peak_lr = lr >= peak or lr <= self._lr
+        self._lr = lr
+        if lr and (self._is_peak_lr or lr >= 2 * self._measured_lr):
+            updated = (parameter for group in groups for parameter in group["params"])
+            self._samples = [_sample_of(p) for p in updated if _is_trainable_bf16(p)]
+
+    def _describe(self, fraction: float) -> Finding:
+        at_lr = f" at a learning rate of {self._lr:.3g}" if math.isfinite(self._lr) else ""
+        seen = f"In one step{at_lr}, bf16 rounding lost {fraction:.0%} of the updates."
+        if fraction < _WARN_FROM_FRACTION:
+            return Finding("precision", "not_needed", seen, setting=BF16_UPDATES)
+        return Finding("precision", "warning", seen, self._advice, BF16_UPDATES)
+
+
+def can_lose_updates(optimizer: Optimizer) -> bool:
+    """Whether the optimizer takes hooks, and rounds bf16 weights to the nearest value."""
+    if "_optimizer_step_pre_hooks" not in vars(optimizer):
+        return False
+    hooks = TorchaoStepHooks.of(optimizer)
+    if (hooks and hooks.stochastic) or getattr(optimizer, "bf16_stochastic_round", False):
+        return False
+    return any(map(_is_trainable_bf16, optimizer_params([optimizer])))
+
+
+def _is_trainable_bf16(parameter: Tensor) -> bool:
+    is_bf16 = parameter.dtype == torch.bfloat16
+    return parameter.requires_grad and is_bf16 and has_local_values(parameter)
+
+
+def _sample_of(parameter: Tensor) -> _Sample:
+    values = local_shard(parameter).detach()
+    stride = max(1, values.numel() // _SAMPLES_PER_TENSOR)
+    while math.gcd(stride, values.numel()) > 1:  # Or the samples would fall in a few columns.
+        stride += 1
+    indices = torch.arange(0, values.numel(), stride, device=values.device)
+    sample = _Sample(parameter, values.numel(), indices, values.take(indices))
+    sample.record_gradient()
+    return sample
+
+
+def _compensates(optimizer: Optimizer) -> bool:
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    keys = {str(key).lower() for state in states for key in state}
+    return any(word in key for key in keys for word in _COMPENSATION_KEYS)
