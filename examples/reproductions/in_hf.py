@@ -1,4 +1,4 @@
-"""Faults of the stock transformers Trainer, each on a CPU with a tiny model.
+"""Faults of the transformers Trainer without fixkit, each on a CPU with a tiny model.
 
 python in_hf.py [FAULT...]
 
@@ -33,9 +33,9 @@ def loss() -> Result:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        train(llama(), [row(32)] * 2)
+        train(llama(), [sample(32)] * 2)
     logits = 2 * 31 * VOCAB
-    seen = f"Backward keeps a tensor of {max(sizes):,} values. The targets have {logits:,} logits."
+    seen = f"Backward keeps a tensor of {max(sizes):,} values. The logits have {logits:,}."
     return max(sizes) >= logits, seen
 
 
@@ -51,7 +51,7 @@ def precision() -> Result:
             self.accelerator.native_amp = True
 
     model = llama().half()
-    return raises("unscale FP16", lambda: train(model, [row(8)] * 2, WithScaler, fp16=True))
+    return raises("unscale FP16", lambda: train(model, [sample(8)] * 2, WithScaler, fp16=True))
 
 
 def init() -> Result:
@@ -59,7 +59,7 @@ def init() -> Result:
     with torch.device("meta"):
         model = llama()
     matched = model.load_state_dict(llama().state_dict())
-    present, seen = raises("meta tensor", lambda: train(model, [row(8)] * 2, learning_rate=0.0))
+    present, seen = raises("meta tensor", lambda: train(model, [sample(8)] * 2, learning_rate=0.0))
     present = present or not torch.equal(model.lm_head.weight, llama().lm_head.weight)
     return present, f"load_state_dict says {matched}. {seen}"
 
@@ -69,17 +69,17 @@ def tokenizer() -> Result:
     backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
     words = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="w2")
     collator = transformers.DataCollatorForSeq2Seq(words)
-    rows = [row(8), row(5)]
-    return raises("padding token", lambda: train(llama(), rows, words=words, collator=collator))
+    samples = [sample(8), sample(5)]
+    return raises("padding token", lambda: train(llama(), samples, words=words, collator=collator))
 
 
 def collate() -> Result:
     """The default collator cannot batch samples of different lengths."""
-    return raises("expected sequence of length", lambda: train(llama(), [row(8), row(5)]))
+    return raises("expected sequence of length", lambda: train(llama(), [sample(8), sample(5)]))
 
 
 def accumulation() -> Result:
-    """With a loss of one's own, a microbatch of 2 targets weighs as much as one of 15."""
+    """With a loss of one's own, a microbatch of 2 label tokens counts like one of 15."""
 
     class OwnLoss(Trainer):
         def __init__(self, **arguments: Any) -> None:
@@ -90,9 +90,9 @@ def accumulation() -> Result:
             return model(**inputs).loss
 
     def update(batch_size: int) -> torch.Tensor:
-        model, rows = llama(), [row(16, targets=15), row(16, targets=2)]
-        windows = {"gradient_accumulation_steps": 2 // batch_size}
-        train(model, rows, OwnLoss, per_device_train_batch_size=batch_size, **windows)
+        model, samples = llama(), [sample(16, labelled=15), sample(16, labelled=2)]
+        accumulate = {"gradient_accumulation_steps": 2 // batch_size}
+        train(model, samples, OwnLoss, per_device_train_batch_size=batch_size, **accumulate)
         return parameters_to_vector(model.parameters()) - parameters_to_vector(llama().parameters())
 
     whole, accumulated = update(2), update(1)
@@ -105,7 +105,7 @@ def health() -> Result:
     model = llama()
     torch.nn.init.constant_(model.lm_head.weight, torch.nan)
     try:
-        state = train(model, [row(8)] * 2, max_steps=5).state
+        state = train(model, [sample(8)] * 2, max_steps=5).state
     except Exception as error:
         return False, f"The run was stopped: {error}"
     losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
@@ -120,15 +120,15 @@ def llama() -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
-def row(length: int, targets: int | None = None) -> dict[str, list[int]]:
-    """Return a sample whose last tokens are its targets."""
-    ids, prompt = list(range(3, 3 + length)), length - (targets or length - 1)
+def sample(length: int, labelled: int | None = None) -> dict[str, list[int]]:
+    """Return a sample whose last tokens are its label tokens."""
+    ids, prompt = list(range(3, 3 + length)), length - (labelled or length - 1)
     return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
 
 
 def train(
     model: Any,
-    rows: list[Any],
+    samples: list[Any],
     kind: type[Trainer] = Trainer,
     words: Any = None,
     collator: Any = None,
@@ -141,7 +141,7 @@ def train(
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         try:
             args = transformers.TrainingArguments(folder, **settings | changes)
-            data = {"train_dataset": rows, "processing_class": words, "data_collator": collator}
+            data = {"train_dataset": samples, "processing_class": words, "data_collator": collator}
             trainer = kind(model=model, args=args, **data)
             trainer.train()
         finally:

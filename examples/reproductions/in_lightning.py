@@ -1,4 +1,4 @@
-"""Faults of a stock Lightning Trainer, each on a CPU with a tiny model.
+"""Faults of a Lightning Trainer without fixkit, each on a CPU with a tiny model.
 
 python in_lightning.py [FAULT...]
 
@@ -54,9 +54,9 @@ def loss() -> Result:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        fit(LanguageModel(), DataLoader([row(32)] * 2, 2))
+        fit(LanguageModel(), DataLoader([sample(32)] * 2, 2))
     logits = 2 * 31 * VOCAB
-    seen = f"Backward keeps a tensor of {max(sizes):,} values. The targets have {logits:,} logits."
+    seen = f"Backward keeps a tensor of {max(sizes):,} values. The logits have {logits:,}."
     return max(sizes) >= logits, seen
 
 
@@ -64,7 +64,7 @@ def precision() -> Result:
     """Mixed precision, 16-mixed, cannot train a model that was loaded in fp16."""
     # A CPU shim: there Lightning turns precision="16-mixed" into bf16, which has no scaler.
     plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
-    model, loader = LanguageModel().half(), DataLoader([row(8)] * 2, 2)
+    model, loader = LanguageModel().half(), DataLoader([sample(8)] * 2, 2)
     return raises("unscale FP16", lambda: fit(model, loader, plugins=[plugin]))
 
 
@@ -83,7 +83,7 @@ def init() -> Result:
     # A CPU shim: a group of one gloo rank, in this process, stands in for the GPUs.
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        fit(model, DataLoader([row(8)] * 2, 2), strategy=ModelParallelStrategy(1, 1))
+        fit(model, DataLoader([sample(8)] * 2, 2), strategy=ModelParallelStrategy(1, 1))
         lost = not torch.equal(model.lm_head.weight.full_tensor(), checkpoint["lm_head.weight"])
     finally:
         dist.destroy_process_group()
@@ -99,23 +99,23 @@ def tokenizer() -> Result:
     backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
     model = LanguageModel()
     model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="w2")
-    rows = [{key: value.tolist() for key, value in row(length).items()} for length in (8, 5)]
-    loader = DataLoader(rows, 2, collate_fn=transformers.DataCollatorForSeq2Seq(model.tokenizer))
+    samples = [{key: value.tolist() for key, value in sample(length).items()} for length in (8, 5)]
+    loader = DataLoader(samples, 2, collate_fn=transformers.DataCollatorForSeq2Seq(model.tokenizer))
     return raises("padding token", lambda: fit(model, loader))
 
 
 def collate() -> Result:
     """Samples of different lengths fail at the first batch. The error is torch's own."""
-    return raises("equal size", lambda: fit(LanguageModel(), DataLoader([row(8), row(5)], 2)))
+    return raises("equal size", lambda: fit(LanguageModel(), DataLoader([sample(8), sample(5)], 2)))
 
 
 def accumulation() -> Result:
-    """Under accumulate_grad_batches, a microbatch of 2 targets weighs as much as one of 15."""
+    """Under accumulate_grad_batches, a microbatch of 2 label tokens counts like one of 15."""
 
     def update(batch_size: int) -> Tensor:
-        model, rows = LanguageModel(), [row(16, targets=15), row(16, targets=2)]
+        model, samples = LanguageModel(), [sample(16, labelled=15), sample(16, labelled=2)]
         before = parameters_to_vector(model.parameters())
-        fit(model, DataLoader(rows, batch_size), accumulate_grad_batches=2 // batch_size)
+        fit(model, DataLoader(samples, batch_size), accumulate_grad_batches=2 // batch_size)
         return parameters_to_vector(model.parameters()) - before
 
     whole, accumulated = update(2), update(1)
@@ -128,17 +128,17 @@ def health() -> Result:
     model = LanguageModel()
     nn.init.constant_(model.lm_head.weight, torch.nan)
     try:
-        steps = fit(model, DataLoader([row(8)] * 10, 2), max_steps=5).global_step
+        steps = fit(model, DataLoader([sample(8)] * 10, 2), max_steps=5).global_step
     except Exception as error:
         return False, f"The run was stopped: {error}"
     return steps == 5, f"It took {steps} of 5 steps."
 
 
-def row(length: int, targets: int | None = None) -> dict[str, Tensor]:
-    """Return a sample whose last tokens are its targets."""
+def sample(length: int, labelled: int | None = None) -> dict[str, Tensor]:
+    """Return a sample whose last tokens are its label tokens."""
     ids = torch.arange(3, 3 + length)
     labels = ids.clone()
-    labels[: length - (targets or length - 1)] = -100
+    labels[: length - (labelled or length - 1)] = -100
     return {"input_ids": ids, "labels": labels}
 
 

@@ -10,18 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import fixkit
-from fixkit_hf.accelerator import patch_class
 from tests.hf import tiny
-
-
-@pytest.fixture
-def accelerator(tmp_path):
-    class Patched(accelerate.Accelerator):
-        pass
-
-    patch_class(Patched)
-    (tmp_path / "fixkit.yaml").write_text("report: false")
-    return Patched(cpu=True)
 
 
 def test_every_trial_gets_the_weights(accelerator, tmp_path):
@@ -33,6 +22,14 @@ def test_every_trial_gets_the_weights(accelerator, tmp_path):
         accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
         assert_close(model.state_dict(), tiny.llama(seed=5).state_dict())
     assert_close(teacher.state_dict(), tiny.llama(seed=9).state_dict())
+
+
+def test_a_config_that_was_given_wins_over_the_one_found_for_a_teacher(accelerator):
+    teacher, model = accelerator.prepare(tiny.llama(seed=9)), tiny.llama()
+    fixkit.apply(model, tiny.CHUNKED)
+    accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    assert fixkit.Session.of(model) is fixkit.Session.of(teacher)
+    assert fixkit.Session.of(model).config.loss.chunk_tokens == 8
 
 
 @pytest.mark.parametrize(
@@ -72,16 +69,16 @@ def accumulating_loop(accelerator, size, count, context=True):
 
 def test_accumulate_gives_the_update_of_one_batch(accelerator):
     right = accumulating_loop(accelerate.Accelerator(cpu=True), 8, 1).state_dict()
-    stock = accumulating_loop(accelerate.Accelerator(cpu=True), 2, 4).state_dict()
-    assert not torch.allclose(stock["lm_head.weight"], right["lm_head.weight"], atol=1e-3)
+    unpatched = accumulating_loop(accelerate.Accelerator(cpu=True), 2, 4).state_dict()
+    assert not torch.allclose(unpatched["lm_head.weight"], right["lm_head.weight"], atol=1e-3)
     assert_close(accumulating_loop(accelerator, 2, 4).state_dict(), right)
 
 
 def test_accumulation_by_hand_is_left_alone_with_a_warning(accelerator):
-    stock = accumulating_loop(accelerate.Accelerator(cpu=True), 2, 2, context=False)
+    unpatched = accumulating_loop(accelerate.Accelerator(cpu=True), 2, 2, context=False)
     fixed = accumulating_loop(accelerator, 2, 2, context=False)
-    assert_close(fixed.state_dict(), stock.state_dict(), rtol=0, atol=0)
-    assert "the script runs them itself" in str(fixkit.Session.of(fixed).report)
+    assert_close(fixed.state_dict(), unpatched.state_dict(), rtol=0, atol=0)
+    assert tiny.warned_of(fixkit.Session.of(fixed).report) == {tiny.UNWEIGHTED}
 
 
 def test_an_optimizer_that_is_never_prepared_is_named(accelerator):
@@ -89,4 +86,4 @@ def test_an_optimizer_that_is_never_prepared_is_named(accelerator):
     accelerator.backward(model(**transformers.default_data_collator(tiny.rows(2))).loss)
     report = fixkit.Session.of(model).report
     assert tiny.statuses(report)["health"] == {"warning"}
-    assert "No optimizer of the model went through accelerator.prepare" in str(report)
+    assert tiny.warned_of(report) == {(fix, fix, "no optimizer") for fix in ("loss", "health")}

@@ -31,18 +31,18 @@ def test_a_mask_reaches_the_labels(kind, ours, name):
         {"input_ids": [5, 6, 7, 1], name: [0, 0, 1, 1], "messages": chats.chat("q", "a")},
         {"input_ids": [8, 9, 1], name: [0, 1, 1], "messages": chats.chat("q")},
     ]
-    stock = transformers.DataCollatorForLanguageModeling(tiny.tokenizer(), mlm=False)
-    assert first_batch(kind(rows), stock, None)["labels"][0].tolist() == [5, 6, 7, 1]
-    batch = first_batch(kind(rows), fixkit.Collator(tiny.tokenizer()) if ours else stock)
+    unpatched = transformers.DataCollatorForLanguageModeling(tiny.tokenizer(), mlm=False)
+    assert first_batch(kind(rows), unpatched, None)["labels"][0].tolist() == [5, 6, 7, 1]
+    batch = first_batch(kind(rows), fixkit.Collator(tiny.tokenizer()) if ours else unpatched)
     assert set(batch) == KEYS
     assert batch["labels"].tolist() == [[-100, -100, 7, 1], [-100, 9, 1, -100]]
 
 
 @KINDS
 @pytest.mark.parametrize(
-    "row", [{"messages": chats.chat("q", "a")}, {"prompt": "q", "completion": "a"}]
+    "sample", [{"messages": chats.chat("q", "a")}, {"prompt": "q", "completion": "a"}]
 )
-def test_text_reaches_the_collator(kind, row):
+def test_text_reaches_the_collator(kind, sample):
     collator = fixkit.Collator(chats.tokenizer())
-    batch = first_batch(kind([{**row, "number": 3}]), collator)
-    torch.testing.assert_close(dict(batch), dict(collator([row])))
+    batch = first_batch(kind([{**sample, "number": 3}]), collator)
+    torch.testing.assert_close(dict(batch), dict(collator([sample])))

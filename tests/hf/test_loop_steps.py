@@ -1,26 +1,20 @@
-"""The windows of hand-written Accelerate loops, against the update of one large batch."""
+"""Gradient accumulation in hand-written Accelerate loops, against the update of one large batch."""
 
-import accelerate
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import fixkit
-from fixkit_hf.accelerator import patch_class
 from tests.core.loss.support import TinyLM, own_loss
 from tests.core.loss.test_accumulation import with_targets
 from tests.hf import tiny
 
 
 @pytest.fixture
-def accelerator(tmp_path):
-    class Patched(accelerate.Accelerator):
-        pass
-
-    patch_class(Patched)
-    (tmp_path / "fixkit.yaml").write_text("report: false")
-    return Patched(cpu=True, gradient_accumulation_steps=3)
+def accelerator(accelerator):
+    accelerator.gradient_accumulation_steps = 3
+    return accelerator
 
 
 def new_model():
@@ -28,11 +22,11 @@ def new_model():
     return TinyLM()
 
 
-def large_batches(*windows):
+def large_batches(*updates):
     model = new_model()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for window in windows:
-        ids, labels = map(torch.cat, zip(*window, strict=True))
+    for microbatches in updates:
+        ids, labels = map(torch.cat, zip(*microbatches, strict=True))
         own_loss(model(ids), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -58,7 +52,7 @@ def test_two_models_with_an_optimizer_each(accelerator):
     assert_close(loop(accelerator, model, parts, batches), large_batches(batches))
 
 
-def test_a_script_may_leave_out_the_last_backward_pass_of_a_window(accelerator):
+def test_a_script_may_leave_out_the_last_backward_pass_of_an_update(accelerator):
     model, batches = new_model(), with_targets(1, 21, 9, 4, 2, 15)
     right = large_batches(batches[:2], batches[3:])
     assert_close(loop(accelerator, model, [model], batches, skipped=2), right)
@@ -70,4 +64,4 @@ def test_a_scaler_that_skips_every_step_is_reported(accelerator):
     model = new_model()
     model.head.bias.register_hook(lambda gradient: gradient * torch.inf)
     loop(accelerator, model, [model], with_targets(5) * 101)
-    assert "No optimizer stepped" in str(fixkit.Session.of(model).report)
+    assert ("health", "health", "no step") in tiny.warned_of(fixkit.Session.of(model).report)

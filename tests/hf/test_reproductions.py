@@ -6,6 +6,6 @@ from examples.reproductions import in_hf
 
 
 @pytest.mark.parametrize("fault", in_hf.FAULTS)
-def test_the_stock_framework_has_the_fault(fault):
+def test_the_unpatched_framework_has_the_fault(fault):
     present, seen = in_hf.FAULTS[fault]()
     assert present, seen

@@ -1,4 +1,4 @@
-"""Under fixkit run, a broken script gives what its mended twin gives without fixkit."""
+"""Under fixkit run, a broken script gives what the correct script gives without fixkit."""
 
 import re
 import sys
@@ -24,23 +24,23 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
     if ranks == 1:
         failed = run(sys.executable, *SCRIPT, "failed", "--broken", check=False)
         assert "meta tensor" in failed.stderr
-    run(*launcher(), *SCRIPT, "stock")
+    run(*launcher(), *SCRIPT, "unpatched")
     (tmp_path / "fixkit.yaml").write_text("loss:\n  chunk_tokens: 8\n")
     printed = run(*FIXKIT, "run", *launcher(), *SCRIPT, "fixed", "--broken").stderr
 
     for rank in range(ranks):
-        stock, fixed = (torch.load(f"{name}{rank}.pt") for name in ("stock", "fixed"))
-        for case in stock:
-            tiny.assert_same_run(fixed[case][0], stock[case][0])
-            torch.testing.assert_close(fixed[case][1:], stock[case][1:], rtol=1e-5, atol=0)
+        unpatched, fixed = (torch.load(f"{name}{rank}.pt") for name in ("unpatched", "fixed"))
+        for case in unpatched:
+            tiny.assert_same_run(fixed[case][0], unpatched[case][0])
+            torch.testing.assert_close(fixed[case][1:], unpatched[case][1:], rtol=1e-5, atol=0)
     reports = printed.split("fixkit report")[1:]
-    assert len(reports) == len(stock)
+    assert len(reports) == len(unpatched)
     for report in reports:
         for fix in ("init", "precision", "loss", "collate"):
             assert f"{fix:11}fixed" in report
-    assert "teacher's lm_head would make" in reports[-1]
-    # Across ranks, the hand-written loop's mixed loss cannot be weighted by its targets.
+    assert re.search(r"^loss +fixed .*teacher.*lm_head.*\b8\b", reports[-1], re.MULTILINE)
+    # Across ranks, the hand-written loop's mixed loss cannot be token-weighted.
     warnings = re.findall(r"^\w+ +warning .*", printed, re.MULTILINE)
     assert len(warnings) == ranks - 1
     assert all(w in reports[-1] and "[loss.weigh_by_tokens]" in w for w in warnings)
-    assert "no trainer was seen" not in printed
+    assert "no trainer" not in printed

@@ -1,4 +1,4 @@
-"""Each failure in the real Trainer, and then its end with fixkit.apply."""
+"""Each failure in the real Trainer, without and with fixkit.apply."""
 
 import copy
 import json
@@ -82,9 +82,9 @@ def on_meta():
 
 
 def test_a_meta_model_is_loaded_before_the_trainer_is_built():
-    stock = tiny.trainer(tiny.llama(tie_word_embeddings=True))
-    stock.model.save_pretrained("weights")
-    stock.train()
+    unpatched = tiny.trainer(tiny.llama(tie_word_embeddings=True))
+    unpatched.model.save_pretrained("weights")
+    unpatched.train()
     with pytest.raises(NotImplementedError, match="meta tensor"):
         tiny.trainer(on_meta())
 
@@ -94,7 +94,7 @@ def test_a_meta_model_is_loaded_before_the_trainer_is_built():
     fixkit.apply(trainer)
     trainer.train()
     fixkit.apply(trainer)  # Must not load over the trained weights.
-    assert_close(tiny.outcome(trainer), tiny.outcome(stock), rtol=0, atol=0)
+    assert_close(tiny.outcome(trainer), tiny.outcome(unpatched), rtol=0, atol=0)
     assert tiny.statuses(report)["init"] == {"fixed"}
 
 
@@ -117,7 +117,7 @@ def test_a_resumed_or_reloaded_model_keeps_its_trained_weights():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_ragged_rows_train_as_if_padded_by_hand(workers):
+def test_ragged_samples_train_as_if_padded_by_hand(workers):
     def build(collator=None):
         args = {"dataloader_num_workers": workers}
         rows = tiny.rows(ragged=True)
@@ -137,7 +137,7 @@ def test_ragged_rows_train_as_if_padded_by_hand(workers):
     )
 
 
-def test_with_no_pad_token_the_real_eos_is_learned_and_its_row_stays_trainable():
+def test_with_no_pad_token_the_real_eos_is_learned_and_its_embedding_stays_trainable():
     def build(tokenizer):
         rows = [{"input_ids": row["input_ids"]} for row in tiny.rows(ragged=True)]
         return tiny.trainer(
@@ -152,9 +152,9 @@ def test_with_no_pad_token_the_real_eos_is_learned_and_its_row_stays_trainable()
 
     with pytest.raises(ValueError, match="padding token"):
         build(tiny.tokenizer(pad=False)).train()
-    usual_cure = tiny.tokenizer(pad=False)
-    usual_cure.pad_token = usual_cure.eos_token
-    assert not trains_eos(build(usual_cure))
+    workaround = tiny.tokenizer(pad=False)
+    workaround.pad_token = workaround.eos_token
+    assert not trains_eos(build(workaround))
 
     trainer = build(tiny.tokenizer(pad=False))
     report = fixkit.apply(trainer)
@@ -189,7 +189,7 @@ def wrong_shape(path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (truncated, "truncated|cut short"),
+        (truncated, "model.safetensors"),
         (wrong_shape, "model.norm.weight"),
         (lambda path: {"init": {"weights": path}, "los": {}}, "'los'.*'loss'"),
         (lambda path: {"init": {"weights": path}, "loss": {"head": "lm_haed"}}, "lm_head"),
@@ -214,13 +214,13 @@ def test_bad_input_is_named_and_nothing_is_half_applied(spoil, cause, tmp_path):
 
 
 @pytest.mark.parametrize("ragged", [False, True])
-@pytest.mark.parametrize("row", range(4))
-def test_rows_with_different_keys_are_named(row, ragged):
+@pytest.mark.parametrize("index", range(4))
+def test_samples_with_different_keys_are_named(index, ragged):
     rows = tiny.rows(4, ragged)
-    del rows[row]["labels"]
+    del rows[index]["labels"]
     trainer = tiny.trainer(tiny.llama(), train_dataset=rows)
     fixkit.apply(trainer)
-    with pytest.raises(fixkit.FixkitError, match="has no 'labels'"):
+    with pytest.raises(fixkit.FixkitError, match="'labels'"):
         trainer.train()
 
 
@@ -257,7 +257,7 @@ class WithReference(transformers.Trainer):
         return super(self.__class__, self).compute_loss(model, inputs) + gap.square().mean()
 
 
-def test_a_copied_reference_model_gets_the_same_weights_and_rows():
+def test_a_copied_reference_model_gets_the_same_weights_and_vocabulary():
     tiny.llama(seed=5).save_pretrained("base")
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<new>"])

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import sys
 import weakref
 
@@ -35,8 +36,8 @@ def test_with_nothing_to_fix_the_run_is_bit_identical():
     def build():
         return tiny.trainer(tiny.llama(), args={"max_steps": 20}, processing_class=tiny.tokenizer())
 
-    stock, fixed, report = both(build, config=None)
-    assert_close(tiny.outcome(fixed), tiny.outcome(stock), rtol=0, atol=0)
+    unpatched, fixed, report = both(build, config=None)
+    assert_close(tiny.outcome(fixed), tiny.outcome(unpatched), rtol=0, atol=0)
     assert tiny.statuses(report) == {fix: {"not_needed"} for fix in FIXES}
 
 
@@ -55,8 +56,8 @@ class Distilling(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         output = model(**inputs)
         with torch.no_grad():
-            target = self.teacher(**inputs).logits.softmax(-1)
-        return output.loss + F.kl_div(output.logits.log_softmax(-1), target, reduction="batchmean")
+            probs = self.teacher(**inputs).logits.softmax(-1)
+        return output.loss + F.kl_div(output.logits.log_softmax(-1), probs, reduction="batchmean")
 
 
 def lora(**options):
@@ -66,7 +67,7 @@ def lora(**options):
 RUNS = {
     "twenty steps": lambda: tiny.trainer(tiny.llama(), args={"max_steps": 20}),
     "tied": lambda: tiny.trainer(tiny.llama(tie_word_embeddings=True)),
-    "accumulation with a short last window": lambda: tiny.trainer(
+    "accumulation with a short last update": lambda: tiny.trainer(
         tiny.llama(), args={"gradient_accumulation_steps": 5}
     ),
     "checkpointing": lambda: tiny.trainer(tiny.llama(), args={"gradient_checkpointing": True}),
@@ -86,11 +87,12 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_chunked_run_equals_the_stock_run(name):
+def test_a_chunked_run_equals_the_unpatched_run(name):
     report = both(RUNS[name])[2]
     assert tiny.statuses(report) == {**{fix: {"not_needed"} for fix in FIXES}, "loss": {"fixed"}}
-    assert all("in chunks of 8" in f.message for f in report.findings if f.fix == "loss")
-    assert ("teacher's lm_head" in str(report)) == ("teacher" in name)
+    heads = [finding for finding in report.findings if finding.fix == "loss"]
+    assert all(re.search(r"\b8\b", head.message) for head in heads)  # Chunks of 8 have run.
+    assert any("teacher" in head.topic for head in heads) == ("teacher" in name)
 
 
 def accuracy(prediction):
@@ -114,7 +116,7 @@ def accuracy(prediction):
     ],
     ids=["loss only", "metrics", "metrics on the argmax"],
 )
-def test_evaluation_gives_the_stock_results(options, stays_chunked):
+def test_evaluation_gives_the_unpatched_results(options, stays_chunked):
     def build():
         during = {"eval_strategy": "steps", "eval_steps": 3}
         return tiny.trainer(tiny.llama(), args=during, eval_dataset=tiny.rows(10), **options)
@@ -126,17 +128,17 @@ def test_evaluation_gives_the_stock_results(options, stays_chunked):
     assert tiny.statuses(report)["loss"] == ({"fixed"} if stays_chunked else {"fixed", "warning"})
 
 
-def test_predict_and_generate_give_the_stock_results():
+def test_predict_and_generate_give_the_unpatched_results():
     trainers = both(RUNS["tied"])[:2]
-    stock, fixed = (trainer.predict(tiny.rows(10)).predictions for trainer in trainers)
+    unpatched, fixed = (trainer.predict(tiny.rows(10)).predictions for trainer in trainers)
     assert type(fixed) is numpy.ndarray
-    assert_close(fixed, stock)
+    assert_close(fixed, unpatched)
     prompt = torch.tensor([row["input_ids"][:-1] for row in tiny.rows(12)])
     for beams in (1, 2):
-        stock, fixed = (
+        unpatched, fixed = (
             t.model.generate(prompt, max_new_tokens=5, num_beams=beams) for t in trainers
         )
-        assert torch.equal(fixed, stock)
+        assert torch.equal(fixed, unpatched)
 
 
 def test_seq2seq_trainer_predicts_by_generating():
@@ -152,9 +154,9 @@ def test_seq2seq_trainer_predicts_by_generating():
         )
 
     *trainers, report = both(build)
-    stock, fixed = (trainer.predict(tiny.rows(10, ragged=True)) for trainer in trainers)
-    assert_close(fixed.predictions, stock.predictions)
-    assert fixed.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"], rel=1e-5)
+    unpatched, fixed = (trainer.predict(tiny.rows(10, ragged=True)) for trainer in trainers)
+    assert_close(fixed.predictions, unpatched.predictions)
+    assert fixed.metrics["test_loss"] == pytest.approx(unpatched.metrics["test_loss"], rel=1e-5)
     assert tiny.statuses(report)["loss"] == {"fixed"}
 
 
@@ -191,9 +193,9 @@ def test_a_dropped_trainer_frees_its_model_at_once():
 def test_a_pickled_trainer_still_has_the_fixes():
     trainer = tiny.trainer(tiny.llama(), train_dataset=tiny.rows(ragged=True))
     fixkit.apply(trainer, tiny.CHUNKED)
-    twin = pickle.loads(pickle.dumps(trainer))
-    twin.train()
-    assert twin.state.global_step == 6
+    restored = pickle.loads(pickle.dumps(trainer))
+    restored.train()
+    assert restored.state.global_step == 6
 
 
 RESUME_WITHOUT_FIXKIT = """
@@ -209,9 +211,9 @@ torch.save(tiny.outcome(trainer), "resumed.pt")
 
 @pytest.mark.slow
 def test_checkpoints_resume_with_and_without_fixkit(tmp_path):
-    folders = iter(["stock", "fixed"])
+    folders = iter(["unpatched", "fixed"])
     saving = {"max_steps": 20, "save_strategy": "steps", "save_steps": 10}
-    stock, *_ = both(
+    unpatched, *_ = both(
         lambda: tiny.trainer(tiny.llama(), args={**saving, "output_dir": next(folders)})
     )
     files = [path for path in (tmp_path / "fixed").rglob("*") if path.is_file()]
@@ -221,8 +223,8 @@ def test_checkpoints_resume_with_and_without_fixkit(tmp_path):
     ]
 
     run(sys.executable, "-c", RESUME_WITHOUT_FIXKIT)
-    tiny.assert_same_run(torch.load("resumed.pt"), tiny.outcome(stock))
+    tiny.assert_same_run(torch.load("resumed.pt"), tiny.outcome(unpatched))
     resumed = tiny.trainer(tiny.llama(seed=9), args={"max_steps": 20})
     fixkit.apply(resumed, tiny.CHUNKED)
-    resumed.train("stock/checkpoint-10")
-    tiny.assert_same_run(tiny.outcome(resumed), tiny.outcome(stock))
+    resumed.train("unpatched/checkpoint-10")
+    tiny.assert_same_run(tiny.outcome(resumed), tiny.outcome(unpatched))

@@ -20,27 +20,27 @@ def sft_trainer(model):
     )
 
 
-def test_sft_trainer_gives_the_stock_run_and_its_fused_head_is_reported():
-    stock, fixed = sft_trainer(tiny.llama()), sft_trainer(tiny.llama())
+def test_sft_trainer_gives_the_unpatched_run_and_its_fused_head_is_reported():
+    unpatched, fixed = sft_trainer(tiny.llama()), sft_trainer(tiny.llama())
     report = fixkit.apply(fixed, tiny.CHUNKED)
-    for trainer in (stock, fixed):
+    for trainer in (unpatched, fixed):
         transformers.set_seed(0)
         trainer.train()
-    tiny.assert_same_run(tiny.outcome(fixed), tiny.outcome(stock))
+    tiny.assert_same_run(tiny.outcome(fixed), tiny.outcome(unpatched))
     if hasattr(trl.trainer.utils, "add_fused_lm_head"):
         assert tiny.statuses(report)["loss"] == {"warning"}
-        assert "fused loss" in str(report)
+        assert ("loss", "loss", "lm_head") in tiny.warned_of(report)
     else:
         assert tiny.statuses(report)["loss"] == {"fixed"}
 
 
 def test_sft_trainer_with_fp16_weights_under_a_scaler():
     """The CPU needs a shim to get a scaler at all."""
-    stock, fixed = sft_trainer(tiny.llama().half()), sft_trainer(tiny.llama().half())
-    for trainer in (stock, fixed):
+    unpatched, fixed = sft_trainer(tiny.llama().half()), sft_trainer(tiny.llama().half())
+    for trainer in (unpatched, fixed):
         tiny.add_cpu_scaler(trainer.accelerator)
     with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
-        stock.train()
+        unpatched.train()
     fixkit.apply(fixed, tiny.CHUNKED)
     fixed.train()
     losses = tiny.outcome(fixed)[0]

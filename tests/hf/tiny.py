@@ -5,6 +5,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCAB = 64
+UNWEIGHTED = ("loss", "loss.weigh_by_tokens", "accumulation warning")
 CHUNKED = {"loss": {"chunk_tokens": 8}, "report": False}
 
 
@@ -44,12 +45,12 @@ def tokenizer(pad=True):
 
 
 def rows(count=48, ragged=False):
-    """Rows that count upwards and end in EOS. The number of targets varies."""
+    """Samples that count upwards and end in EOS. The number of label tokens varies."""
     result = []
-    for row in range(count):
-        length = 6 + row % 7 if ragged else 12
-        ids = [2 + (7 * row + i) % (VOCAB - 2) for i in range(length - 1)] + [1]
-        labels = [-100] * (row % 5) + ids[row % 5 :]
+    for index in range(count):
+        length = 6 + index % 7 if ragged else 12
+        ids = [2 + (7 * index + i) % (VOCAB - 2) for i in range(length - 1)] + [1]
+        labels = [-100] * (index % 5) + ids[index % 5 :]
         result.append({"input_ids": ids, "attention_mask": [1] * length, "labels": labels})
     return result
 
@@ -86,10 +87,10 @@ def outcome(trained):
     return *curves, trained.model.state_dict()
 
 
-def assert_same_run(fixed, stock):
+def assert_same_run(fixed, unpatched):
     # transformers 4 logs the loss to four decimals.
-    torch.testing.assert_close(fixed[0], stock[0], rtol=0, atol=1.1e-4)
-    torch.testing.assert_close(fixed[1:], stock[1:], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(fixed[0], unpatched[0], rtol=0, atol=1.1e-4)
+    torch.testing.assert_close(fixed[1:], unpatched[1:], rtol=1e-4, atol=1e-5)
 
 
 def statuses(report):
@@ -97,6 +98,11 @@ def statuses(report):
     for finding in report.findings:
         found.setdefault(finding.fix, set()).add(finding.status)
     return found
+
+
+def warned_of(report):
+    """Return the fix, setting and topic of each warning."""
+    return {(f.fix, f.setting, f.topic) for f in report.findings if f.status == "warning"}
 
 
 def add_cpu_scaler(accelerator):

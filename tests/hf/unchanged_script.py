@@ -65,8 +65,8 @@ def with_accelerate():
     for batch in loader:
         output = wrapped(**batch)
         with torch.no_grad():
-            target = teacher(**batch).logits.softmax(-1)
-        terms = torch.nn.functional.kl_div(output.logits.log_softmax(-1), target, reduction="none")
+            probs = teacher(**batch).logits.softmax(-1)
+        terms = torch.nn.functional.kl_div(output.logits.log_softmax(-1), probs, reduction="none")
         loss = output.loss + (terms * batch["attention_mask"].unsqueeze(-1)).sum()
         accelerator.backward(loss)
         losses.append(loss.detach())

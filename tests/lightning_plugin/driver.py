@@ -13,6 +13,7 @@ import fixkit
 from fixkit.testing import Job, Outcome, samples
 from fixkit_lightning import FixKit
 
+UNWEIGHTED = ("loss", "loss.weigh_by_tokens", "accumulation warning")
 QUIET = {
     "accelerator": "cpu",
     "logger": False,
@@ -86,12 +87,17 @@ def statuses(report, fix):
     return Outcome([], {}, report).statuses(fix)
 
 
+def warned_of(report):
+    """Return the fix, setting and topic of each warning."""
+    return {(f.fix, f.setting, f.topic) for f in report.findings if f.status == "warning"}
+
+
 def outcome(module, report=None):
     return Outcome(module.losses, weights_of(module.model), report)
 
 
 def ragged(config=None, **more):
-    """A job that the stock framework cannot even batch."""
+    """A job that Lightning cannot even batch without fixkit."""
     return Job(config, rows=samples.rows(ragged=True), **more)
 
 

@@ -20,6 +20,7 @@ from torch.testing import assert_close
 import fixkit
 from fixkit.commands.run.import_hooks import watch_imports
 from fixkit.testing import CHUNKED, Job, assert_same_weights, differ, plain_loop, ranks, samples
+from fixkit.testing.checks.hooks import ORDER, recording
 from fixkit.testing.samples import ADAM
 from fixkit_lightning import FixKit
 from tests.lightning_plugin import driver, test_fabric
@@ -58,7 +59,7 @@ def saved(ties="untied"):
 
 
 def job(config, model, **more):
-    """Every row has as many targets, so that the stock weighting is right too."""
+    """Every sample has as many label tokens, so that Lightning's own weighting is right too."""
     settings = {"rows": samples.rows(targets=[9]), "steps": 2, "sharding": "fsdp", **more}
     return Job(config, model, **settings)
 
@@ -110,8 +111,8 @@ def assert_loads(config, model, ties, kind=Sharded, **more):
 
 @check(["untied"], ["tied"])
 def init_weights_reach_the_shards(ties):
-    driver.train(job(None, loaded_on_meta(ties)), Sharded, callbacks=[stock := Logits()])
-    assert not torch.allclose(stock.values, llama(ties)(BATCH["input_ids"]).logits, atol=0.1)
+    driver.train(job(None, loaded_on_meta(ties)), Sharded, callbacks=[unpatched := Logits()])
+    assert not torch.allclose(unpatched.values, llama(ties)(BATCH["input_ids"]).logits, atol=0.1)
     for kind in (Sharded, BuiltOnMeta):
         fixed = assert_loads(saved(ties), llama(ties, "meta"), ties, kind)
         assert fixed.statuses("init") == {"fixed"}
@@ -119,9 +120,9 @@ def init_weights_reach_the_shards(ties):
 
 
 @check()
-def weights_that_did_not_arrive_stop_the_run():
+def a_load_that_did_nothing_stops_the_run():
     module, lost = Sharded(job(None, loaded_on_meta())), FixKit(**CHUNKED)
-    with pytest.raises(fixkit.FixkitError, match="weights did not arrive"):
+    with pytest.raises(fixkit.FixkitError, match=r"init\.weights"):
         driver.trainer(module.job, callbacks=[lost]).fit(module, driver.loader(module.job))
     assert not module.losses
     assert "stopped" in driver.statuses(lost.report, "init")
@@ -154,7 +155,7 @@ def a_source_that_one_rank_lacks_stops_both():
 
 
 @check(["ddp", "16-mixed"], ["ddp", "16-true"], ["fsdp", "32-true"])
-def fp16_weights_train_and_stay_in_step(sharding, precision):
+def fp16_weights_train_and_stay_in_sync(sharding, precision):
     settings = {"sharding": sharding, "lr": 1e-3, "optimizer": "adamw", "eps": 1e-3}
     more = {} if precision == "16-mixed" else {"precision": precision}
     fixed = driver.train(job(CHUNKED, llama().half(), scaler=not more, **settings), **more)
@@ -207,7 +208,7 @@ def init_weights_under_fsdp1_with_a_cpu_shim(ties):
     trainer = driver.trainer(module.job, strategy=strategy, callbacks=list(callbacks))
     trainer.fit(module, driver.loader(module.job))
     assert_close(callbacks[1].values, llama(ties)(BATCH["input_ids"]).logits)
-    assert "warning" not in str(callbacks[0].report)
+    assert not driver.warned_of(callbacks[0].report)
     if dist.get_rank() == 0:
         weights = {name.removeprefix("model."): value for name, value in strategy.weights.items()}
         right = plain_loop(job(None, llama(ties)), ranks=2)
@@ -226,6 +227,15 @@ def fabric_loads_init_weights(sharding, order):
     fixkit.apply(fabric, saved("tied"))
     trained = test_fabric.loop(fabric, job(None, llama("tied", "meta")), order)
     assert_same_weights(trained, plain_loop(job(None, llama("tied")), ranks=2))
+
+
+@check(["ddp"], ["fsdp"], ["fsdp1"])
+def hooks_are_first_called_in_order(sharding):
+    more = {"strategy": FSDPOnCPU(), "kind": Unsharded} if sharding == "fsdp1" else {}
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        recorder = recording(monkeypatch)
+        driver.train(job(CHUNKED, llama(), sharding=sharding.rstrip("1"), steps=1), **more)
+    assert recorder.first_calls == ORDER
 
 
 @check(["untied"], ["tied"])

@@ -65,6 +65,10 @@ def loop(fabric):
     return model.head.bias.tolist()
 
 
+def statuses(report):
+    return [(finding.fix, finding.status) for finding in report.findings]
+
+
 def main():
     results = {}
     torch.save(Bigram().half().state_dict(), "base.pt")
@@ -72,11 +76,11 @@ def main():
         module, callback = Module("meta"), FixKit(**CONFIG)
         trainer(strategy, callback).fit(module, Data())
         [logged] = trainer(strategy, FixKit(**CONFIG)).validate(module, Data(), verbose=False)
-        results[strategy] = module.model.state_dict(), str(callback.report), logged["bias"]
+        results[strategy] = module.model.state_dict(), statuses(callback.report), logged["bias"]
 
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp_spawn")
     report = fixkit.apply(fabric, CONFIG)
-    results["fabric"] = fabric.launch(loop), str(report)
+    results["fabric"] = fabric.launch(loop), statuses(report)
     torch.save(results, sys.argv[1])
 
 

@@ -68,13 +68,19 @@ def test_every_way_in_gives_the_fixed_run(way, order, package, capsys):
         assert statuses(report, "health") == {"not_needed"}
 
 
+def test_a_batch_can_be_read_before_there_is_a_model():
+    job = ragged()
+    loader = make(callbacks=FixKit(**CHUNKED)).setup_dataloaders(driver.loader(job))
+    assert next(iter(loader))["input_ids"].shape == samples.pad(job.rows[:4])["input_ids"].shape
+
+
 def test_without_a_config_a_fabric_is_left_alone():
     with pytest.raises(RuntimeError, match="equal size"):
         loop(make(), ragged())
 
 
 @pytest.mark.parametrize("order", ["together", "apart"])
-def test_fp16_weights_meet_a_scaler(order):
+def test_fp16_weights_under_a_scaler(order):
     def train(*callbacks):
         # A shim: on a CPU, Fabric turns precision="16-mixed" into bf16, which has no scaler.
         plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
@@ -100,9 +106,9 @@ def test_16_true_with_adam():
 
 def test_accumulation_is_left_to_the_script_with_a_warning():
     callback = FixKit(**CHUNKED)
-    stock, fixed = (loop(make(callbacks=c), Job(accumulate=2)) for c in (None, callback))
-    assert_same_run(fixed, stock)
-    assert "the script runs them itself" in str(callback.report)
+    unpatched, fixed = (loop(make(callbacks=c), Job(accumulate=2)) for c in (None, callback))
+    assert_same_run(fixed, unpatched)
+    assert driver.warned_of(callback.report) == {driver.UNWEIGHTED}
 
 
 def test_init_weights_go_to_the_model_that_is_trained_and_not_to_a_teacher():

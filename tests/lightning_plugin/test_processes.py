@@ -37,7 +37,7 @@ def test_fixkit_run_needs_no_config():
         trained = torch.tensor(json.loads(result.stdout)[loop])
         assert_close(trained, reference(Bigram())["head.bias"])
     assert result.stderr.count("fixkit report") == 2
-    assert "no trainer was seen" not in result.stderr
+    assert "no trainer" not in result.stderr
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +54,8 @@ def test_the_weights_and_the_report_reach_the_parent(strategy, parent):
     right = reference(Bigram().half().float(), optimizer="adamw", lr=0.01)
     assert_close(weights, right, rtol=1e-4, atol=1e-5)
     for fix in ("init", "precision", "loss", "collate"):
-        assert f"{fix}: fixed" in report, f"{report}\nIf init: see launching_trainer in seams.py."
-    assert "warning" not in report
+        assert (fix, "fixed") in report, "If init: see launching_trainer in private_api.py."
+    assert "warning" not in {status for _, status in report}
     # New workers must not load init.weights over what was trained.
     assert evaluated == pytest.approx(right["head.bias"].sum().item(), abs=1e-4)
 
@@ -63,4 +63,4 @@ def test_the_weights_and_the_report_reach_the_parent(strategy, parent):
 def test_fabric_takes_fixkit_into_its_workers(parent):
     bias, report = parent["fabric"]
     assert bias == Bigram().half().head.bias.tolist()
-    assert "collate: fixed" in report
+    assert ("collate", "fixed") in report

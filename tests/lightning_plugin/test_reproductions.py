@@ -6,6 +6,6 @@ from examples.reproductions import in_lightning
 
 
 @pytest.mark.parametrize("fault", in_lightning.FAULTS)
-def test_the_stock_framework_has_the_fault(fault):
+def test_the_unpatched_framework_has_the_fault(fault):
     present, seen = in_lightning.FAULTS[fault]()
     assert present, seen

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import fixkit
 from fixkit.testing import CHUNKED, Job, samples
-from fixkit_lightning import FixKit, seams
-from fixkit_lightning.spawn import Homecoming
+from fixkit_lightning import FixKit, private_api
+from fixkit_lightning.spawn import SyncParentModel
 from tests.lightning_plugin import driver
 
 
@@ -21,13 +21,13 @@ def test_grown_embeddings_fit_into_the_parent(parent_has_tokenizer, monkeypatch)
     parent = driver.Module(Job(tokenizer=tokenizer if parent_has_tokenizer else None))
     trainer = driver.trainer(parent.job, callbacks=[callback := FixKit(**CHUNKED)])
     trainer.strategy.connect(parent)
-    monkeypatch.setattr(seams, "launching_trainer", lambda: trainer)
+    monkeypatch.setattr(private_api, "launching_trainer", lambda: trainer)
 
-    homecoming = Homecoming(worker := copy.deepcopy(parent))
+    message = SyncParentModel(worker := copy.deepcopy(parent))
     fixkit.normalize_tokenizer(copy.deepcopy(tokenizer), worker)
     with pytest.raises(RuntimeError, match="size mismatch"):
         copy.deepcopy(parent).load_state_dict(worker.state_dict())
-    pickle.loads(pickle.dumps(homecoming))
+    pickle.loads(pickle.dumps(message))
     parent.load_state_dict(worker.state_dict())
     assert_close(parent.state_dict(), worker.state_dict())
     expected = {"fixed" if parent_has_tokenizer else "warning"}
@@ -35,6 +35,6 @@ def test_grown_embeddings_fit_into_the_parent(parent_has_tokenizer, monkeypatch)
 
 
 def test_the_message_of_a_large_model_does_not_fill_the_pipe():
-    homecoming = Homecoming(model := nn.ModuleList(nn.Linear(1, 1) for _ in range(2000)).half())
+    message = SyncParentModel(model := nn.ModuleList(nn.Linear(1, 1) for _ in range(2000)).half())
     model.float()
-    assert len(pickle.dumps(homecoming)) < 1000
+    assert len(pickle.dumps(message)) < 1000

@@ -1,4 +1,4 @@
-"""Lightning's own kinds of window, against the update of one large batch."""
+"""Lightning's ways to accumulate gradients, against the update of one large batch."""
 
 import lightning as L
 import pytest
@@ -7,17 +7,18 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
 
+from fixkit import Steps
 from fixkit.testing import CHUNKED, Job, Outcome, assert_same_weights, differ, plain_loop, samples
 from tests.lightning_plugin import driver
 
 
-def large_batches(*windows):
-    """Train on each list of row numbers as one batch."""
+def large_batches(*updates):
+    """Train on each list of sample indices as one batch."""
     job = Job()
     optimizer = job.make_optimizer(job.model.parameters())
-    for window in windows:
+    for indices in updates:
         optimizer.zero_grad()
-        job.model(**samples.stack([job.rows[row] for row in window])).loss.backward()
+        job.model(**samples.stack([job.rows[index] for index in indices])).loss.backward()
         optimizer.step()
     return Outcome([], job.model.state_dict())
 
@@ -32,11 +33,11 @@ def check(right, accumulate=3, steps=3, data=None, **more):
     assert not fixed.messages("warning")
 
 
-def test_limit_train_batches_cuts_a_window_short():
+def test_limit_train_batches_cuts_an_accumulation_short():
     check(large_batches(range(6), range(6, 10), range(6)), limit_train_batches=5)
 
 
-def test_iterable_data_ends_in_a_short_window():
+def test_iterable_data_ends_in_a_short_accumulation():
     class Stream(IterableDataset):
         def __iter__(self):
             return iter(samples.rows(10))
@@ -45,7 +46,7 @@ def test_iterable_data_ends_in_a_short_window():
     check(large_batches(range(6), range(6, 10), range(6)), data=data)
 
 
-def test_a_schedule_of_window_sizes():
+def test_a_schedule_of_accumulation_steps():
     right = large_batches(range(8), range(8, 16), range(6), range(6, 12), range(12, 16))
     check(right, 1, 5, callbacks=[GradientAccumulationScheduler({0: 4, 1: 3})])
 
@@ -56,11 +57,11 @@ def test_a_step_that_returns_none(skipped):
         def training_step(self, batch, index):
             return None if index == skipped else {"loss": self.loss(batch), "other": 1}
 
-    rows = [row for row in range(6) if row // 2 != skipped]
-    check(large_batches(rows, range(6, 12)), steps=2, kind=Skipping)
+    kept = [index for index in range(6) if index // 2 != skipped]
+    check(large_batches(kept, range(6, 12)), steps=2, kind=Skipping)
 
 
-def test_a_window_that_is_abandoned_does_not_count():
+def test_an_accumulation_that_is_abandoned_does_not_count():
     class Leaving(driver.Module):
         def on_train_batch_start(self, batch, index):
             return -1 if index == 5 else None
@@ -68,7 +69,7 @@ def test_a_window_that_is_abandoned_does_not_count():
     check(large_batches(range(6), range(6)), steps=2, kind=Leaving)
 
 
-def test_callbacks_see_the_stock_loss_and_the_final_gradients_under_a_scaler():
+def test_callbacks_see_the_unweighted_loss_and_the_final_gradients_under_a_scaler():
     class Watcher(L.Callback):
         def __init__(self):
             self.losses = []
@@ -79,13 +80,13 @@ def test_callbacks_see_the_stock_loss_and_the_final_gradients_under_a_scaler():
         def on_train_batch_end(self, trainer, module, outputs, *_):
             self.losses.append(outputs["loss"])
 
-    stock, fixed, whole = Watcher(), Watcher(), Watcher()
-    for config, watcher, size in ((None, stock, 1), (CHUNKED, fixed, 1), (None, whole, 4)):
+    unpatched, fixed, whole = Watcher(), Watcher(), Watcher()
+    for config, watcher, size in ((None, unpatched, 1), (CHUNKED, fixed, 1), (None, whole, 4)):
         job = Job(config, batch_size=size, accumulate=4 // size, steps=1, scaler=True)
         driver.train(job, callbacks=[watcher])
-    assert_close(fixed.losses, stock.losses, rtol=1e-3, atol=0)
+    assert_close(fixed.losses, unpatched.losses, rtol=1e-3, atol=0)
     errors = [
-        (one.gradient - whole.gradient).norm() / whole.gradient.norm() for one in (stock, fixed)
+        (one.gradient - whole.gradient).norm() / whole.gradient.norm() for one in (unpatched, fixed)
     ]
     assert errors[1] < 2e-3 < 0.3 < errors[0]
 
@@ -103,13 +104,16 @@ class Manual(driver.Module):
 
 
 def test_manual_optimisation_keeps_its_gradients_and_is_warned():
-    stock, fixed = (driver.train(Job(c, batch_size=2), Manual) for c in (None, CHUNKED))
-    assert_same_weights(fixed, stock)
-    assert "the script runs them itself" in fixed.messages("warning")
+    unpatched, fixed = (driver.train(Job(c, batch_size=2), Manual) for c in (None, CHUNKED))
+    assert_same_weights(fixed, unpatched)
+    assert driver.warned_of(fixed.report) == {driver.UNWEIGHTED}
     assert fixed.statuses("health") == {"not_needed"}
 
 
-def test_the_steps_of_a_bare_optimizer_are_checked():
+def test_the_steps_of_a_bare_optimizer_are_checked(monkeypatch):
+    updates, after_update = [], Steps.after_update
+    monkeypatch.setattr(Steps, "after_update", lambda steps: updates.append(after_update(steps)))
+
     class Bare(Manual):
         def training_step(self, batch, index):
             self.zero_grad()
@@ -118,7 +122,8 @@ def test_the_steps_of_a_bare_optimizer_are_checked():
 
     outcome = driver.train(Job(CHUNKED), Bare, max_epochs=1)
     assert not outcome.messages("warning")
-    assert "the weights move" in outcome.messages("not_needed")
+    assert outcome.statuses("health") == {"not_needed"}
+    assert len(updates) == len(driver.loader(Job()))
 
 
 class Searching(driver.Module):
@@ -126,18 +131,20 @@ class Searching(driver.Module):
         return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3)
 
 
-def test_a_closure_that_repeats_the_end_of_a_window_is_left_alone():
+def test_a_closure_that_repeats_the_last_microbatch_is_left_alone():
     def job(config):
         return Job(config, rows=samples.rows(targets=[9]), accumulate=2, steps=2)
 
-    stock, fixed = (driver.train(job(config), Searching) for config in (None, {"report": False}))
-    assert_same_weights(fixed, stock)
-    assert "runs the last microbatch of a window again" in fixed.messages("warning")
+    unpatched, fixed = (
+        driver.train(job(config), Searching) for config in (None, {"report": False})
+    )
+    assert_same_weights(fixed, unpatched)
+    assert ("loss", "loss.weigh_by_tokens", "repeated closure") in driver.warned_of(fixed.report)
 
 
 def test_an_optimizer_that_runs_its_closure_many_times():
-    stock, fixed = (driver.train(Job(c, steps=1), Searching) for c in (None, {"report": False}))
-    assert_same_weights(fixed, stock)
+    unpatched, fixed = (driver.train(Job(c, steps=1), Searching) for c in (None, {"report": False}))
+    assert_same_weights(fixed, unpatched)
     assert not fixed.messages("warning")
 
 
@@ -148,11 +155,12 @@ def test_a_module_that_clears_its_own_gradients(keeps):
             if not keeps:
                 optimizer.zero_grad(set_to_none=False)
 
-    def job(config):  # Only the second window is uneven.
+    def job(config):  # Only the second update is uneven.
         rows = samples.rows(8, targets=[9, 9, 9, 9, 2, 2, 20, 20])
         return Job(config, rows=rows, batch_size=2, accumulate=2, steps=2)
 
     fixed = driver.train(job(CHUNKED), Clearing)
     right = driver.train(job(None), Clearing) if keeps else plain_loop(job(None))
     assert_same_weights(fixed, right)
-    assert ("keeps gradients" in fixed.messages("warning")) == keeps
+    warning = ("loss", "loss.weigh_by_tokens", "kept gradients")
+    assert (warning in driver.warned_of(fixed.report)) == keeps

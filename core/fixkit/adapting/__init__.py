@@ -1,13 +1,13 @@
-"""What adapters have in common: facts about a run's objects, and ways into one object's methods."""
+"""Helpers for adapters: inspect a run's objects, and wrap the methods of one object."""
 
 from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
-from fixkit.adapting.manual_loop import Parts
+from fixkit.adapting.manual_loop import Parts, postpone
 from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
 from fixkit.common.collators import without_guard
 from fixkit.common.hooks import TransientHook
 from fixkit.common.loss_graph import may_be_offloaded
 from fixkit.common.modules import is_trainable, on_meta, unwrap_model
-from fixkit.common.optimizers import holds, unwrap_optimizer
+from fixkit.common.optimizers import holds, optimizer_params, unwrap_optimizer
 
 __all__ = [
     "Method",
@@ -20,6 +20,8 @@ __all__ = [
     "is_trainable",
     "may_be_offloaded",
     "on_meta",
+    "optimizer_params",
+    "postpone",
     "rereading_if_cast",
     "tokenizer_of",
     "unwrap_model",

@@ -1,4 +1,4 @@
-"""Finds what a trainer has no place for: the tokenizer, and a checkpoint that was rounded."""
+"""Finds the tokenizer of a run, and notices an upcast that came after a checkpoint was loaded."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def tokenizer_of(*holders: object) -> Any:
     """Return the first tokenizer of a holder, or of its hparams, collator or data set."""
     found = [each for holder in holders for each in _candidates(holder, _DEPTH)]
     usable = (each for each in found if hasattr(getattr(each, "tokenizer", each), "get_vocab"))
-    # Any other kind still goes to the core, which says that it cannot check it.
+    # Any other kind is returned too, so that the tokenizer fix can report that it was not checked.
     return next(usable, next((each for each in found if hasattr(each, "encode")), None))
 
 
@@ -44,7 +44,7 @@ def _read(holder: object, name: str) -> Any:
 
 @contextlib.contextmanager
 def rereading_if_cast(model: nn.Module, reread: Callable[[], object] | None) -> Iterator[None]:
-    """Call ``reread`` if the block changes a dtype: a checkpoint read before it was rounded."""
+    """Call ``reread`` if the block changes a dtype: the old dtype has rounded the checkpoint."""
     before = [parameter.dtype for parameter in model.parameters()]
     yield
     if reread is not None and before != [parameter.dtype for parameter in model.parameters()]:

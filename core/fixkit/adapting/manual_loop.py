@@ -1,10 +1,11 @@
-"""For a hand-written loop: what its framework has been given so far, and what follows from it."""
+"""Tracks the objects of a hand-written loop, and postpones the fixes that need more of them."""
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,18 +15,27 @@ from torch.utils.data import DataLoader
 from fixkit.adapting.lookup import tokenizer_of
 from fixkit.common.optimizers import holds
 from fixkit.report.finding import Finding
+from fixkit.run import Run
 
-if TYPE_CHECKING:
-    from fixkit.run import Run
+
+def postpone(run: Run, *stages: str) -> Run:
+    """Return a copy of ``run`` on which the built-in fixes of these stages change nothing.
+
+    With it an adapter can call every hook in order, even if one fix has to wait. The stages can be
+    ``init``, ``tokenizer`` and ``precision``.
+    """
+    tokenizer = None if "tokenizer" in stages else run.tokenizer
+    called_again = tuple(dict.fromkeys([*run.called_again, *stages]))
+    return dataclasses.replace(run, called_again=called_again, tokenizer=tokenizer)
 
 
 class Parts:
-    """Models, optimizers and loaders, which can arrive in any order. Nothing is kept alive.
+    """A loop's models, optimizers and loaders, added in any order and held by weak reference.
 
     Attributes:
         set_up: The models that the framework has wrapped. The adapter adds them.
-        from_meta: The models that came on the meta device, on any rank. The adapter adds them.
-        restored: The modules that a checkpoint has been read into. The adapter adds them.
+        from_meta: The models that were on the meta device, on any rank. The adapter adds them.
+        restored: The modules that a checkpoint has been loaded into. The adapter adds them.
     """
 
     def __init__(self) -> None:
@@ -35,7 +45,7 @@ class Parts:
         self._calls: list[list[weakref.ref[Any]]] = []
 
     def add(self, items: Iterable[object]) -> None:
-        """Take note of the models, optimizers and loaders among the arguments of one call."""
+        """Record the models, optimizers and loaders among the arguments of one call."""
         kinds = (nn.Module, Optimizer, DataLoader)
         known = {id(item) for item in self.all(object)}
         new = {id(item): item for item in items if isinstance(item, kinds)}
@@ -59,7 +69,7 @@ class Parts:
         return list(dict.fromkeys(m for each in optimizers for m in models if holds(each, m)))
 
     def main(self) -> nn.Module | None:
-        """Return the model that the run is about: the newest optimizer's, if there is one."""
+        """Return the run's main model: the newest optimizer's, if there is one."""
         return next(iter(self.trained() or self.all(nn.Module)), None)
 
     def tokenizer(self, model: nn.Module, *loaders: object) -> Any:
@@ -67,8 +77,8 @@ class Parts:
         return tokenizer_of(model, *loaders, *self.all(DataLoader, newest_first=True))
 
     def is_due(self, fix: str, run: Run) -> bool:
-        """Whether a fix may run now. Some wait for an optimizer, and the report says so."""
-        if run.name:  # Across ranks precision cannot wait: the model is about to be wrapped.
+        """Whether a built-in fix may run now. If it waits for an optimizer, the report says so."""
+        if run.name:  # A teacher. Across ranks precision cannot wait: it is about to be wrapped.
             due = {"init": run.config.init.weights is None, "precision": run.sharding != "none"}
             return due.get(fix, fix == "loss")
         if fix == "init" and run.config.init.weights is not None:
@@ -87,5 +97,5 @@ class Parts:
             done = "This fix runs once one is."
             run.report.add(Finding(fix, "warning", seen, done, fix, topic="waiting"))
             return False
-        run.report.add(Finding(fix, "not_needed", "Nothing waits.", topic="waiting"))
+        run.report.add(Finding(fix, "not_needed", "No fix is waiting.", topic="waiting"))
         return True

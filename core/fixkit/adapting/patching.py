@@ -1,4 +1,7 @@
-"""Patches the methods of one object: one at a time, or through a subclass of its class."""
+"""Patches the methods of one object: one at a time, or through a subclass of its class.
+
+A whole class is patched only under ``fixkit run``, with ``wrapt.wrap_function_wrapper``.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,10 @@ _set_type = vars(object)["__class__"].__set__
 class Wrapped:
     """An instance attribute that calls ``wrapper(method, ...)`` in place of a method.
 
-    It takes the place of an earlier one. With ``travels``, it goes along to a spawned process.
-    As a context manager, it lasts for the block. It does not keep its owner alive: some trainers
-    clean up when the last reference to them goes.
+    It replaces an earlier ``Wrapped`` of that method. A pickle of the owner holds the unpatched
+    method, except that with ``travels`` a spawned process gets the wrapper. As a context manager,
+    it lasts for the block. It does not keep its owner alive: some trainers clean up when the last
+    reference to them goes.
     """
 
     def __init__(self, owner: object, name: str, wrapper: Method, *, travels: bool = False) -> None:
@@ -65,7 +69,7 @@ class Wrapped:
 
 
 def is_spawning() -> bool:
-    """Whether what is being pickled is on its way to a new process, and not to a file."""
+    """Whether the pickle that is being made is for a spawned process, and not for a file."""
     return get_spawning_popen() is not None
 
 
@@ -78,25 +82,26 @@ class Overrides:
 
     @classmethod
     def put_on(cls, instance: object, stock: type | None = None) -> None:
-        """Put this class before the class of ``instance``, or before ``stock`` in its place."""
+        """Mix this class into ``instance``. ``stock`` is the base class, by default its own."""
         bases: list[type] = [cls, stock or instance.__class__]
         _set_type(instance, _subclass(*bases))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Reached by ``type(instance)(...)``, which means a new object of the stock class.
-        stock: Any = type(self).__bases__[1]
-        _set_type(self, stock)
-        stock.__init__(self, *args, **kwargs)
+        # Reached by ``type(instance)(...)``, which means a new object of the unpatched class.
+        base: Any = type(self).__bases__[1]
+        _set_type(self, base)
+        base.__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, vars(self)
 
 
 @functools.cache
-def _subclass(overrides: type, stock: type) -> type:
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return type(stock.__name__, (overrides, stock), names)
+def _subclass(overrides: type, base: type) -> type:
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (overrides, base), names)
 
 
-def _blank(overrides: type, stock: type) -> Any:
-    return object.__new__(_subclass(overrides, stock))
+def _blank(overrides: type, base: type) -> Any:
+    # Pickles refer to this function by name.
+    return object.__new__(_subclass(overrides, base))

@@ -1,37 +1,40 @@
-"""The timetable for a hand-written loop under ``fixkit run``: all happens in ``prepare``.
+"""Event handlers for a hand-written Accelerate loop under ``fixkit run``.
 
-Models, optimizers and loaders can arrive in any order, in one call or in several.
+Models, optimizers and loaders can be prepared in any order, in one call or in several.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import wrapt
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fixkit import Finding, Run, Session
-from fixkit.adapting import Parts, on_meta
-from fixkit_hf import facts
+from fixkit.adapting import Method, Parts, on_meta, postpone
+from fixkit_hf import describe, private_api
 from fixkit_hf.loop_steps import LoopSteps
 
-_METHODS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
+_PREPARE_METHODS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
+_EARLY_STAGES = ("init", "tokenizer", "precision")
 _UNWATCHED = {
-    "loss": "So microbatches are not weighted by their targets.",
+    "loss": "So microbatches are not token-weighted.",
     "health": "So the first steps are not checked.",
 }
 
-_loops: weakref.WeakKeyDictionary[Any, _Loop] = weakref.WeakKeyDictionary()
+_hooks: weakref.WeakKeyDictionary[Any, AcceleratorHooks] = weakref.WeakKeyDictionary()
 
 
-class _Loop:
-    """What one accelerator has been given so far. It keeps none of it alive.
+class AcceleratorHooks:
+    """Follows one accelerator. It keeps none of the prepared objects alive.
 
     Attributes:
         busy: Whether calls are Accelerate's own, or a trainer's, and so to be left alone.
@@ -45,6 +48,7 @@ class _Loop:
         self._parts = Parts()
 
     def prepare(self, accelerator: Any, objects: Sequence[Any], call: Callable[[], Any]) -> Any:
+        """Fix the models among ``objects``, let Accelerate prepare them, and wrap the loaders."""
         parts = self._parts
         models = [item for item in objects if isinstance(item, nn.Module)]
         parts.add(item for item in objects if not isinstance(item, DataLoader))
@@ -60,11 +64,11 @@ class _Loop:
         parts.add(item for item in prepared if isinstance(item, DataLoader))
         if self._session is not None and run is not None:
             for loader in parts.all(DataLoader):
-                self._session.wrap_loader(run, facts.working_loader(loader))
+                self._session.wrap_loader(run, private_api.inner_loader(loader))
         return result
 
     def watch(self, accelerator: Any) -> None:
-        """Start to watch the steps, at the first one: by then a checkpoint has been read."""
+        """Start to watch the steps, at the first one: by then a checkpoint has been loaded."""
         session, model = self._session, self._trained()
         if session is None or self.steps.started:
             return
@@ -72,10 +76,11 @@ class _Loop:
             seen = "No optimizer of the model went through accelerator.prepare."
             for fix, lost in _UNWATCHED.items():
                 if getattr(session.config, fix).enabled:
-                    session.report.add(Finding(fix, "warning", seen, f"{lost} Prepare it.", fix))
+                    done = f"{lost} Prepare it."
+                    session.report.add(Finding(fix, "warning", seen, done, fix, "no optimizer"))
             session.report.publish()
             return
-        known = facts.of_accelerator(accelerator, optimizers)
+        known = describe.of_accelerator(accelerator, optimizers)
         run = session.describe(
             model,
             training=True,
@@ -93,8 +98,11 @@ class _Loop:
             self._session = Session.of(main) or Session()
             atexit.register(self._session.report.publish)  # For a loop that takes no step.
         session, trained = self._session, parts.trained()
+        own = Session.of(main)
+        if trained and own is not None and own is not session and own.config_given:
+            session.config = own.config  # The session began with another model, such as a teacher.
 
-        known = facts.of_accelerator(accelerator, parts.all(Optimizer))
+        known = describe.of_accelerator(accelerator, parts.all(Optimizer))
         run = session.describe(
             main,
             training=True if trained else None,
@@ -103,8 +111,12 @@ class _Loop:
             companions=self._companions(main),
             **known,
         )
-        fixes = ("init", "tokenizer", "precision", "loss")
-        session.fix(run, *(fix for fix in fixes if parts.is_due(fix, run)))
+        for name, model in run.companions:
+            if Session.of(model) is None:  # An optimizer may yet make it the main model.
+                other = dataclasses.replace(run, model=model, name=name, companions=())
+                session.fix(postpone(other, *_EARLY_STAGES), *_EARLY_STAGES)
+        waiting = [stage for stage in _EARLY_STAGES if not parts.is_due(stage, run)]
+        session.fix(postpone(run, *waiting))
         new = [item for item in objects if isinstance(item, Optimizer)]
         if new and trained:
             self.steps.stop()
@@ -125,38 +137,41 @@ class _Loop:
 
 
 def leave_to_trainer(accelerator: Any) -> None:
-    """A trainer's own accelerator needs no timetable besides the trainer's."""
-    _loops.setdefault(accelerator, _Loop()).busy = True
+    """Leave a trainer's own accelerator alone: the trainer's event handlers cover it."""
+    _hooks_of(accelerator).busy = True
 
 
 def patch_class(accelerator_class: Any) -> None:
     """Under ``fixkit run``, apply the fixes to what any accelerator prepares."""
-    for name in _METHODS:
-        setattr(accelerator_class, name, _with_fixes(getattr(accelerator_class, name)))
-    accumulate, backward = accelerator_class.accumulate, accelerator_class.backward
-
-    @functools.wraps(accumulate)
-    @contextlib.contextmanager
-    def watched_accumulate(accelerator: Any, *models: Any) -> Iterator[None]:
-        loop = _loops.setdefault(accelerator, _Loop())
-        loop.watch(accelerator)
-        with accumulate(accelerator, *models), loop.steps.microbatch(*models):
-            yield
-
-    @functools.wraps(backward)
-    def watched_backward(accelerator: Any, loss: Any, **kwargs: Any) -> None:
-        loop = _loops.setdefault(accelerator, _Loop())
-        loop.watch(accelerator)
-        loop.steps.backward(accelerator, loss, lambda new: backward(accelerator, new, **kwargs))
-
-    accelerator_class.accumulate, accelerator_class.backward = watched_accumulate, watched_backward
+    for name in _PREPARE_METHODS:
+        wrapt.wrap_function_wrapper(accelerator_class, name, _prepare)
+    wrapt.wrap_function_wrapper(accelerator_class, "accumulate", _accumulate)
+    wrapt.wrap_function_wrapper(accelerator_class, "backward", _backward)
 
 
-def _with_fixes(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def fix_and_prepare(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(method, accelerator, *args, **kwargs)
-        loop = _loops.setdefault(accelerator, _Loop())
-        return call() if loop.busy else loop.prepare(accelerator, [*args, *kwargs.values()], call)
+def _prepare(prepare: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
+    hooks, call = _hooks_of(accelerator), functools.partial(prepare, *args, **kwargs)
+    return call() if hooks.busy else hooks.prepare(accelerator, [*args, *kwargs.values()], call)
 
-    return fix_and_prepare
+
+@contextlib.contextmanager
+def _accumulate(accumulate: Method, accelerator: Any, models: Any, kwargs: Any) -> Iterator[None]:
+    hooks = _hooks_of(accelerator)
+    hooks.watch(accelerator)
+    with accumulate(*models, **kwargs), hooks.steps.microbatch(*models):
+        yield
+
+
+def _backward(backward: Method, accelerator: Any, args: Any, kwargs: Any) -> None:
+    def watched(loss: Any, **options: Any) -> None:
+        hooks = _hooks_of(accelerator)
+        hooks.watch(accelerator)
+        hooks.steps.backward(accelerator, loss, functools.partial(backward, **options))
+
+    watched(*args, **kwargs)
+
+
+def _hooks_of(accelerator: Any) -> AcceleratorHooks:
+    if accelerator not in _hooks:
+        _hooks[accelerator] = AcceleratorHooks()
+    return _hooks[accelerator]

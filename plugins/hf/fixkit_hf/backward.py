@@ -1,4 +1,4 @@
-"""Shows the fixes the backward pass inside a trainer's ``training_step``.
+"""Reports the backward pass inside a trainer's ``training_step`` to the fixes.
 
 Whether the trainer divides the loss by the number of microbatches depends on its version, on the
 model's signature and on subclasses. So it is read from the loss that reaches the accelerator.
@@ -12,39 +12,36 @@ from typing import Any
 import torch
 
 from fixkit import Steps
+from fixkit.adapting import Method, Wrapped, may_be_offloaded
 
 
 def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], Any]) -> Any:
-    """Return ``step()``, which was given ``num_items`` as the window's count of targets."""
+    """Return ``step()``, which was given ``num_items`` as the update's number of label tokens."""
     accelerator = trainer.accelerator
-    backward, own = accelerator.backward, vars(accelerator).get("backward")
+    if isinstance(vars(accelerator).get("backward"), Wrapped):
+        return step()  # The script has wrapped training_step, and the outer call is watching.
     is_deepspeed = accelerator.distributed_type.value == "DEEPSPEED"
-    again = 1 if is_deepspeed else accelerator.gradient_accumulation_steps
+    accelerate_divisor = 1 if is_deepspeed else accelerator.gradient_accumulation_steps
     passes = 0
 
-    def watched_backward(loss: Any, **kwargs: Any) -> None:
+    def watched_backward(backward: Method, /, loss: Any, **kwargs: Any) -> None:
         nonlocal passes
         passes += 1
         count = _microbatches_divided_by(trainer, loss)
         undivided = loss if count == 1 else loss * count
         weighted = steps.before_backward(
             undivided,
-            share=1 / (count * again) if passes == 1 else None,
+            share=1 / (count * accelerate_divisor) if passes == 1 else None,
             last=accelerator.sync_gradients,
             divisor=_divisor(trainer, num_items),
         )
         backward(loss if weighted is undivided else weighted / count, **kwargs)
-        if weighted is not undivided:  # The trainer logs this tensor: no target is 0, not NaN.
+        if weighted is not undivided:  # The trainer logs this tensor: 0, not NaN, with no labels.
             loss.data = weighted.detach() / count
         steps.after_backward()
 
-    accelerator.backward = watched_backward
-    try:
+    with Wrapped(accelerator, "backward", watched_backward):
         result = step()
-    finally:
-        del accelerator.backward
-        if own is not None:
-            accelerator.backward = own
     if not passes:  # A subclass ran the backward pass in another way, or left it out.
         share = 1 / trainer.args.gradient_accumulation_steps
         steps.before_backward(result, share=share, last=accelerator.sync_gradients)
@@ -56,10 +53,10 @@ def _microbatches_divided_by(trainer: Any, loss: Any) -> int:
     node: Any = getattr(loss, "grad_fn", None)
     if node is None or node.name() != "DivBackward0":
         return 1
-    if node.next_functions[1][0] or _may_be_offloaded(node._raw_saved_other):
+    if node.next_functions[1][0] or may_be_offloaded(node._raw_saved_other):
         return 1
-    # Unlike a count of targets, the trainer's divisor is a Python integer. torch saves that as a
-    # tensor, but one that yields to any other's type.
+    # Unlike a count of label tokens, the trainer's divisor is a Python integer. torch saves that
+    # as a tensor, but one that has no say in type promotion.
     other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
     if torch.result_type(other, narrow) != narrow.dtype:
         return 1
@@ -68,17 +65,6 @@ def _microbatches_divided_by(trainer: Any, loss: Any) -> int:
         trainer.args.gradient_accumulation_steps,
     )
     return int(other) if int(other) in counts else 1
-
-
-def _may_be_offloaded(saved: Any) -> bool:
-    """Some hooks give a saved tensor back only once. Older torch shows only if any are on."""
-    if hasattr(saved, "unpack_hook"):
-        return saved.unpack_hook is not None
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
 
 
 def _divisor(trainer: Any, num_items: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Lets the columns that labels are made from through ``remove_unused_columns``."""
+"""Keeps the columns that labels are made from, which ``remove_unused_columns`` would drop."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def needed_columns(collator: object, dataset: object, kept: list[str]) -> list[s
     return [name for name in names if name not in kept]
 
 
-class Unseen:
-    """Keeps those columns from the user's collator and from the model, as the trainer would."""
+class DropColumns:
+    """Hides those columns from the user's collator and from the model, as the trainer would."""
 
     def __init__(self, data_collator: Callable[[Any], Any], columns: list[str]) -> None:
         self.data_collator = data_collator
@@ -27,14 +27,16 @@ class Unseen:
 
     def __call__(self, samples: list[Any]) -> Any:
         if not isinstance(self.data_collator, Collator):
-            return self.data_collator([_without(row, self._columns) for row in samples])
+            return self.data_collator([_without(sample, self._columns) for sample in samples])
         text = [name for name in self._columns if name in Collator.text_columns]
         tokenized = isinstance(samples[0], Mapping) and "input_ids" in samples[0]
         batch = self.data_collator(
-            [_without(row, text) for row in samples] if tokenized else samples
+            [_without(sample, text) for sample in samples] if tokenized else samples
         )
         return _without(batch, self._columns)
 
 
-def _without(row: Any, columns: list[str]) -> Any:
-    return {k: v for k, v in row.items() if k not in columns} if isinstance(row, dict) else row
+def _without(fields: Any, columns: list[str]) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {name: value for name, value in fields.items() if name not in columns}

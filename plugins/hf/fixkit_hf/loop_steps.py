@@ -1,4 +1,4 @@
-"""Shows the fixes the backward passes and updates of a hand-written Accelerate loop."""
+"""Reports the backward passes and updates of a hand-written Accelerate loop to the fixes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from fixkit import Run, Session, Steps
 
 
 class LoopSteps:
-    """Only the optimizers keep the steps, and so the model, alive."""
+    """Event handlers for the steps. Only the optimizers keep the watchers, and the model, alive."""
 
     def __init__(self) -> None:
         self._steps: Callable[[], Steps | None] = lambda: None
         self._accelerator: Callable[[], Any] = lambda: None
         self._handles: list[Any] = []
-        self._may_weigh = self._is_open = self._awaits_update = False
+        self._in_accumulate = False  # Inside accumulate(), and before its backward pass.
+        self._is_accumulating = self._awaits_update = False
 
     def start(self, session: Session, run: Run) -> None:
         """Watch this run."""
@@ -40,7 +41,7 @@ class LoopSteps:
     def stop(self) -> None:
         """Stop watching."""
         steps, self._steps = self._steps(), lambda: None
-        self._is_open = self._awaits_update = False
+        self._is_accumulating = self._awaits_update = False
         for handle in self._handles:
             handle.remove()
         if steps is not None:
@@ -50,7 +51,7 @@ class LoopSteps:
     def microbatch(self, *models: Any) -> Iterator[None]:
         """Within ``accelerator.accumulate(*models)``, Accelerate knows where an update ends."""
         self._note_a_skipped_step()
-        outer, self._may_weigh = self._may_weigh, not any(map(_may_leave_early, models))
+        outer, self._in_accumulate = self._in_accumulate, not any(map(_uses_ddp_join, models))
         try:
             yield
         except Exception as error:
@@ -58,26 +59,26 @@ class LoopSteps:
                 steps.on_error(error)
             raise
         finally:
-            self._may_weigh = outer
+            self._in_accumulate = outer
 
     def backward(self, accelerator: Any, loss: Any, backward: Callable[[Any], None]) -> None:
         """Run ``backward`` on the loss that the fixes make of ``loss``."""
         if (steps := self._steps()) is None:
             return backward(loss)
         self._accelerator, last = weakref.ref(accelerator), accelerator.sync_gradients
-        weighs, self._may_weigh = self._may_weigh, False
-        self._is_open, self._awaits_update = weighs and not last, weighs and last
-        share = 1 / accelerator.gradient_accumulation_steps if weighs else None
+        is_weighted, self._in_accumulate = self._in_accumulate, False
+        self._is_accumulating, self._awaits_update = is_weighted and not last, is_weighted and last
+        share = 1 / accelerator.gradient_accumulation_steps if is_weighted else None
         backward(steps.before_backward(loss, share=share, last=last))
         steps.after_backward()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """End a window whose last backward pass the script has left out."""
+        """End an accumulation whose last backward pass the script has left out."""
         steps, accelerator = self._steps(), self._accelerator()
-        if not self._is_open or any(map(callable, (*args[1:], *kwargs.values()))):
+        if not self._is_accumulating or any(map(callable, (*args[1:], *kwargs.values()))):
             return  # A closure may yet run it.
         if steps and accelerator and accelerator.sync_gradients:
-            self._is_open = False
+            self._is_accumulating = False
             steps.before_backward(None, share=1 / accelerator.gradient_accumulation_steps)
             steps.after_backward()
 
@@ -92,6 +93,6 @@ class LoopSteps:
             self._after_step(steps)
 
 
-def _may_leave_early(model: Any) -> bool:
+def _uses_ddp_join(model: Any) -> bool:
     """Under DDP's ``join``, a rank that is out of batches answers only DDP's own collectives."""
     return bool(getattr(getattr(model, "_join_config", None), "enable", False))

@@ -44,7 +44,7 @@ def build_model(
 
 
 def load_tokenizer(source: str) -> Any:
-    """Return the tokenizer that lies with the model's config."""
+    """Return the tokenizer that is saved beside the model's config."""
     place = _located(source)
     if os.path.isfile(place):
         place = os.path.dirname(place) or "."
@@ -75,7 +75,7 @@ def _factory(config: Any, source: str) -> Any:
     kind = type(config)
     if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM
-    # BERT and its kin have a causal class too, for the configs that make them decoders.
+    # BERT-like models have a causal class too, for the configs that make them decoders.
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0):
         return transformers.AutoModelForMaskedLM
     if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

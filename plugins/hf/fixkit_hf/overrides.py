@@ -1,7 +1,8 @@
-"""Wraps methods of one object, by giving it a subclass of its class.
+"""Extends ``fixkit.adapting.Overrides`` for two things that scripts do to a ``Trainer``.
 
-Wrappers stored on the instance would form a cycle, and keep a dropped trainer's model and optimizer
-in memory until the garbage collector ran.
+They assign methods on the instance, as in ``trainer.create_optimizer = ...``, which would replace a
+``Wrapped`` and hide a mixin's method. And their subclasses call ``super(self.__class__, self)``,
+which recurses for ever if ``__class__`` is the generated subclass.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from typing import Any
 from fixkit.adapting import Overrides
 
 
-class Around:
-    """A descriptor that calls ``wrapper(instance, method, ...)`` in place of a method.
+class WrappedMethod:
+    """A data descriptor that calls ``wrapper(instance, method, ...)`` in place of a method.
 
     ``method`` is the class's own, or whatever the user assigns on the instance, before or after.
     """
@@ -28,7 +29,7 @@ class Around:
     def __get__(self, instance: Any, owner: type) -> Any:
         if instance is None:
             return getattr(owner.__bases__[1], self._name)
-        method = own_method(instance, self._name)
+        method = unpatched_method(instance, self._name)
         return functools.update_wrapper(functools.partial(self._wrapper, instance, method), method)
 
     def __set__(self, instance: Any, method: Any) -> None:
@@ -38,8 +39,8 @@ class Around:
         del vars(instance)[self._name]
 
 
-class Disguised(Overrides):
-    """Base of a class of ``Around`` attributes. Its instances still report their own class."""
+class TransparentSubclass(Overrides):
+    """Base of a mixin of ``WrappedMethod`` attributes. ``__class__`` stays the unpatched class."""
 
     @property
     def __class__(self) -> type:
@@ -51,7 +52,7 @@ class Disguised(Overrides):
         mixin.put_on(self, new)
 
 
-def own_method(instance: Any, name: str) -> Any:
+def unpatched_method(instance: Any, name: str) -> Any:
     """Return the method that ``instance`` would have without overrides."""
     if name in vars(instance):
         return vars(instance)[name]

@@ -1,7 +1,7 @@
-"""The timetable for a transformers ``Trainer``: at this moment, call that hook.
+"""Event handlers for a transformers ``Trainer``. ``TrainerHooks`` lists them.
 
-Callbacks never get the trainer, and fire after the model is wrapped and a checkpoint is read. So
-the moments are the trainer's own methods.
+Callbacks never get the trainer, and fire after the model is wrapped and a checkpoint is loaded. So
+the events are calls of the trainer's own methods.
 """
 
 from __future__ import annotations
@@ -10,19 +10,22 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import wrapt
 from torch import nn
 from transformers.trainer_callback import TrainerCallback
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit.adapting import Method, on_meta, rereading_if_cast
-from fixkit_hf import facts, seams
+from fixkit.adapting import Method, on_meta, postpone, rereading_if_cast
+from fixkit_hf import describe, private_api
 from fixkit_hf.accelerator import leave_to_trainer
 from fixkit_hf.backward import watched_step
-from fixkit_hf.overrides import Around, Disguised, own_method
+from fixkit_hf.overrides import TransparentSubclass, WrappedMethod, unpatched_method
 
 
 @dataclass
 class _State:
+    """What the handlers of one trainer share. It is kept in ``trainer._fixkit``."""
+
     session: Session
     prepared: bool = False
     training: bool = False
@@ -65,41 +68,44 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
     return watched_step(trainer, state.steps, num_items, call)
 
 
-def _new_model(trainer: Any, model_init: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _call_model_init(trainer: Any, model_init: Method, /, *args: Any, **kwargs: Any) -> Any:
     model = model_init(*args, **kwargs)
     _prepare(trainer, trainer._fixkit, model, training=True)
     return model
 
 
-def _new_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _create_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any) -> Any:
     optimizer = create(*args, **kwargs)
     state: _State = trainer._fixkit
     if _builds_own_optimizer(trainer):
-        reread = functools.partial(seams.reload_checkpoint, trainer, state.checkpoint or False)
+        reread = functools.partial(
+            private_api.reload_checkpoint, trainer, state.checkpoint or False
+        )
         with rereading_if_cast(trainer.model, reread if state.checkpoint else None):
-            state.session.fix(_describe(trainer, state, trainer.model, training=True), "precision")
+            run = _describe(trainer, state, trainer.model, training=True)
+            if state.prepared:
+                state.session.fix(run, "precision")
+            else:  # The script has called this itself, before train().
+                earlier = ("init", "tokenizer")
+                state.session.fix(postpone(run, *earlier), *earlier, "precision")
     return optimizer
 
 
-def _new_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
-    return _guarded(trainer, functools.partial(get_loader, *args, **kwargs), training=False)
+def _get_eval_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return _wrapped_loader(trainer, functools.partial(get_loader, *args, **kwargs), training=False)
 
 
-def _guarded(trainer: Any, get_loader: Method, *, training: bool) -> Any:
-    state: _State = trainer._fixkit
-    if not state.prepared:
-        _prepare(trainer, state, trainer.model, training=False)
-    run = _describe(trainer, state, trainer.model, training=state.training)
-    loader = get_loader()
-    state.session.wrap_loader(run, facts.working_loader(loader), training=training)
-    return loader
-
-
-def _new_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _get_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
     state: _State = trainer._fixkit
     if state.training:  # train() has just copied the tokenizer's ids into the config.
         state.session.fix(_describe(trainer, state, trainer.model, training=True), "tokenizer")
-    return _guarded(trainer, functools.partial(get_loader, *args, **kwargs), training=True)
+    return _wrapped_loader(trainer, functools.partial(get_loader, *args, **kwargs), training=True)
+
+
+def _keep_columns(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if not trainer._fixkit.session.config.collate.enabled:  # Only that fix reads them.
+        return get_loader(*args, **kwargs)
+    return private_api.loader_with_columns(trainer, get_loader, *args, **kwargs)
 
 
 def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,21 +119,25 @@ def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> A
         state.session.report.publish()
 
 
-class _Timetable(Disguised):
-    train = Around(_train)
-    training_step = Around(_training_step)
-    call_model_init = Around(_new_model)
-    create_optimizer = Around(_new_optimizer)
-    create_optimizer_and_scheduler = Around(_new_optimizer)
-    get_train_dataloader = Around(_new_train_loader)
-    get_eval_dataloader = Around(_new_loader)
-    get_test_dataloader = Around(_new_loader)
-    _get_dataloader = Around(seams.loader_with_columns)
-    evaluate = Around(_evaluate)
-    predict = Around(_evaluate)
+class TrainerHooks(TransparentSubclass):
+    """The mixin that ``attach`` gives to one trainer."""
+
+    train = WrappedMethod(_train)
+    training_step = WrappedMethod(_training_step)
+    call_model_init = WrappedMethod(_call_model_init)
+    create_optimizer = WrappedMethod(_create_optimizer)
+    create_optimizer_and_scheduler = WrappedMethod(_create_optimizer)
+    get_train_dataloader = WrappedMethod(_get_train_loader)
+    get_eval_dataloader = WrappedMethod(_get_eval_loader)
+    get_test_dataloader = WrappedMethod(_get_eval_loader)
+    _get_dataloader = WrappedMethod(_keep_columns)
+    evaluate = WrappedMethod(_evaluate)
+    predict = WrappedMethod(_evaluate)
 
 
-class _Events(TrainerCallback):
+class StepCallback(TrainerCallback):
+    """Reports the start of training and the end of each optimizer step."""
+
     def __init__(self, state: _State) -> None:
         self._state = state
 
@@ -147,16 +157,16 @@ class _Events(TrainerCallback):
 
 
 def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
-    """Put the timetable in place, if it is not. If ``fix_now`` fails, the trainer is unchanged."""
-    attached = isinstance(trainer, _Timetable)
+    """Install the event handlers, once. If ``fix_now`` fails, the trainer is unchanged."""
+    attached = isinstance(trainer, TrainerHooks)
     state = trainer._fixkit if attached else _State(session)
     if fix_now:
         _prepare(trainer, state, trainer.model, training=trainer.train_dataset is not None)
     if not attached:
-        session.report.add(*seams.moved(trainer, session.config))
+        session.report.add(*private_api.missing(trainer, session.config))
         trainer._fixkit = state
-        _Timetable.put_on(trainer)
-        trainer.add_callback(_Events(state))
+        TrainerHooks.put_on(trainer)
+        trainer.add_callback(StepCallback(state))
         leave_to_trainer(trainer.accelerator)
         session.adopt(trainer)
         session.adopt(trainer.model)
@@ -164,39 +174,48 @@ def attach(trainer: Any, session: Session, *, fix_now: bool) -> None:
 
 def patch_class(trainer_class: Any) -> None:
     """Under ``fixkit run``, attach to every trainer as it is built."""
-    construct = trainer_class.__init__
+    wrapt.wrap_function_wrapper(trainer_class, "__init__", _construct_and_attach)
+    private_api.before_moving_model(trainer_class, _load_if_meta)
 
-    @functools.wraps(construct)
-    def construct_and_attach(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        construct(trainer, *args, **kwargs)
-        attach(trainer, Session.of(trainer) or Session(), fix_now=False)
 
-    def load_if_meta(trainer: Any, model: nn.Module) -> None:
-        if on_meta(model):
-            session = Session.of(model) or Session()
-            known = facts.of_accelerator(trainer.accelerator, [])
-            session.fix(session.describe(model, **known), "init")
+def _construct_and_attach(construct: Method, trainer: Any, args: Any, kwargs: Any) -> None:
+    construct(*args, **kwargs)
+    attach(trainer, Session.of(trainer) or Session(), fix_now=False)
 
-    trainer_class.__init__ = construct_and_attach
-    seams.before_moving_model(trainer_class, load_if_meta)
+
+def _load_if_meta(trainer: Any, model: nn.Module) -> None:
+    if on_meta(model):
+        session = Session.of(model) or Session()
+        known = describe.of_accelerator(trainer.accelerator, [])
+        session.fix(session.describe(model, **known), "init")
 
 
 def _prepare(trainer: Any, state: _State, model: nn.Module, *, training: bool) -> None:
     run = _describe(trainer, state, model, training=training)
     # Only the user's own optimizer can tell which parameters it leaves out.
     waits = training and not run.optimizers and _builds_own_optimizer(trainer)
-    state.session.fix(run, "init", "tokenizer", *[] if waits else ["precision"], "loss")
+    state.session.fix(postpone(run, "precision") if waits else run)
     state.prepared = True
 
 
+def _wrapped_loader(trainer: Any, get_loader: Method, *, training: bool) -> Any:
+    state: _State = trainer._fixkit
+    if not state.prepared:
+        _prepare(trainer, state, trainer.model, training=False)
+    run = _describe(trainer, state, trainer.model, training=state.training)
+    loader = get_loader()
+    state.session.wrap_loader(run, private_api.inner_loader(loader), training=training)
+    return loader
+
+
 def _describe(trainer: Any, state: _State, model: nn.Module, *, training: bool) -> Run:
-    known = facts.of_trainer(trainer, model)
+    known = describe.of_trainer(trainer, model)
     resuming = bool(state.checkpoint)
     return state.session.describe(model, training=training, resuming=resuming, **known)
 
 
 def _builds_own_optimizer(trainer: Any) -> bool:
     names = ("create_optimizer", "create_optimizer_and_scheduler")
-    methods = (own_method(trainer, name) for name in names if hasattr(trainer, name))
-    homes = (getattr(method, "__module__", None) for method in methods)
-    return any(home != "transformers.trainer" for home in homes)
+    methods = (unpatched_method(trainer, name) for name in names if hasattr(trainer, name))
+    modules = (getattr(method, "__module__", None) for method in methods)
+    return any(module != "transformers.trainer" for module in modules)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
-from fixkit import FixkitError, Report, Session
-from fixkit.adapting import is_spawning
-from fixkit_lightning import checkpoints, seams, spawn
-from fixkit_lightning.choice import Request, choose
+from fixkit import Finding, FixkitError, Report, Session
+from fixkit.adapting import Method, Wrapped, is_spawning
+from fixkit_lightning import checkpoints, describe, private_api, spawn
+from fixkit_lightning.choice import Request, Requester, choose, renew, requests_among
+from fixkit_lightning.fabric import attach_late
 from fixkit_lightning.packages import callback_classes, is_a
-from fixkit_lightning.trainer import Timetable, is_too_late
+from fixkit_lightning.trainer import TrainerHooks, is_too_late
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -20,7 +22,7 @@ else:
     _Callback = type("_Callback", _bases, dict.fromkeys(_hooks, lambda *args, **kwargs: None))
 
 
-class FixKit(_Callback):
+class FixKit(_Callback, Requester):
     """Turns fixkit on for a ``Trainer`` or a ``Fabric``, of ``lightning`` or ``pytorch_lightning``.
 
     Each keyword is a section of the config. With none, ``fixkit.load_config()`` finds the config.
@@ -45,7 +47,7 @@ class FixKit(_Callback):
         sections.update(init=init, tokenizer=tokenizer, precision=precision, loss=loss)
         sections.update(collate=collate, health=health, report=report)
         config = {name: value for name, value in sections.items() if value is not None}
-        self._request = Request(Session(config or None), explicit=bool(config))
+        self._request = Request.from_callback(Session(config or None))
 
     @property
     def report(self) -> Report:
@@ -61,59 +63,83 @@ class FixKit(_Callback):
         return f"FixKit{id(self)}"
 
     def setup(self, trainer: Any = None, pl_module: Any = None, stage: str = "") -> None:
-        """Start the timetable, once however many of these the trainer has."""
+        """Install the event handlers, once however many of these the trainer has."""
         if not is_a(trainer, "Trainer"):
             return
         callbacks = [each for each in trainer.callbacks if isinstance(each, FixKit)]
         if self is not callbacks[0]:
             return
-        requests = [callback._request for callback in callbacks]
+        requests = requests_among(callbacks)
         parent = self._parent or spawn.Parent.of(pl_module)
-        session = choose(requests, parent.session)
+        session = choose(requests, parent.request)
         for callback in callbacks:
             callback._used = session
         checkpoints.keep_clean(trainer.strategy)
         keeps_weights = self._parent is not None and parent.has_loaded(session)
-        Timetable(trainer, session, requests, keeps_weights=keeps_weights)
+        TrainerHooks(trainer, session, requests, keeps_weights=keeps_weights)
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Fabric's first call to a callback. Its entry point should have attached by now."""
-        from fixkit_lightning.fabric import attach_late
-
         attach_late(fabric, self._request, module)
 
     def __getstate__(self) -> dict[str, Any]:
-        trainer = seams.launching_trainer() if is_spawning() else None
+        trainer = private_api.launching_trainer() if is_spawning() else None
         parent = None if trainer is None else spawn.Parent.of(trainer.lightning_module)
         return {**vars(self), "_parent": parent}
 
 
-def bound_to(session: Session | None) -> FixKit:
+def callback_for(request: Request) -> FixKit:
     """Return a callback for a session that exists, or for whichever the run turns out to have."""
     callback = FixKit.__new__(FixKit)
-    callback._request = Request(session)
+    callback._request = request
     return callback
 
 
-def requests_among(callbacks: list[Any]) -> list[Request]:
-    """Return what the ``FixKit`` callbacks ask for."""
-    return [callback._request for callback in callbacks if isinstance(callback, FixKit)]
-
-
-def attach(trainer: Any, session: Session) -> None:
+def attach_to_trainer(trainer: Any, request: Request) -> None:
     """Do ``fixkit.apply`` for a trainer."""
     if is_too_late(trainer):
         raise FixkitError(
             "fixkit.apply came after this Trainer had started. Call it before fit, or return "
             "fixkit_lightning.FixKit() from the module's configure_callbacks."
         )
-    add_to_trainer(trainer, session)
+    _add_callback(trainer, request, position=0)
 
 
-def add_to_trainer(trainer: Any, session: Session, *, first: bool = True) -> None:
-    """Give the trainer a callback for ``session``. The first with a config of its own counts."""
-    if all(request.session is not session for request in requests_among(trainer.callbacks)):
+def attach_to_module(module: Any, session: Session) -> bool:
+    """Do ``fixkit.apply`` for a ``LightningModule``: any trainer that runs it gets the callback.
+
+    Returns:
+        Whether the fixes must wait for ``configure_model`` to build the model, or to shard it.
+    """
+    wrapper = functools.partial(_configure_callbacks, module, Request.from_model(session))
+    Wrapped(module, "configure_callbacks", wrapper, travels=True)
+    if (trainer := _trainer_of(module)) is not None and is_too_late(trainer):
+        seen = "fixkit.apply came after the Trainer had started: its loaders and steps go unseen."
+        for fix in ("collate", "health"):
+            session.report.add(Finding(fix, "warning", seen, "Call it before fit.", fix))
+        return False
+    return describe.overrides(module, "configure_model") and not describe.is_materialized(module)
+
+
+def _configure_callbacks(module: Any, request: Request, configure: Method) -> Any:
+    own = configure()
+    if (trainer := _trainer_of(module)) is not None:
+        # It goes after the others: in a spawned worker, only they know of the parent.
+        ends = [i + 1 for i, each in enumerate(trainer.callbacks) if isinstance(each, FixKit)]
+        _add_callback(trainer, request, position=max(ends, default=0))
+    return own
+
+
+def _add_callback(trainer: Any, request: Request, position: int) -> None:
+    if not renew(requests_among(trainer.callbacks), request):
         callbacks = list(trainer.callbacks)  # The list may be the user's.
-        ours = [index + 1 for index, each in enumerate(callbacks) if isinstance(each, FixKit)]
-        callbacks.insert(0 if first else max(ours, default=0), bound_to(session))
+        callbacks.insert(position, callback_for(request))
         trainer.callbacks = callbacks
+
+
+def _trainer_of(module: Any) -> Any:
+    try:
+        trainer = module.trainer
+    except RuntimeError:
+        return None
+    return trainer if is_a(trainer, "Trainer") else None  # Fabric gives it a shim.

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from fixkit.adapting import Method, Wrapped, without_guard
+from fixkit_lightning.choice import Requester
 
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
@@ -26,15 +27,11 @@ def _cleaned(value: Any) -> Any:
     if type(value) is dict:
         return {key: _cleaned(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_cleaned(item) for item in value if not _is_callback(item))
+        return type(value)(_cleaned(item) for item in value if not isinstance(item, Requester))
     if (
         isinstance(value, DataLoader)
         and (own := without_guard(value.collate_fn)) is not value.collate_fn
     ):
         value = copy.copy(value)
         value.collate_fn = own
-    return None if _is_callback(value) else value
-
-
-def _is_callback(value: object) -> bool:
-    return type(value).__module__ == "fixkit_lightning.callback"
+    return None if isinstance(value, Requester) else value

@@ -1,37 +1,41 @@
-"""The timetable for a ``Fabric``. Its models, optimizers and loaders can arrive in any order."""
+"""Event handlers for a ``Fabric``, which can set up models, optimizers and loaders in any order."""
 
 from __future__ import annotations
 
 import atexit
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fixkit import Finding, FixkitError, Run, Session, Steps
-from fixkit.adapting import Method, Parts, Wrapped, on_meta, tokenizer_of
-from fixkit_lightning import facts, seams
-from fixkit_lightning.choice import Request, choose, deliver
+from fixkit.adapting import Method, Parts, Wrapped, on_meta, postpone, tokenizer_of, unwrap_model
+from fixkit_lightning import describe, private_api
+from fixkit_lightning.choice import Request, choose, renew, share_findings
+
+_STAGES = ("init", "tokenizer", "precision", "loss")
 
 
-class _Timetable:
+class FabricHooks:
     """Follows one ``Fabric`` for as long as it lives, and into the processes that it launches."""
 
     def __init__(self, fabric: Any, requests: list[Request]) -> None:
         self.requests = requests
         self._fabric = fabric
         self._parts = Parts()
-        self._settled: Session | None = None
+        self._chosen: Session | None = None
         self._steps: Steps | None = None
+        self._early_loaders: list[Wrapped] = []
 
     def __getstate__(self) -> tuple[Any, list[Request]]:
         return self._fabric, self.requests
 
     def __setstate__(self, state: tuple[Any, list[Request]]) -> None:
-        _Timetable.__init__(self, *state)
+        FabricHooks.__init__(self, *state)
 
-    def start(self) -> None:
+    def install(self) -> None:
+        """Wrap the methods of the fabric and its strategy."""
         fabric, strategy = self._fabric, self._fabric.strategy
         for owner, name, wrapper in (
             (fabric, "setup", self._setup),
@@ -46,22 +50,24 @@ class _Timetable:
             Wrapped(owner, name, wrapper, travels=True)
 
     def catch_up(self, model: nn.Module) -> None:
+        """Do what can still be done for a model that was set up before ``install``."""
         self._parts.add([model])
         self._parts.set_up.add(model)
-        self._fix(model, "tokenizer", "loss")
-        seen = "fixkit met this Fabric only after its first model was set up."
+        self._fix(model, *_STAGES, waiting=["init", "precision"])
+        seen = "fixkit was attached to this Fabric only after its first model was set up."
+        done = "Call fixkit.apply(fabric) first."
         for fix in ("init", "precision", "collate"):
-            self._session().report.add(seams.moved(fix, seen, "Call fixkit.apply(fabric) first."))
+            self._session().report.add(private_api.warning(fix, "attached late", seen, done))
 
     def _setup(self, setup: Method, /, module: Any, *args: Any, **kwargs: Any) -> Any:
-        model = getattr(module, "_orig_mod", module)  # Under torch.compile.
-        self._meet(model, *args)
+        model = unwrap_model(module)
+        self._add(model, *args)
         strategy, from_meta = self._fabric.strategy, on_meta(model)
-        if facts.sharding_of(strategy) == "fsdp":  # The ranks must take the same path.
+        if describe.sharding_of(strategy) == "fsdp":  # The ranks must take the same path.
             from_meta = strategy.reduce_boolean_decision(from_meta, all=False)
         if from_meta:
             self._parts.from_meta.add(model)
-        self._fix(model, "init", "tokenizer", "loss")
+        self._fix(model, *_STAGES, waiting=["precision"])  # Fabric has yet to cast the model.
         result = setup(module, *args, **kwargs)
         self._parts.set_up.add(model)
         self._fix(model, "init")
@@ -69,25 +75,37 @@ class _Timetable:
         return result
 
     def _setup_converted_module(self, setup: Method, /, module: nn.Module) -> Any:
-        if module in self._parts.all(nn.Module):  # After the cast to 16-true, before DDP or FSDP.
-            self._fix(module, "precision")
+        # This comes after the cast to 16-true, and before DDP or FSDP.
+        if (model := unwrap_model(module)) in self._parts.all(nn.Module):
+            self._fix(model, "precision")
         return setup(module)
 
     def _setup_optimizers(self, setup: Method, /, *optimizers: Any) -> Any:
         result = setup(*optimizers)
-        self._meet(*optimizers)
+        self._add(*optimizers)
         for model in self._parts.trained()[:1]:
-            self._fix(model, "init", "tokenizer", "precision", "loss")
-        self._wrap_loaders()
+            self._fix(model, *_STAGES)
+        if self._parts.main() is not None:
+            self._wrap_loaders()
         return result
 
     def _process_dataloader(self, process: Method, /, loader: Any) -> Any:
         loader = process(loader)
         self._parts.add([loader])
-        if (model := self._parts.main()) is not None and tokenizer_of(loader) is not None:
+        model = self._parts.main()
+        if model is None and hasattr(loader, private_api.START_ITERATION):
+            # The model's hooks come first, unless the script reads a batch before it has a model.
+            wrapped = Wrapped(loader, private_api.START_ITERATION, self._start_iteration)
+            self._early_loaders.append(wrapped)
+            return loader
+        if model is not None and tokenizer_of(loader) is not None:
             self._fix(model, "tokenizer")
         self._wrap_loaders()
         return loader
+
+    def _start_iteration(self, start: Method, /) -> Any:
+        self._wrap_loaders()
+        return start()
 
     def _load_checkpoint(self, load: Method, /, path: Any, state: Any = None, **kwargs: Any) -> Any:
         remainder = load(path=path, state=state, **kwargs)
@@ -100,32 +118,36 @@ class _Timetable:
         steps = self._watched()
         # The loop is the user's, and may accumulate in any way: the gradients stay as they are.
         steps.before_backward(tensor, share=None)
-        _guarded(steps, backward, tensor, *args, **kwargs)
+        _reporting_errors(steps, backward, tensor, *args, **kwargs)
         steps.after_backward()
 
     def _optimizer_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         steps = self._watched()
-        result = _guarded(steps, step, *args, **kwargs)
+        result = _reporting_errors(steps, step, *args, **kwargs)
         steps.after_update()
-        self._deliver()
+        self._share_findings()
         return result
 
-    def _meet(self, *items: object) -> None:
+    def _add(self, *items: object) -> None:
         self._parts.add(items)
         steps, self._steps = self._steps, None
         if steps is not None:
             steps.close()
 
-    def _fix(self, model: nn.Module, *fixes: str) -> None:
+    def _fix(self, model: nn.Module, *stages: str, waiting: Sequence[str] = ()) -> None:
         run = self._describe(model)
+        not_due = [
+            stage for stage in stages if stage in waiting or not self._parts.is_due(stage, run)
+        ]
         try:
-            if wanted := [fix for fix in fixes if self._parts.is_due(fix, run)]:
-                self._session().fix(run, *wanted)
+            self._session().fix(postpone(run, *not_due), *stages)
         except FixkitError:
-            self._deliver()
+            self._share_findings()
             raise
 
     def _wrap_loaders(self) -> None:
+        while self._early_loaders:
+            self._early_loaders.pop().remove()
         model = self._parts.main()
         run = self._describe(nn.Module() if model is None else model)
         for loader in self._parts.all(DataLoader):
@@ -145,14 +167,15 @@ class _Timetable:
         return self._steps
 
     def _session(self) -> Session:
-        """Return the session, which is settled when the first model arrives."""
-        if self._settled is not None:
-            return self._settled
+        """Return the session, which is chosen for good when the first model is set up."""
+        if self._chosen is not None:
+            return self._chosen
         model = self._parts.main()
-        session = choose(self.requests, Session.of(self._fabric if model is None else model))
+        earlier = Session.of(self._fabric if model is None else model)
+        session = choose(self.requests, Request.from_model(earlier))
         session.adopt(self._fabric)
         if model is not None:
-            self._settled = session
+            self._chosen = session
             if self._fabric.global_rank == 0:  # For a loop that takes no step.
                 atexit.register(_publish, session, self.requests)
         return session
@@ -162,7 +185,7 @@ class _Timetable:
         parts, strategy = self._parts, self._fabric.strategy
         trained = parts.trained()
         teachers = [other for other in parts.all(nn.Module) if other not in trained]
-        known = facts.of_strategy(strategy, strategy.precision)
+        known = describe.of_strategy(strategy, strategy.precision)
         wrapped = model in parts.set_up and known["sharding"] != "none"
         return self._session().describe(
             model,
@@ -177,40 +200,39 @@ class _Timetable:
             **known,
         )
 
-    def _deliver(self) -> None:
+    def _share_findings(self) -> None:
         if self._fabric.local_rank == 0:
-            deliver(self._session(), self.requests)
+            share_findings(self._session(), self.requests)
 
 
-def attach(fabric: Any, requests: list[Request]) -> _Timetable:
-    """Put the timetable in place, if it is not. These requests go before earlier ones."""
-    timetable = _timetable_of(fabric)
-    if timetable is None:
-        timetable = _Timetable(fabric, [])
-        timetable.start()
-    known = [request.session for request in timetable.requests]
-    timetable.requests[:0] = [request for request in requests if request.session not in known]
-    return timetable
+def attach(fabric: Any, requests: list[Request]) -> FabricHooks:
+    """Install the event handlers, once, and give them these requests."""
+    hooks = _hooks_of(fabric)
+    if hooks is None:
+        hooks = FabricHooks(fabric, [])
+        hooks.install()
+    hooks.requests[:0] = [request for request in requests if not renew(hooks.requests, request)]
+    return hooks
 
 
 def attach_late(fabric: Any, request: Request, module: Any) -> None:
     """Attach after the first ``setup``, if the entry point could not before it."""
-    if _timetable_of(fabric) is None:
+    if _hooks_of(fabric) is None:
         attach(fabric, [request]).catch_up(module.module)
 
 
-def _timetable_of(fabric: Any) -> _Timetable | None:
+def _hooks_of(fabric: Any) -> FabricHooks | None:
     wrapper = getattr(vars(fabric).get("setup"), "wrapper", None)
-    timetable = getattr(wrapper, "__self__", None)
-    return timetable if isinstance(timetable, _Timetable) else None
+    hooks = getattr(wrapper, "__self__", None)
+    return hooks if isinstance(hooks, FabricHooks) else None
 
 
 def _publish(session: Session, requests: list[Request]) -> None:
     session.report.publish()
-    deliver(session, requests)
+    share_findings(session, requests)
 
 
-def _guarded(steps: Steps, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _reporting_errors(steps: Steps, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return method(*args, **kwargs)
     except BaseException as error:

@@ -17,30 +17,36 @@ if TYPE_CHECKING:
 @fixkit.hookimpl
 def fixkit_adapt(target: object, session: Session) -> bool | None:
     """Attach to a ``Trainer``, a ``Fabric`` or a ``LightningModule``."""
-    if is_a(target, "Trainer"):
-        from fixkit_lightning import callback
+    from torch import nn
 
-        callback.attach(target, session)
+    from fixkit.adapting import unwrap_model
+    from fixkit_lightning import choice
+
+    if is_a(target, "Trainer"):
+        from fixkit_lightning.callback import attach_to_trainer
+
+        attach_to_trainer(target, choice.Request.from_apply(session))
         return True
     if is_a(target, "Fabric", FABRICS):
-        from fixkit_lightning.choice import Request
         from fixkit_lightning.fabric import attach
 
-        attach(target, [Request(session)])
+        attach(target, [choice.Request.from_apply(session)])
         return True
-    module = getattr(target, "_orig_mod", target)  # Under torch.compile.
-    if is_a(module, "LightningModule"):
-        from fixkit_lightning.module import follow
+    if not isinstance(target, nn.Module):
+        return None
+    choice.record_model_config(session)  # Any model may yet go into a Trainer or a Fabric.
+    if is_a(module := unwrap_model(target), "LightningModule"):
+        from fixkit_lightning.callback import attach_to_module
 
         # One that need not wait is a model like any other, which the core fixes at once.
-        return follow(module, session) or None
+        return attach_to_module(module, session) or None
     return None
 
 
 @fixkit.hookimpl
 def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
     """Make Lightning's entry points answer with or without a config file. No class is patched."""
-    return dict.fromkeys((*TRAINERS, *FABRICS), factory.always_answer)
+    return dict.fromkeys((*TRAINERS, *FABRICS), factory.enable_without_config)
 
 
 @fixkit.hookimpl

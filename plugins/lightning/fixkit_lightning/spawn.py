@@ -1,4 +1,4 @@
-"""Keeps the parent's copy of the model in step with those of its spawned or forked workers."""
+"""Keeps the parent's copy of the model in sync with those of its spawned or forked workers."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from fixkit import Finding, Session
-from fixkit_lightning import facts, seams, tokenizers
-from fixkit_lightning.choice import choose
+from fixkit.adapting import postpone
+from fixkit_lightning import describe, private_api
+from fixkit_lightning.choice import Request, choose, requests_among
 
 
 @dataclass
@@ -18,29 +19,30 @@ class Parent:
     """What a process knows of a model, and a spawned one would not.
 
     Attributes:
-        session: The session that the model has.
-        has_values: Whether it is built, and not on the meta device.
+        request: Holds the session that the model has.
+        is_materialized: Whether it is built, and not on the meta device.
     """
 
-    session: Session | None
-    has_values: bool
+    request: Request
+    is_materialized: bool
 
     @staticmethod
     def of(module: nn.Module) -> Parent:
         """Describe ``module`` as this process knows it."""
-        return Parent(Session.of(module), facts.has_values(module))
+        return Parent(Request.from_model(Session.of(module)), describe.is_materialized(module))
 
     def has_loaded(self, session: Session) -> bool:
         """Whether ``init.weights`` went into the model, which may have been trained since."""
-        before = self.session is not None and self.session.config.init.weights is not None
-        return before and self.has_values and session.config.init.weights is not None
+        earlier = self.request.session
+        before = earlier is not None and earlier.config.init.weights is not None
+        return before and self.is_materialized and session.config.init.weights is not None
 
 
-class Homecoming:
-    """Goes back with a worker's results, which the parent unpickles before it takes the weights.
+class SyncParentModel:
+    """Part of a worker's results, which the parent unpickles before it loads the trained weights.
 
-    It then fixes the parent's model as the worker's was, or else the weights would not fit grown
-    embeddings, would be rounded to fp16, or would vanish on meta. Make it before any fix.
+    Unpickling it fixes the parent's model as the worker's was fixed. Otherwise that load would fail
+    on grown embeddings, round to fp16, or do nothing on the meta device. Make it before any fix.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -57,20 +59,21 @@ class Homecoming:
 
 
 def _fix_parent(is_whole: bool, grown: dict[str, tuple[int, ...]], upcast: bool) -> None:
-    from fixkit_lightning.callback import requests_among
-
-    trainer = seams.launching_trainer()
+    trainer = private_api.launching_trainer()
     if trainer is None:
         return
     module = trainer.lightning_module
-    session = choose(requests_among(trainer.callbacks), Session.of(module))
-    run = session.describe(module, training=True, tokenizer=tokenizers.of_trainer(trainer))
+    session = choose(requests_among(trainer.callbacks), Request.from_model(Session.of(module)))
+    run = session.describe(module, training=True, tokenizer=describe.find_tokenizer(trainer))
     if is_whole:  # Or else parts were built in the workers, and Lightning leaves those there.
-        due = {"init": run.config.init.weights is not None, "tokenizer": True, "precision": upcast}
-        session.fix(run, *(fix for fix in due if due[fix]))
+        # The parent does not train, so it needs only what the workers' weights depend on.
+        settings = run.config.init
+        unneeded = {"init": settings.enabled and settings.weights is None, "precision": not upcast}
+        run = postpone(run, *(stage for stage in unneeded if unneeded[stage]))
+        session.fix(run, "init", "tokenizer", "precision")
     for name, shape in grown.items():
         if (parameter := module.get_parameter(name)).shape != shape:
             parameter.data = parameter.new_empty(shape)
             seen = "The embeddings grew in the workers, for a tokenizer that the parent lacks."
-            done = "The parent got the new rows, but its model's config has the old size."
+            done = "The parent got the new embeddings, but its model's config has the old size."
             run.report.add(Finding("tokenizer", "warning", seen, done, "tokenizer.grow_embeddings"))

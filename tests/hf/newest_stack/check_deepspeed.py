@@ -15,6 +15,7 @@ from fixkit import FixkitError
 from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from fixkit.testing.samples import mean_loss
 from tests.cases import Cases, launch
+from tests.hf import tiny
 from tests.hf.newest_stack import sharded
 
 case = Cases()
@@ -53,13 +54,13 @@ def train(stage, job, pretrained=None):
 
 @case(2, 3)
 def weights_padding_and_loss(stage):
-    job, right = sharded.with_weights_and_ragged_rows(CHUNKED, f"tied-{stage}")
+    job, right = sharded.with_weights_and_ragged_samples(CHUNKED, f"tied-{stage}")
     fixed = train(stage, job)
     assert_same_weights(fixed, right)
     assert all("fixed" in fixed.statuses(fix) for fix in ("init", "collate"))
     if stage == 3:
-        assert "The loss runs as it does without fixkit" in fixed.messages("warning")
-    assert "DeepSpeed keeps the gradients" in fixed.messages("warning")
+        assert ("loss", "loss", "lm_head") in tiny.warned_of(fixed.report)
+    assert ("health", "health", "deepspeed") in tiny.warned_of(fixed.report)
 
 
 @case(2, 3)
@@ -75,7 +76,7 @@ def accumulation_is_right_or_left_with_a_warning(stage):
     assert_same_weights(train(stage, Job(CHUNKED, **settings)), right)
     fixed = train(stage, Job(CHUNKED, loss=mean_loss, **settings))
     assert_same_weights(fixed, train(stage, Job(None, loss=mean_loss, **settings)))
-    assert "one large batch" in fixed.messages("warning")
+    assert tiny.UNWEIGHTED in tiny.warned_of(fixed.report)
 
 
 @case()
@@ -85,7 +86,9 @@ def a_model_that_zero_3_built():
     job.rows = samples.rows()
     fixed = train(3, job, base)
     assert_same_weights(fixed, plain_loop(Job(steps=2), ranks=2))
-    assert "They cannot grow" in fixed.messages("warning")
+    assert ("tokenizer", "tokenizer.grow_embeddings", "uncovered tokens") in tiny.warned_of(
+        fixed.report
+    )
     with pytest.raises(FixkitError, match="ZeRO-3"):
         train(3, Job({"init": {"weights": base}, "report": False}), base)
 

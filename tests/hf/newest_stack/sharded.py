@@ -71,7 +71,7 @@ def saved(name, model):
     return folder
 
 
-def with_weights_and_ragged_rows(config, name):
+def with_weights_and_ragged_samples(config, name):
     """Return a job that needs ``init.weights`` and padding, and the right outcome."""
 
     def job(config, seed):
@@ -83,7 +83,7 @@ def with_weights_and_ragged_rows(config, name):
 
 
 def with_added_token(config):
-    """Return a job whose rows use a token that has no embedding yet, and the right outcome."""
+    """Return a job whose samples use a token that has no embedding yet, and the right outcome."""
 
     def job(config):
         tokenizer, rows = samples.tokenizer(), samples.rows(targets=[9])

@@ -27,11 +27,11 @@ def check(tmp_path_factory):
 
 
 def allow_fsdp_on_cpu():
-    stock = AcceleratorState.__init__
+    unpatched = AcceleratorState.__init__
 
-    @functools.wraps(stock)
+    @functools.wraps(unpatched)
     def construct(state, *args, fsdp_plugin=None, **kwargs):
-        stock(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        unpatched(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP
@@ -65,7 +65,7 @@ def sharded_checkpoints_resume():
 
 @case(2, 1)
 def weights_padding_and_chunked_loss(version):
-    job, right = sharded.with_weights_and_ragged_rows(CHUNKED, f"tied-{version}")
+    job, right = sharded.with_weights_and_ragged_samples(CHUNKED, f"tied-{version}")
     fixed = train(version, job)
     assert_same_weights(fixed, right)
     assert all("fixed" in fixed.statuses(fix) for fix in ("init", "collate", "loss"))

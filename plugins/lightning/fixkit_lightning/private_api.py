@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fixkit import Finding
 
 LAUNCHER, DATA_SOURCE = "launchers.multiprocessing", "_data_source"
+START_ITERATION = "_get_iterator"  # torch's: a DataLoader calls it before it reads collate_fn.
 # These are public. But a wrapper around a method that is gone would never run, and say nothing.
 STRATEGY_METHODS: dict[str, tuple[str, ...]] = {
     "tensor_init_context": ("init", "tokenizer", "precision"),
@@ -31,17 +32,17 @@ STRATEGY_METHODS: dict[str, tuple[str, ...]] = {
 }
 
 
-def moved(fix: str, seen: str, done: str = "") -> Finding:
-    """Word what is lost with a seam that is missing."""
+def warning(fix: str, topic: str, seen: str, done: str) -> Finding:
+    """Return a warning on what a fix loses because this Lightning lacks a name."""
     from fixkit import Finding
 
-    return Finding(fix, "warning", seen, f"{done} Lightning 2.6 is tested.".strip(), fix)
+    return Finding(fix, "warning", seen, f"{done} Lightning 2.6 is tested.", fix, topic)
 
 
 def missing(trainer: Any) -> list[Finding]:
-    """Return a warning for each fix that loses a moment of this trainer's run."""
+    """Return a warning for each fix that would miss an event of this trainer's run."""
     found = [
-        moved(fix, f"Strategy.{name} is gone.", "What this fix does there is off.")
+        warning(fix, name, f"Strategy.{name} is gone.", "What this fix does there is off.")
         for name, fixes in STRATEGY_METHODS.items()
         for fix in fixes
         if not hasattr(type(trainer.strategy), name)
@@ -49,12 +50,14 @@ def missing(trainer: Any) -> list[Finding]:
     if trainer.state.fn == "fit" and _hides_parent(trainer.strategy.launcher):
         seen = "This launcher gives no way back to the parent process."
         done = "Its model is not fixed before it takes the trained weights."
-        found += [moved(fix, seen, done) for fix in ("init", "tokenizer", "precision")]
+        found += [
+            warning(fix, "launcher", seen, done) for fix in ("init", "tokenizer", "precision")
+        ]
     return found
 
 
-def closes_window(trainer: Any) -> bool | None:
-    """Whether the optimizer steps after the present microbatch. None if the seam has moved."""
+def is_last_microbatch(trainer: Any) -> bool | None:
+    """Whether the optimizer steps after the present microbatch. None if Lightning cannot say."""
     accumulates = getattr(trainer.fit_loop, "_should_accumulate", None)
     return None if accumulates is None else not accumulates()
 
@@ -65,8 +68,8 @@ def given_loaders(trainer: Any) -> list[Any]:
     return [getattr(getattr(loop, DATA_SOURCE, None), "instance", None) for loop in loops]
 
 
-def shows_given_loaders(trainer: Any) -> bool:
-    """Whether ``given_loaders`` has its seam."""
+def can_read_given_loaders(trainer: Any) -> bool:
+    """Whether the attribute that ``given_loaders`` reads exists."""
     return hasattr(getattr(trainer.fit_loop, DATA_SOURCE, None), "instance")
 
 
@@ -98,8 +101,8 @@ def _call_in_progress(module: str, function: str) -> Mapping[str, Any]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code.co_name == function:
-            home = frame.f_globals.get("__name__", "")
-            if home.startswith(("lightning", "pytorch_lightning")) and home.endswith(module):
+            name = frame.f_globals.get("__name__", "")
+            if name.startswith(("lightning", "pytorch_lightning")) and name.endswith(module):
                 return dict(frame.f_locals)
         frame = frame.f_back
     return {}

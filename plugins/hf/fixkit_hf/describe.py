@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
-from fixkit.adapting import tokenizer_of
+from fixkit.adapting import tokenizer_of, unwrap_optimizer
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARDING = {"FSDP": "fsdp", "DEEPSPEED": "deepspeed"}
@@ -22,23 +21,26 @@ _OPTIMIZERS = {
 
 
 def of_accelerator(accelerator: Any, optimizers: Iterable[Any]) -> dict[str, Any]:
-    """Return the fields of a ``Run`` that an accelerator and its optimizers settle."""
-    spread = "ddp" if accelerator.num_processes > 1 else "none"
+    """Return the fields of a ``Run`` that an accelerator and its optimizers determine."""
+    unsharded = "ddp" if accelerator.num_processes > 1 else "none"
     return {
         "scaler": accelerator.scaler is not None and accelerator.scaler.is_enabled(),
         "autocast": _AUTOCAST.get(accelerator.mixed_precision) if accelerator.native_amp else None,
-        "optimizers": [_innermost(optimizer) for optimizer in optimizers],
-        "sharding": _SHARDING.get(accelerator.distributed_type.value, spread),
+        "optimizers": [unwrap_optimizer(optimizer) for optimizer in optimizers],
+        "sharding": _SHARDING.get(accelerator.distributed_type.value, unsharded),
         "rank": accelerator.process_index,
     }
 
 
 def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
-    """Return the fields of a ``Run`` that a trainer settles for ``model``."""
+    """Return the fields of a ``Run`` that a trainer determines for ``model``."""
     is_current = model is trainer.model  # Not so for one that model_init has just made.
     optimizers = [trainer.optimizer] if is_current and trainer.optimizer is not None else []
     chosen = trainer.optimizer_cls_and_kwargs
     name = getattr(trainer.args.optim, "value", trainer.args.optim)
+    tokenizer = trainer.processing_class
+    if tokenizer is None:
+        tokenizer = tokenizer_of(trainer.data_collator, trainer.train_dataset)
     return {
         **of_accelerator(trainer.accelerator, optimizers),
         "optimizer_class": chosen[0] if chosen else _OPTIMIZERS.get(name),
@@ -48,27 +50,5 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
             for name, value in vars(trainer).items()
             if isinstance(value, nn.Module) and name not in ("model", "model_wrapped", "deepspeed")
         ],
-        "tokenizer": _first(
-            trainer.processing_class, tokenizer_of(trainer.data_collator, trainer.train_dataset)
-        ),
+        "tokenizer": tokenizer,
     }
-
-
-def working_loader(loader: object) -> object:
-    """Return the loader whose ``collate_fn`` counts: a prepared one ignores its own."""
-    if any(kind.__module__.startswith("accelerate.") for kind in type(loader).__mro__):
-        # Accelerate does not document the attribute, so it is found by its type.
-        for held in vars(loader).values():
-            if isinstance(held, DataLoader):
-                return working_loader(held)
-    return loader
-
-
-def _first(*choices: Any) -> Any:
-    return next((choice for choice in choices if choice is not None), None)
-
-
-def _innermost(optimizer: Any) -> Any:
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
-    return optimizer

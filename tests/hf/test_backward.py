@@ -9,7 +9,7 @@ import fixkit
 from fixkit.testing import CHUNKED, Job, assert_same_weights, differ, plain_loop, samples
 from tests.hf import driver, tiny
 
-WINDOW = {"batch_size": 1, "accumulate": 4, "steps": 2}
+ACCUMULATED = {"batch_size": 1, "accumulate": 4, "steps": 2}
 
 
 class TakesNoCount(transformers.LlamaForCausalLM):
@@ -37,14 +37,16 @@ def by_hand(model, batch):
     [
         (takes_no_count, None),
         (samples.llama, lambda model, batch: model(**batch).loss / 4),
-        (samples.llama, by_hand),  # Two microbatches have as many targets as a window has members.
+        (samples.llama, by_hand),  # Two microbatches have 4 label tokens, and 4 make an update.
     ],
     ids=["by the trainer", "by the step", "by a count that looks the same"],
 )
 def test_a_division_by_the_number_of_microbatches(model, loss):
-    right = plain_loop(Job(**WINDOW))
-    assert differ(driver.train(Job(None, model(), loss=loss, **WINDOW)), right)
-    assert_same_weights(fixed := driver.train(Job(CHUNKED, model(), loss=loss, **WINDOW)), right)
+    right = plain_loop(Job(**ACCUMULATED))
+    assert differ(driver.train(Job(None, model(), loss=loss, **ACCUMULATED)), right)
+    assert_same_weights(
+        fixed := driver.train(Job(CHUNKED, model(), loss=loss, **ACCUMULATED)), right
+    )
     assert not fixed.messages("warning")
 
 
@@ -61,6 +63,20 @@ def test_activations_that_are_offloaded_for_the_whole_step_are_not_read():
         trainer.train()
         return tiny.outcome(trainer), report
 
-    (stock, _), (fixed, report) = train(None), train({"report": False})
-    tiny.assert_same_run(fixed, stock)
-    assert "offloading" in str(report)
+    (unpatched, _), (fixed, report) = train(None), train({"report": False})
+    tiny.assert_same_run(fixed, unpatched)
+    assert tiny.UNWEIGHTED in tiny.warned_of(report)
+
+
+def test_a_training_step_that_the_script_wraps_is_weighted_once():
+    def train(wraps):
+        trainer = tiny.trainer(takes_no_count(), args={"gradient_accumulation_steps": 3})
+        report = fixkit.apply(trainer, tiny.CHUNKED)
+        if wraps:
+            step = trainer.training_step
+            trainer.training_step = lambda *args, **kwargs: step(*args, **kwargs)
+        trainer.train()
+        assert not tiny.warned_of(report)
+        return tiny.outcome(trainer)
+
+    torch.testing.assert_close(train(wraps=True), train(wraps=False), rtol=0, atol=0)

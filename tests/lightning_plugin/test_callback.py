@@ -21,7 +21,7 @@ from fixkit_lightning.packages import callback_classes
 from tests.lightning_plugin import driver
 from tests.lightning_plugin.driver import outcome, ragged, statuses
 
-WINDOWS = {"batch_size": 2, "accumulate": 3}
+ACCUMULATED = {"batch_size": 2, "accumulate": 3}
 OFF = {"loss": False, "report": False}
 
 
@@ -37,14 +37,14 @@ def write_config(config):
 
 
 def assert_fixed(module):
-    assert_same_weights(outcome(module), plain_loop(ragged(**WINDOWS)))
+    assert_same_weights(outcome(module), plain_loop(ragged(**ACCUMULATED)))
 
 
 @pytest.mark.parametrize("package", PACKAGES)
 @pytest.mark.parametrize("way", ["callback", "trainer", "module", "entry point", "all"])
 def test_every_way_in_gives_the_fixed_run(way, package, capsys):
     kind, module_kind = PACKAGES[package]
-    job = ragged(**WINDOWS)
+    job = ragged(**ACCUMULATED)
     module, reports, config = module_kind(job), [], {"loss": {"chunk_tokens": 8}}
     if way in ("entry point", "all"):
         write_config(config)
@@ -73,7 +73,7 @@ def test_without_a_config_the_entry_point_adds_nothing(package):
 @pytest.mark.parametrize("way", ["callback", "trainer", "module", "inner model", "hook"])
 def test_a_config_that_is_given_wins_over_the_file(way):
     write_config(OFF)
-    job, given = ragged(**WINDOWS), FixKit(**CHUNKED)
+    job, given = ragged(**ACCUMULATED), FixKit(**CHUNKED)
     module, plain = driver.Module(job), FixKit()
     trainer = driver.trainer(job, callbacks=[plain, given] if way == "callback" else [plain])
     targets = {"trainer": trainer, "module": module, "inner model": job.model}
@@ -88,7 +88,7 @@ def test_a_config_that_is_given_wins_over_the_file(way):
 
 def test_apply_with_no_config_keeps_that_of_the_callback():
     write_config(OFF)
-    job = ragged(**WINDOWS)
+    job = ragged(**ACCUMULATED)
     trainer = driver.trainer(job, callbacks=[FixKit(**CHUNKED)])
     report = fixkit.apply(trainer)
     trainer.fit(module := driver.Module(job), driver.loader(job))
@@ -100,7 +100,9 @@ def test_with_no_keywords_the_callback_reads_the_file():
     write_config(OFF)
     callback, job = FixKit(), Job()
     driver.trainer(job, callbacks=[callback]).fit(driver.Module(job), driver.loader(job))
-    assert "loss: not_needed: Turned off" in str(callback.report)
+    assert [(f.status, f.setting) for f in callback.report.findings if f.fix == "loss"] == [
+        ("not_needed", "loss")
+    ]
 
 
 def test_a_bad_keyword_is_refused_at_once():
@@ -110,7 +112,7 @@ def test_a_bad_keyword_is_refused_at_once():
 
 class FromYaml(driver.Module):
     def __init__(self, rate: float = 0.5):
-        super().__init__(ragged(**WINDOWS, lr=rate))
+        super().__init__(ragged(**ACCUMULATED, lr=rate))
         self.save_hyperparameters()
 
     def train_dataloader(self):
@@ -127,7 +129,9 @@ def test_the_yaml_of_lightning_cli(monkeypatch):
         options = {"save_config_kwargs": {"overwrite": True}, "seed_everything_default": False}
         cli = LightningCLI(FromYaml, args=["fit", "--config", file], **options)
         assert_fixed(cli.model)
-        assert "chunk" in str(cli.trainer.callbacks[0].report)
+        assert any(
+            f.setting == "loss.chunk_tokens" for f in cli.trainer.callbacks[0].report.findings
+        )
     assert b"fixkit" not in Path(cli.trainer.checkpoint_callback.best_model_path).read_bytes()
 
 
@@ -173,9 +177,9 @@ def test_an_applied_module_is_saved_and_copied_without_fixkit():
     del module.job  # It is of a class of fixkit.testing.
     torch.save(module, file := io.BytesIO())
     assert b"fixkit" not in file.getvalue()
-    twin = copy.deepcopy(module)
-    assert twin.configure_callbacks.args == (twin,)
-    assert twin.configure_callbacks() == module.configure_callbacks() == []
+    copied = copy.deepcopy(module)
+    assert copied.configure_callbacks.args == (copied,)
+    assert copied.configure_callbacks() == module.configure_callbacks() == []
 
 
 def test_a_trainer_pickles_while_it_runs_and_is_unwrapped_afterwards():

@@ -1,6 +1,7 @@
 """Where a Trainer's model, data and tokenizer come from, and what happens to them on the way."""
 
 import functools
+import re
 
 import lightning as L
 import pytest
@@ -61,15 +62,15 @@ def test_several_loaders(combine):
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-def test_evaluation_gives_the_stock_results(stage):
+def test_evaluation_gives_the_unpatched_results(stage):
     def run(job, callbacks):
         evaluate = getattr(driver.trainer(job, callbacks=callbacks), stage)
         with Meter() as meter:
             return evaluate(Evaluated(job), [driver.loader(job)] * 2), meter.largest
 
-    stock, before = run(ragged(collate_fn=samples.pad), [])
+    unpatched, before = run(ragged(collate_fn=samples.pad), [])
     fixed, after = run(ragged(), [callback := FixKit(**CHUNKED)])
-    assert_close(fixed, stock)
+    assert_close(fixed, unpatched)
     assert statuses(callback.report, "collate") == {"fixed"}
     assert stage == "predict" or after < before
 
@@ -140,8 +141,8 @@ def test_16_true_with_adam():
     def job(config):
         return Job(config, optimizer="adamw", lr=1e-2, eps=1e-8)
 
-    stock, fixed = (driver.train(job(c), precision="16-true") for c in (None, CHUNKED))
-    assert stock.weights["model.embed_tokens.weight"].isnan().any()
+    unpatched, fixed = (driver.train(job(c), precision="16-true") for c in (None, CHUNKED))
+    assert unpatched.weights["model.embed_tokens.weight"].isnan().any()
     right = job(None)
     right.model.half().float()
     assert_close(fixed.losses, plain_loop(right).losses, rtol=1e-3, atol=0)
@@ -149,8 +150,10 @@ def test_16_true_with_adam():
 
 
 def test_16_true_with_sgd_is_left_alone():
-    stock, fixed = (driver.train(Job(c), precision="16-true") for c in (None, {"report": False}))
-    assert_close(fixed.weights, stock.weights, rtol=0, atol=0)
+    unpatched, fixed = (
+        driver.train(Job(c), precision="16-true") for c in (None, {"report": False})
+    )
+    assert_close(fixed.weights, unpatched.weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["16-true", "32-true"])
@@ -192,7 +195,7 @@ def test_fp16_layers_that_are_unfrozen_later_are_upcast():
 
 @pytest.mark.parametrize("config", [CHUNKED, {"report": False}], ids=["chunked", "whole"])
 def test_a_compiled_module(config):
-    """Where the logits are too small to chunk, the compiled graph hides the count of targets."""
+    """With logits too small to chunk, the compiled graph hides the count of label tokens."""
 
     class Compiled(driver.Module):
         def training_step(self, batch):
@@ -232,4 +235,5 @@ def test_a_metric_is_taken_neither_for_a_head_nor_for_the_teacher():
     session.fix(session.describe(module, companions=[("teacher", teacher)]))
     teacher(**samples.stack(samples.rows(2)))
     assert "Perplexity" not in str(session.report)
-    assert "teacher's lm_head would make" in str(session.report)
+    (head,) = (finding for finding in session.report.findings if "teacher" in finding.topic)
+    assert re.search(r"\b8\b", head.message)  # The size of the chunks that have run.

@@ -7,9 +7,9 @@ from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, sample
 from fixkit_lightning import FixKit
 from tests.lightning_plugin import driver
 from tests.lightning_plugin.driver import outcome
-from tests.lightning_plugin.test_timetable import Evaluated
+from tests.lightning_plugin.test_trainer import Evaluated
 
-SMALL = {"lr": 0.01, "steps": 4}  # One pass over the rows.
+SMALL = {"lr": 0.01, "steps": 4}  # One pass over the samples.
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +40,9 @@ def test_validate_fit_test_the_best_and_go_on_from_it():
     assert_same_weights(outcome(again), plain_loop(Job(lr=0.01, steps=8)))
 
 
-def test_an_average_of_the_weights_is_the_stock_one():
-    fixed, stock = driver.Module(unloaded()), driver.Module(Job(**SMALL))
+def test_an_average_of_the_weights_is_as_without_fixkit():
+    fixed, unpatched = driver.Module(unloaded()), driver.Module(Job(**SMALL))
     trainer(EMAWeightAveraging(decay=0.5)).fit(fixed, driver.loader(Job()))
     average = EMAWeightAveraging(decay=0.5)
-    driver.trainer(stock.job, callbacks=[average]).fit(stock, driver.loader(Job()))
-    assert_same_weights(outcome(fixed), outcome(stock))
+    driver.trainer(unpatched.job, callbacks=[average]).fit(unpatched, driver.loader(Job()))
+    assert_same_weights(outcome(fixed), outcome(unpatched))

@@ -1,4 +1,4 @@
-"""Tells the fixes about a ``Trainer``'s backward passes and updates."""
+"""Event handlers that report a ``Trainer``'s backward passes and updates to the fixes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from fixkit import Finding, Session, Steps
-from fixkit.adapting import Method, Wrapped
-from fixkit_lightning import facts, seams
+from fixkit.adapting import Method, Wrapped, optimizer_params
+from fixkit_lightning import describe, private_api
 
 
-class Training:
+class StepHooks:
     """Follows the steps until it is closed. ``on_unfreeze`` is called when an optimizer grows."""
 
     def __init__(
@@ -23,13 +23,13 @@ class Training:
         self._automatic = trainer.lightning_module.automatic_optimization
         self._groups = self._count_groups()
         self._loss: Any = None
-        self._owned = self._automatic and not trainer.strategy.handles_gradient_accumulation
-        self._clears_itself = facts.overrides(trainer.lightning_module, "optimizer_zero_grad")
+        self._weighted = self._automatic and not trainer.strategy.handles_gradient_accumulation
+        self._clears_itself = describe.overrides(trainer.lightning_module, "optimizer_zero_grad")
         self._is_first = self._has_run = self._is_stepping = False
-        if self._automatic and seams.closes_window(trainer) is None:
+        if self._automatic and private_api.is_last_microbatch(trainer) is None:
             seen = "It is not known which microbatch is the last of an update."
-            done = "Microbatches are not weighted by their tokens."
-            session.report.add(seams.moved("loss", seen, done))
+            done = "Microbatches are not token-weighted."
+            session.report.add(private_api.warning("loss", "last microbatch", seen, done))
         self._wrapped = [
             Wrapped(trainer.strategy, "on_train_batch_start", self._on_train_batch_start),
             Wrapped(trainer.strategy, "training_step", self._training_step),
@@ -57,9 +57,9 @@ class Training:
         if self._groups != (groups := self._count_groups()):
             self._groups = groups
             self._on_unfreeze()
-        # Lightning clears the gradients on this batch, even if the last window had no update.
+        # Lightning clears the gradients on this batch, even if the last accumulation had no update.
         self._is_first = index % self._trainer.accumulate_grad_batches == 0
-        if self._is_first and self._share() is not None:
+        if self._is_first and self._loss_scale() is not None:
             self.steps.begin_window()
 
     def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,24 +67,24 @@ class Training:
         if self._automatic:
             self._loss = output.get("loss") if isinstance(output, Mapping) else output
             if output is None and self._is_last():
-                self.steps.before_backward(self._loss, share=self._share(), last=True)
+                self.steps.before_backward(self._loss, share=self._loss_scale(), last=True)
                 self.steps.after_backward()
         return output
 
     def _backward(self, backward: Method, /, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         # The loss is replaced here, so that callbacks and logs see the step's own.
         own, self._loss = self._loss, None
-        if self._owned and self._is_first and self._clears_itself and self._has_gradients():
-            self._disown(
-                "The module's optimizer_zero_grad keeps gradients from one window to the next."
-            )
-        if self._owned and self._has_run and not self._is_first:
-            self._disown("The optimizer runs the last microbatch of a window again, on its own.")
+        if self._weighted and self._is_first and self._clears_itself and self._has_gradients():
+            seen = "The module's optimizer_zero_grad keeps gradients from one update to the next."
+            self._stop_weighting("kept gradients", seen)
+        if self._weighted and self._has_run and not self._is_first:
+            seen = "The optimizer's closure runs the last microbatch of an update again, alone."
+            self._stop_weighting("repeated closure", seen)
         self._has_run = True
         if own is None:
             self.steps.before_backward(loss, share=None, last=True)
         else:
-            new = self.steps.before_backward(own, share=self._share(), last=self._is_last())
+            new = self.steps.before_backward(own, share=self._loss_scale(), last=self._is_last())
             loss = loss if new is own else new / self._trainer.accumulate_grad_batches
         return backward(loss, *args, **kwargs)
 
@@ -107,23 +107,23 @@ class Training:
         if not self._is_stepping:
             self.steps.after_update()
 
-    def _disown(self, seen: str) -> None:
-        self._owned = False
-        done = "From there on, microbatches are not weighted by their tokens."
-        self._report.add(Finding("loss", "warning", seen, done, "loss.weigh_by_tokens"))
+    def _stop_weighting(self, topic: str, seen: str) -> None:
+        self._weighted = False
+        done = "From there on, microbatches are not token-weighted."
+        self._report.add(Finding("loss", "warning", seen, done, "loss.weigh_by_tokens", topic))
 
-    def _share(self) -> float | None:
-        """Return the weight of a microbatch, or None where Lightning does not own the window."""
+    def _loss_scale(self) -> float | None:
+        """Return Lightning's factor on a loss, or None if the accumulation is not its own."""
         trainer = self._trainer
-        known = self._owned and seams.closes_window(trainer) is not None
+        known = self._weighted and private_api.is_last_microbatch(trainer) is not None
         return 1 / trainer.accumulate_grad_batches if known else None
 
     def _is_last(self) -> bool:
-        return seams.closes_window(self._trainer) is not False
+        return private_api.is_last_microbatch(self._trainer) is not False
 
     def _has_gradients(self) -> bool:
-        groups = self._trainer.optimizers[0].param_groups
-        return any(p.grad is not None and p.grad.any() for each in groups for p in each["params"])
+        parameters = optimizer_params(self._trainer.optimizers[:1])
+        return any(p.grad is not None and p.grad.any() for p in parameters)
 
     def _count_groups(self) -> int:
         return sum(len(optimizer.param_groups) for optimizer in self._trainer.optimizers)

@@ -4,7 +4,7 @@ import pytest
 from transformers import Trainer
 
 import fixkit
-from fixkit_hf import facts, seams
+from fixkit_hf import private_api
 from tests.hf import tiny
 
 
@@ -16,21 +16,21 @@ from tests.hf import tiny
         ("_get_dataloader", "dataset"),
     ],
 )
-def test_the_private_names_in_seams_py_have_not_moved(name, first_argument):
+def test_the_private_names_have_not_moved(name, first_argument):
     assert list(inspect.signature(getattr(Trainer, name)).parameters)[1] == first_argument
 
 
-@pytest.mark.parametrize("name", seams.SEAMS)
+@pytest.mark.parametrize("name", private_api.TRAINER_NAMES)
 def test_a_name_that_has_moved_is_reported_with_its_fix_and_the_tested_versions(name, monkeypatch):
     trainer = tiny.trainer(tiny.llama())
     monkeypatch.delattr(trainer if name in vars(trainer) else Trainer, name)
     warnings = [f for f in fixkit.apply(trainer).findings if f.status == "warning"]
-    assert [warning.fix for warning in warnings] == seams.SEAMS[name][0]
-    assert all(name in warning.message and "5.27.1" in warning.message for warning in warnings)
+    assert [warning.fix for warning in warnings] == private_api.TRAINER_NAMES[name][0]
+    assert all(warning.topic == name and "5.27.1" in warning.message for warning in warnings)
 
 
 def test_none_is_missing_in_a_tested_release():
-    assert seams.moved(tiny.trainer(tiny.llama()), fixkit.load_config()) == []
+    assert private_api.missing(tiny.trainer(tiny.llama()), fixkit.load_config()) == []
 
 
 def test_a_fix_that_is_turned_off_misses_no_name(monkeypatch):
@@ -54,4 +54,4 @@ def test_it_trains_where_the_columns_are_kept_under_another_name():
 def test_the_loader_inside_a_prepared_one_is_found_under_any_name():
     prepared = tiny.trainer(tiny.llama()).get_train_dataloader()
     inner = vars(prepared)["renamed"] = vars(prepared).pop("base_dataloader")
-    assert facts.working_loader(prepared) is inner
+    assert private_api.inner_loader(prepared) is inner
