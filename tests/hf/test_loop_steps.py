@@ -6,8 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fixkit
-from tests.core.loss.support import TinyLM, own_loss
-from tests.core.loss.test_accumulation import with_targets
+from tests.core.loss.support import TinyLM, own_loss, with_label_tokens
 from tests.hf import tiny
 
 
@@ -47,13 +46,13 @@ def loop(accelerator, model, parts, batches, skipped=None):
 
 
 def test_two_models_with_an_optimizer_each(accelerator):
-    model, batches = new_model(), with_targets(1, 21, 9)
+    model, batches = new_model(), with_label_tokens(1, 21, 9)
     parts = [nn.ModuleList([model.embed, model.body]), model.head]
     assert_close(loop(accelerator, model, parts, batches), large_batches(batches))
 
 
 def test_a_script_may_leave_out_the_last_backward_pass_of_an_update(accelerator):
-    model, batches = new_model(), with_targets(1, 21, 9, 4, 2, 15)
+    model, batches = new_model(), with_label_tokens(1, 21, 9, 4, 2, 15)
     right = large_batches(batches[:2], batches[3:])
     assert_close(loop(accelerator, model, [model], batches, skipped=2), right)
 
@@ -63,5 +62,5 @@ def test_a_scaler_that_skips_every_step_is_reported(accelerator):
     tiny.add_cpu_scaler(accelerator)
     model = new_model()
     model.head.bias.register_hook(lambda gradient: gradient * torch.inf)
-    loop(accelerator, model, [model], with_targets(5) * 101)
+    loop(accelerator, model, [model], with_label_tokens(5) * 101)
     assert ("health", "health", "no step") in tiny.warned_of(fixkit.Session.of(model).report)
