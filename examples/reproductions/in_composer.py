@@ -1,4 +1,4 @@
-"""Faults of the stock Composer Trainer, each on a CPU with a tiny model.
+"""Faults of Composer's Trainer without fixkit, each on a CPU with a tiny model.
 
 python in_composer.py [FAULT...]
 
@@ -37,9 +37,9 @@ def loss() -> Result:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        fit(HuggingFaceModel(llama()), [row(32)] * 2)
+        fit(HuggingFaceModel(llama()), [sample(32)] * 2)
     logits = 2 * 31 * VOCAB
-    seen = f"Backward keeps a tensor of {max(sizes):,} values. The targets have {logits:,} logits."
+    seen = f"Backward keeps a tensor of {max(sizes):,} values. The labels need {logits:,} logits."
     return max(sizes) >= logits, seen
 
 
@@ -65,7 +65,7 @@ def precision() -> Result:
 
     model = HuggingFaceModel(llama().half())
     settings = {"precision": "amp_fp16", "device": AnyPrecision(), "callbacks": [Scaler()]}
-    return raises("unscale FP16", lambda: fit(model, [row(8)] * 2, **settings))
+    return raises("unscale FP16", lambda: fit(model, [sample(8)] * 2, **settings))
 
 
 def init() -> Result:
@@ -84,13 +84,13 @@ def init() -> Result:
     fsdp = ParallelismConfig(fsdp2=FSDP2Config(mixed_precision="FULL"))
     with mock.patch.object(nn.Module, "to_empty", on_cpu), mock.patch.dict(os.environ):
         try:
-            fit(HuggingFaceModel(model), [row(8)] * 2, lr=0.0, parallelism_config=fsdp)
-            arrived = [checkpoint[k].equal(v.full_tensor()) for k, v in model.named_parameters()]
+            fit(HuggingFaceModel(model), [sample(8)] * 2, lr=0.0, parallelism_config=fsdp)
+            loaded = [checkpoint[k].equal(v.full_tensor()) for k, v in model.named_parameters()]
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
-    weights = "those weights" if all(arrived) else "uninitialised memory"
-    return not all(arrived), f"load_state_dict says {matched}. It trains on {weights}."
+    weights = "those weights" if all(loaded) else "uninitialised memory"
+    return not all(loaded), f"load_state_dict says {matched}. It trains on {weights}."
 
 
 def tokenizer() -> Result:
@@ -98,28 +98,30 @@ def tokenizer() -> Result:
     backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
     words = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="w2")
     words.add_special_tokens({"pad_token": "<pad>"})
-    return raises("number of tokens", lambda: fit(HuggingFaceModel(llama(), words), [row(8)] * 2))
+    return raises(
+        "number of tokens", lambda: fit(HuggingFaceModel(llama(), words), [sample(8)] * 2)
+    )
 
 
 def collate() -> Result:
     """Samples of different lengths fail at the first batch. The error is torch's own."""
-    return raises("equal size", lambda: fit(HuggingFaceModel(llama()), [row(8), row(5)]))
+    return raises("equal size", lambda: fit(HuggingFaceModel(llama()), [sample(8), sample(5)]))
 
 
 def splitting() -> Result:
-    """torch collates a sample's list of 3 entries into 3 tensors. Composer counts 3 samples."""
-    rows = [{**row(8), "turns": [torch.arange(4)] * 3}] * 2
+    """torch collates a sample's list of 3 items into 3 tensors. Composer counts 3 samples."""
+    samples = [{**sample(8), "turns": [torch.arange(4)] * 3}] * 2
     model = HuggingFaceModel(llama())
-    return raises("batch size", lambda: fit(model, rows, device_train_microbatch_size=1))
+    return raises("batch size", lambda: fit(model, samples, device_train_microbatch_size=1))
 
 
 def accumulation() -> Result:
-    """A microbatch of 2 targets weighs as much as one of 15, even when counting by tokens."""
+    """A microbatch of 2 label tokens counts as much as one of 15, even when counting by tokens."""
 
     def update(size: int) -> Tensor:
-        model, rows = llama(), [row(16, targets=15), row(16, targets=2)]
+        model, samples = llama(), [sample(16, labelled=15), sample(16, labelled=2)]
         settings = {"device_train_microbatch_size": size, "accumulate_train_batch_on_tokens": True}
-        fit(HuggingFaceModel(model), rows, **settings)
+        fit(HuggingFaceModel(model), samples, **settings)
         return parameters_to_vector(model.parameters()) - parameters_to_vector(llama().parameters())
 
     whole, accumulated = update(2), update(1)
@@ -132,7 +134,7 @@ def health() -> Result:
     model = llama()
     nn.init.constant_(model.lm_head.weight, torch.nan)
     try:
-        state = fit(HuggingFaceModel(model), [row(8)] * 10, max_duration="5ba")
+        state = fit(HuggingFaceModel(model), [sample(8)] * 10, max_duration="5ba")
     except Exception as error:
         return False, f"The run was stopped: {error}"
     steps = state.timestamp.batch.value
@@ -147,19 +149,19 @@ def llama() -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
-def row(length: int, targets: int | None = None) -> dict[str, Tensor]:
-    """Return a sample whose last tokens are its targets."""
+def sample(length: int, labelled: int | None = None) -> dict[str, Tensor]:
+    """Return a sample with labels for its last ``labelled`` tokens."""
     ids = torch.arange(3, 3 + length)
     labels = ids.clone()
-    labels[: length - (targets or length - 1)] = -100
+    labels[: length - (labelled or length - 1)] = -100
     return {"input_ids": ids, "labels": labels}
 
 
-def fit(model: HuggingFaceModel, rows: list[Any], lr: float = 0.1, **changes: Any) -> State:
+def fit(model: HuggingFaceModel, samples: list[Any], lr: float = 0.1, **changes: Any) -> State:
     """Take one step of plain SGD on a batch of two, unless ``changes`` say otherwise."""
     settings = {"max_duration": "1ba", "device": "cpu", "progress_bar": False, "run_name": "run"}
     settings |= {"optimizers": torch.optim.SGD(model.parameters(), lr), **changes}
-    trainer = Trainer(model=model, train_dataloader=DataLoader(rows, 2), **settings)
+    trainer = Trainer(model=model, train_dataloader=DataLoader(samples, 2), **settings)
     try:
         trainer.fit()
     finally:

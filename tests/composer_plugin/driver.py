@@ -1,5 +1,7 @@
 """Builds Composer trainers, and runs a job of the conformance suite in one."""
 
+import re
+
 import torch
 from composer import Callback, ComposerModel, Trainer
 from composer.algorithms import GradientClipping
@@ -75,6 +77,18 @@ def outcome_of(trainer):
     losses = next((each.seen for each in state.callbacks if isinstance(each, Losses)), [])
     report = next((each.report for each in state.algorithms if hasattr(each, "report")), None)
     return Outcome(losses, weights_of(trainer), report)
+
+
+def reported(report, status):
+    """Return the settings and the topics of the findings that have this status."""
+    return {key for f in report.findings if f.status == status for key in (f.setting, f.topic)}
+
+
+def numbers_fixed(report, setting):
+    """Return the numbers that a setting's ``fixed`` findings name."""
+    findings = (f for f in report.findings if (f.status, f.setting) == ("fixed", setting))
+    numbers = re.findall(r"\d+(?:[.,]\d+)*", " ".join(finding.message for finding in findings))
+    return {float(number.replace(",", "")) for number in numbers}
 
 
 def train(job, fsdp_version=2, **arguments):

@@ -39,7 +39,7 @@ def outcome(folder, name):
 
 
 def on_meta(tied=False, initialiser=lambda module: None):
-    """A model on the meta device, a unit a layer. By default its initialiser does nothing."""
+    """A meta model, with an FSDP unit for each layer. By default its initialiser does nothing."""
     with torch.device("meta"):
         model = samples.llama(seed=1, tie_word_embeddings=tied)
     model.param_init_fn = initialiser

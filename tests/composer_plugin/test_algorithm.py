@@ -13,7 +13,7 @@ from composer import Callback, Trainer
 import fixkit
 from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from fixkit_composer import FixKit
-from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
+from tests.composer_plugin.driver import loader, numbers_fixed, outcome_of, trainer_for, wrap
 
 
 def fitted(*algorithms, model=None, **arguments):
@@ -27,9 +27,33 @@ def test_with_no_keywords_it_uses_the_config_that_is_found():
     found, given = FixKit(), FixKit(**CHUNKED)
     fitted(found)
     fitted(given)
-    assert "chunks of 16 tokens" in str(found.report)
-    assert "chunks of 8 tokens" in str(given.report)
+    assert 16 in numbers_fixed(found.report, "loss.chunk_tokens")
+    assert 8 in numbers_fixed(given.report, "loss.chunk_tokens")
     assert json.loads(Path("out.json").read_text()) == found.report.to_dict()
+
+
+def test_the_config_given_last_wins_and_a_found_one_never_does():
+    Path("fixkit.yaml").write_text("loss: {chunk_tokens: 16}")
+
+    def size(tokens):
+        return FixKit(loss={"chunk_tokens": tokens})
+
+    for applied, algorithms, wanted in (
+        (None, [size(5), size(6), FixKit()], 6),
+        (None, [FixKit(), size(5)], 5),
+        (7, [FixKit()], 7),
+        (7, [size(16)], 16),
+    ):
+        model = samples.llama()
+        if applied:
+            fixkit.apply(model, {"loss": {"chunk_tokens": applied}})
+        trainer = trainer_for(wrap(model), algorithms=algorithms)
+        session = fixkit.Session.of(trainer.state.model)
+        assert (session.config.loss.chunk_tokens, session.config_given) == (wanted, True)
+
+    trainer.state.algorithms.append(late := size(9))
+    trainer.fit(train_dataloader=loader(), duration="1ba")
+    assert 9 in numbers_fixed(late.report, "loss.chunk_tokens")
 
 
 def test_a_misspelt_key_fails_at_once():
@@ -42,7 +66,7 @@ def test_the_report_is_live_and_prints_once(capsys):
     report = algorithm.report
     trainer = fitted(algorithm)
     trainer.eval(loader())
-    assert "chunks of 8 tokens" in str(report)
+    assert 8 in numbers_fixed(report, "loss.chunk_tokens")
     assert capsys.readouterr().err.count("fixkit report") == 1
 
 
@@ -61,10 +85,9 @@ def test_it_shares_the_config_and_report_of_a_model_that_was_loaded_on_meta():
 
 def test_a_second_trainer_gets_a_report_of_its_own():
     algorithm = FixKit(report=False)
-    fitted(algorithm, model=samples.llama().half(), optimizers=None, max_duration="1ba")
-    assert "precision: fixed" in str(algorithm.report)
-    fitted(algorithm)
-    assert "precision: not_needed" in str(algorithm.report)
+    first = fitted(algorithm, model=samples.llama().half(), optimizers=None, max_duration="1ba")
+    assert "fixed" in outcome_of(first).statuses("precision")
+    assert outcome_of(fitted(algorithm)).statuses("precision") == {"not_needed"}
 
 
 def test_it_can_be_added_to_a_trainer_that_is_built():
@@ -104,8 +127,15 @@ def test_autoresume_starts_from_init_weights_and_then_keeps_its_own():
 def test_it_pickles_and_copies_after_a_run():
     algorithm = FixKit(**CHUNKED)
     fitted(algorithm)
-    for twin in (pickle.loads(pickle.dumps(algorithm)), copy.deepcopy(algorithm)):
-        assert str(twin.report) == str(algorithm.report)
+    for clone in (pickle.loads(pickle.dumps(algorithm)), copy.deepcopy(algorithm)):
+        assert str(clone.report) == str(algorithm.report)
+
+
+def test_a_pickle_made_by_the_first_release_still_trains():
+    """The file is ``pickle.dumps(FixKit(loss={"chunk_tokens": 8}, report=False))`` at 3c6e10e."""
+    algorithm = pickle.loads(Path(__file__).with_name("fixkit-0.1.0.pickle").read_bytes())
+    assert_same_weights(outcome_of(fitted(algorithm)), plain_loop(Job(steps=2)))
+    assert 8 in numbers_fixed(algorithm.report, "loss.chunk_tokens")
 
 
 def test_a_trainer_that_only_evaluates_keeps_its_fp16_weights():

@@ -4,6 +4,7 @@ from composer.optim import DecoupledAdamW, LinearScheduler
 
 from fixkit.testing import Job, samples
 from tests.composer_plugin import driver
+from tests.composer_plugin.driver import reported
 
 
 def test_8_bit_state_keeps_its_weight_decay():
@@ -13,7 +14,11 @@ def test_8_bit_state_keeps_its_weight_decay():
         outcome = driver.train(job, optimizers=optimizer, schedulers=LinearScheduler())
         return outcome.weights["lm_head.weight"] - samples.llama().lm_head.weight, outcome
 
-    stock, _ = run(None, 9e-4)
+    unpatched, _ = run(None, 9e-4)
     ours, outcome = run({"report": False, "precision": {"optimizer_state": "8bit"}}, 9e-4)
-    assert "are in 8 bits" in outcome.messages("fixed")
-    assert (ours - stock).norm() < 0.03 * stock.norm() < 0.2 * (run(None, 0)[0] - stock).norm()
+    assert "precision.optimizer_state" in reported(outcome.report, "fixed")
+    assert (
+        (ours - unpatched).norm()
+        < 0.03 * unpatched.norm()
+        < 0.2 * (run(None, 0)[0] - unpatched).norm()
+    )

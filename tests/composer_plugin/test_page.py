@@ -20,5 +20,5 @@ def test_every_block_runs():
         model=driver.wrap(samples.llama()),
         loader=driver.loader(samples.rows(ragged=True), samples.stack, 4),
     )
-    assert "collate: fixed" in str(names["fixes"].report)
+    assert ("collate", "fixed") in {(f.fix, f.status) for f in names["fixes"].report.findings}
     run_block("composer.md", 1, FixKit=fixkit_composer.FixKit)

@@ -1,4 +1,4 @@
-"""A failure here means that Composer may have lost a fault: see docs/upstreaming.md."""
+"""A failure here means that Composer may have fixed a fault: see docs/upstreaming.md."""
 
 import pytest
 
@@ -6,6 +6,6 @@ from examples.reproductions import in_composer
 
 
 @pytest.mark.parametrize("fault", in_composer.FAULTS)
-def test_the_stock_framework_has_the_fault(fault):
+def test_composer_without_fixkit_has_the_fault(fault):
     present, seen = in_composer.FAULTS[fault]()
     assert present, seen

@@ -1,5 +1,6 @@
 """`fixkit run composer`, and what importing the plugin costs."""
 
+import re
 import sys
 
 import pytest
@@ -25,7 +26,7 @@ def test_the_command_ends_well_and_reports(launched):
     _, result = launched
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     assert "fixkit report" in result.stderr
-    assert "no trainer was seen" not in result.stderr
+    assert not re.search("^fixkit: ", result.stderr, re.MULTILINE)  # The launcher has no complaint.
 
 
 @pytest.mark.parametrize("name", unchanged_script.SCENARIOS)

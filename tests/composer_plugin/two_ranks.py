@@ -70,7 +70,7 @@ for check in ranks.CHECKS:
 
 
 @scenario(2, 1)
-def weights_arrive_in_a_meta_model(version):
+def weights_load_into_a_meta_model(version):
     for tied in (False, True):
         normal = samples.llama(tie_word_embeddings=tied)
         model = on_meta(tied)
@@ -92,7 +92,7 @@ def weights_arrive_in_a_meta_model(version):
 
 
 @scenario(2, 1)
-def metrics_are_the_stock_ones(version):
+def metrics_are_unchanged(version):
     found = []
     for config in (None, CHUNKED):
         trainer = sharded(in_units(samples.llama()), version, config)
@@ -105,25 +105,27 @@ def metrics_are_the_stock_ones(version):
 
 
 @scenario(2, 1)
-def weights_that_did_not_arrive_stop_the_run(version):
+def a_load_that_did_nothing_stops_the_run(version):
     nothing_to_resume = {"autoresume": True, "save_folder": f"empty{version}"}
     for model, arguments in ((on_meta(), nothing_to_resume), (on_meta(False, at_random), {})):
         with warnings.catch_warnings():
             warnings.simplefilter("default")  # As in a script.
             model.load_state_dict(samples.llama().state_dict())
         trainer = sharded(model, version, CHUNKED, **arguments)
-        with pytest.raises(fixkit.FixkitError, match=r"did not arrive.*init\.weights"):
+        with pytest.raises(fixkit.FixkitError, match=r"init\.weights"):
             trainer.fit(train_dataloader=loader(), duration="1ba")
         assert trainer.state.timestamp.batch.value == 0
+        report = trainer.state.algorithms[0].report
+        assert [f.fix for f in report.findings if f.status == "stopped"] == ["init"]
 
 
 @scenario(2, 1)
 def training_from_scratch_is_allowed(version):
     trainer = sharded(on_meta(initialiser=at_random), version, CHUNKED)
-    twin = samples.llama()
-    twin.load_state_dict(driver.weights_of(trainer))
+    clone = samples.llama()
+    clone.load_state_dict(driver.weights_of(trainer))
     trainer.fit(train_dataloader=loader(), duration="2ba")
-    assert_same_weights(outcome_of(trainer), plain_loop(Job(model=twin, steps=2), ranks=2))
+    assert_same_weights(outcome_of(trainer), plain_loop(Job(model=clone, steps=2), ranks=2))
 
 
 @scenario(2, 1)
@@ -140,12 +142,12 @@ def a_resumed_run_keeps_its_weights(version):
 
 
 def mixed():
-    """llm-foundry's ``init_device: mixed``: only rank 0 has memory."""
+    """llm-foundry's ``init_device: mixed``: only rank 0 is not on the meta device."""
     return in_units(samples.llama(seed=1)) if dist.get_global_rank() == 0 else on_meta()
 
 
 @scenario(2, 1)
-def rank_0_may_be_the_only_one_with_memory(version):
+def rank_0_may_be_the_only_one_off_meta(version):
     options = {"sync_module_states": True} if version == 1 else {}
     for config, seed in ((saved(), 0), (CHUNKED, 1)):
         trainer = sharded(mixed(), version, config, options)

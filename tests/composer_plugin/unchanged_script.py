@@ -9,7 +9,7 @@ from composer.utils import dist
 from torch.testing import assert_close
 
 from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
-from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
+from tests.composer_plugin.driver import loader, numbers_fixed, outcome_of, trainer_for, wrap
 from tests.composer_plugin.scenarios import logits_of, on_meta, right_logits, run_all, sharded
 
 
@@ -18,11 +18,11 @@ def trained(trainer, rows=None):
     return outcome_of(trainer)
 
 
-def ragged_rows_train_with_the_config_file():
+def ragged_samples_train_with_the_config_file():
     rows = samples.rows(ragged=True)
     outcome = trained(trainer_for(wrap(samples.llama())), rows)
     assert_same_weights(outcome, plain_loop(Job(rows=rows, steps=2), ranks=2))
-    assert "chunks of 16 tokens" in outcome.messages("fixed")
+    assert 16 in numbers_fixed(outcome.report, "loss.chunk_tokens")
 
 
 def a_fixkit_in_the_list_is_the_only_one():
@@ -30,21 +30,21 @@ def a_fixkit_in_the_list_is_the_only_one():
     outcome = trained(trainer)
     assert len(trainer.state.algorithms) == 1
     assert_same_weights(outcome, plain_loop(Job(steps=2), ranks=2))
-    assert "chunks of 8 tokens" in outcome.messages("fixed")
+    assert 8 in numbers_fixed(outcome.report, "loss.chunk_tokens")
 
 
-def added_tokens_get_rows():
+def added_tokens_get_embeddings():
     tokenizer, rows = samples.tokenizer(), samples.rows()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<user>"]})
     for row in rows:
         row["input_ids"][0] = samples.VOCAB
     outcome = trained(trainer_for(wrap(samples.llama(), tokenizer)), rows)
-    assert "grew from 256 to 257 rows" in outcome.messages("fixed")
-    twin = samples.llama()
-    twin.resize_token_embeddings(samples.VOCAB + 1, mean_resizing=False)
-    for table in (twin.lm_head, twin.model.embed_tokens):
+    assert {256, 257} <= numbers_fixed(outcome.report, "tokenizer.grow_embeddings")
+    clone = samples.llama()
+    clone.resize_token_embeddings(samples.VOCAB + 1, mean_resizing=False)
+    for table in (clone.lm_head, clone.model.embed_tokens):
         table.weight.data[-1] = table.weight.data[:-1].mean(0)
-    assert_same_weights(outcome, plain_loop(Job(model=twin, rows=rows, steps=2), ranks=2))
+    assert_same_weights(outcome, plain_loop(Job(model=clone, rows=rows, steps=2), ranks=2))
 
 
 def init_weights_reach_a_meta_model_with_no_fsdp():
@@ -74,9 +74,9 @@ def the_scripts_own_load_works(version, loading_ranks):
 SCENARIOS = {
     each.__name__: each
     for each in (
-        ragged_rows_train_with_the_config_file,
+        ragged_samples_train_with_the_config_file,
         a_fixkit_in_the_list_is_the_only_one,
-        added_tokens_get_rows,
+        added_tokens_get_embeddings,
         init_weights_reach_a_meta_model_with_no_fsdp,
     )
 }

@@ -1,66 +1,70 @@
-"""The patches of ``fixkit run``. Both constructors can fail before Composer's first event."""
+"""The class patches of ``fixkit run``. Both constructors can fail before Composer's first event."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
 from composer import Trainer
 from composer.models import HuggingFaceModel
 from composer.utils import dist, ensure_tuple
 from torch import nn
 
 from fixkit import Session
-from fixkit.adapting import on_meta
-from fixkit_composer import facts
-from fixkit_composer.algorithm import FixKit, session_for
+from fixkit.adapting import is_trainable, on_meta
+from fixkit_composer import describe
+from fixkit_composer.algorithm import FixKit, fixkits_in, share_session
 
 
 def patch_classes() -> None:
-    """Patch Composer's classes for good."""
-    _before_constructing(Trainer, _add_algorithm)
-    _before_constructing(HuggingFaceModel, _cover_added_tokens)
+    """Patch Composer's classes for the rest of this process."""
+    _call_before_init(Trainer, before_trainer)
+    _call_before_init(HuggingFaceModel, before_hugging_face_model)
 
 
-def _add_algorithm(arguments: dict[str, Any]) -> None:
+def before_trainer(arguments: dict[str, Any]) -> None:
+    """Add ``FixKit``, and load a meta model that the trainer would fail to move to its device."""
     algorithms = list(ensure_tuple(arguments.get("algorithms")))
-    if not any(isinstance(algorithm, FixKit) for algorithm in algorithms):
+    if not fixkits_in(algorithms):
         algorithms.insert(0, FixKit())
     arguments["algorithms"] = algorithms
 
-    model = arguments["model"]
-    if not isinstance(model, nn.Module) or facts.asks_for_fsdp(arguments.get("parallelism_config")):
-        return
-    if on_meta(model):
-        session = session_for(model, algorithms)  # The move to the device would raise.
+    model, uses_fsdp = arguments["model"], describe.uses_fsdp(arguments.get("parallelism_config"))
+    if isinstance(model, nn.Module) and not uses_fsdp and on_meta(model):
+        session = share_session(model, fixkits_in(algorithms))
         session.fix(session.describe(model, rank=dist.get_global_rank()), "init")
 
 
-def _cover_added_tokens(arguments: dict[str, Any]) -> None:
+def before_hugging_face_model(arguments: dict[str, Any]) -> None:
+    """Resize the embeddings for added tokens, which the constructor would refuse."""
     model, tokenizer = arguments["model"], arguments.get("tokenizer")
     if tokenizer is None or arguments.get("allow_embedding_resizing"):
         return
     if getattr(model.config, "vocab_size", len(tokenizer)) < len(tokenizer):
         session = Session.of(model) or Session()
-        run = session.describe(model, tokenizer=tokenizer, rank=dist.get_global_rank())
-        # The weights come first: once the embeddings have grown, they no longer fit.
-        is_teacher = not on_meta(model) and not any(p.requires_grad for p in model.parameters())
-        loads = session.config.init.weights is not None and not is_teacher
-        session.fix(run, *["init"] if loads else [], "tokenizer")
+        # init.weights must be loaded now, since it will not fit the resized embeddings. With
+        # nothing to load, the init fix waits for the trainer, which knows more about the run.
+        is_teacher = not on_meta(model) and not is_trainable(model)
+        loads_now = session.config.init.weights is not None and not is_teacher
+        run = session.describe(
+            model,
+            tokenizer=tokenizer,
+            rank=dist.get_global_rank(),
+            called_again=[] if loads_now else ["init"],
+        )
+        session.fix(run, "init", "tokenizer")
         session.adopt(arguments["self"])
 
 
-def _before_constructing(cls: Any, prepare: Callable[[dict[str, Any]], None]) -> None:
-    """Let ``prepare`` read and change the constructor's arguments, by name."""
-    construct = cls.__init__
-    signature = inspect.signature(construct)
+def _call_before_init(cls: Any, handler: Callable[[dict[str, Any]], None]) -> None:
+    """Let ``handler`` read and change the constructor's arguments, by name."""
+    signature = inspect.signature(cls.__init__)
 
-    @functools.wraps(construct)
-    def prepare_and_construct(*args: Any, **kwargs: Any) -> None:
-        bound = signature.bind(*args, **kwargs)
-        prepare(bound.arguments)
-        construct(*bound.args, **bound.kwargs)
+    def wrapper(init: Any, instance: Any, args: Any, kwargs: Any) -> None:
+        bound = signature.bind(instance, *args, **kwargs)
+        handler(bound.arguments)
+        init(*bound.args[1:], **bound.kwargs)
 
-    cls.__init__ = prepare_and_construct
+    wrapt.wrap_function_wrapper(cls, "__init__", wrapper)

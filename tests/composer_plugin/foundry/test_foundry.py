@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import fixkit
 import fixkit_composer
 from fixkit.testing import Job, assert_same_weights, plain_loop, samples
-from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
+from tests.composer_plugin.driver import loader, numbers_fixed, outcome_of, trainer_for, wrap
 
 YAML = """
 variables: {tokens: 8}
@@ -40,14 +40,14 @@ def test_the_builder_passes_the_sections_on(plain):
     assert type(algorithm) is fixkit_composer.FixKit
     outcome = trained(algorithm)
     assert_same_weights(outcome, plain_loop(Job(model=samples.llama(seed=5), steps=2)))
-    assert "chunks of 8 tokens" in outcome.messages("fixed")
+    assert 8 in numbers_fixed(outcome.report, "loss.chunk_tokens")
 
 
 @pytest.mark.parametrize("body", ["", "{}"])
 def test_an_empty_body_uses_the_config_that_is_found(body):
     Path("fixkit.yaml").write_text("loss: {chunk_tokens: 16}")
     algorithm = build_algorithm("fixkit", OmegaConf.create(f"fixkit: {body}")["fixkit"])
-    assert "chunks of 16 tokens" in trained(algorithm).messages("fixed")
+    assert 16 in numbers_fixed(trained(algorithm).report, "loss.chunk_tokens")
 
 
 def test_a_misspelt_key_fails_in_the_builder():
@@ -94,15 +94,15 @@ def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch(monkeypatch
     ]
     Path("data/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     ours = {"algorithms": {"fixkit": {"loss": {"chunk_tokens": 8}}}}
-    stock, fixed = (
+    unpatched, fixed = (
         train(OmegaConf.merge(OmegaConf.create(RUN), changes))
         for changes in ({}, {**ours, "device_train_microbatch_size": 1})
     )
     outcome = outcome_of(fixed)
-    assert_same_weights(outcome, outcome_of(stock))
-    assert len(stock.state.train_metric_values) >= 2
+    assert_same_weights(outcome, outcome_of(unpatched))
+    assert len(unpatched.state.train_metric_values) >= 2
     assert_close(
-        fixed.state.train_metric_values, stock.state.train_metric_values, rtol=1e-5, atol=1e-5
+        fixed.state.train_metric_values, unpatched.state.train_metric_values, rtol=1e-5, atol=1e-5
     )
-    assert "chunks of 8 tokens" in outcome.messages("fixed")
+    assert 8 in numbers_fixed(outcome.report, "loss.chunk_tokens")
     assert not outcome.messages("warning")

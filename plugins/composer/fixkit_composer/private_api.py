@@ -19,7 +19,7 @@ from fixkit.adapting import TransientHook
 TESTED = "Composer 0.32.1"
 LOOP, MICROBATCH = "_train_loop", "_train_microbatch"
 _MICROBATCH_ARGUMENTS = ["use_grad_scaling", "current_batch_size", "is_final_microbatch"]
-TRAIN_SPEC, SYNC_HOOKS = "_train_data_spec", "automicrobatch_fsdp_hook_handles"
+TRAIN_SPEC, OOM_HOOKS = "_train_data_spec", "automicrobatch_fsdp_hook_handles"
 SPEC_DEFAULTS = (
     "_default_get_num_samples_in_batch",
     "_default_get_num_tokens_in_batch",
@@ -27,8 +27,8 @@ SPEC_DEFAULTS = (
 )
 
 
-def running(state: State, method: str) -> dict[str, Any]:
-    """Return the variables of the trainer's method that is running, or none if it is not."""
+def trainer_locals(state: State, method: str) -> dict[str, Any]:
+    """Return the local variables of a method of the trainer, or none if it is not running."""
     code = inspect.unwrap(getattr(Trainer, method)).__code__
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -38,8 +38,8 @@ def running(state: State, method: str) -> dict[str, Any]:
     return {}
 
 
-def can_follow_steps(trainer: Any) -> bool:
-    """Whether the training loop has the shape that ``StepCalls`` needs. Ask after ``INIT``."""
+def can_hook_steps(trainer: Any) -> bool:
+    """Whether the trainer has the methods that ``StepHooks`` wraps. Call it after ``INIT``."""
     names = (LOOP, MICROBATCH, TRAIN_SPEC, "accumulate_train_batch_on_tokens")
     if not all(hasattr(trainer, name) for name in names):
         return False
@@ -47,27 +47,25 @@ def can_follow_steps(trainer: Any) -> bool:
     return list(parameters)[1:] == _MICROBATCH_ARGUMENTS
 
 
-def hides_sync_hooks(state: State) -> bool:
-    """Whether Composer will put on the hooks of ``take_sync_hook_off_head``, out of our reach."""
-    return bool(state.auto_microbatching and state.fsdp_enabled) and not hasattr(state, SYNC_HOOKS)
+def oom_hooks_are_unreachable(state: State) -> bool:
+    """Whether Composer will register its out-of-memory hooks, but has moved their handles."""
+    return bool(state.auto_microbatching and state.fsdp_enabled) and not hasattr(state, OOM_HOOKS)
 
 
-def take_sync_hook_off_head(state: State) -> None:
+def remove_oom_hook_from_head(state: State) -> None:
     """Remove the backward hook with which ranks tell each other that they ran out of memory.
 
     Composer puts one on every module while it looks for a microbatch size, and a head that has one
-    cannot defer its logits. The next module's hook comes before the next collective.
+    cannot defer its logits. It is safe to remove: the next module's runs before any collective.
     """
-    if not (handles := getattr(state, SYNC_HOOKS, ())):
+    if not (handles := getattr(state, OOM_HOOKS, ())):
         return
     modules = list(state.model.modules())
     units = [module.module for module in modules if isinstance(module, FullyShardedDataParallel)]
     for head in modules:
         hooks = head._forward_pre_hooks.values()
-        if (
-            any(isinstance(h, TransientHook) and h.fix == "loss" for h in hooks)
-            and head not in units
-        ):
+        is_chunked = any(isinstance(hook, TransientHook) and hook.fix == "loss" for hook in hooks)
+        if is_chunked and head not in units:
             for handle in handles:
                 if handle.id in head._backward_hooks:
                     handle.remove()
@@ -80,11 +78,11 @@ def train_spec(trainer: Any) -> DataSpec | None:
 
 def predict_spec(state: State) -> DataSpec | None:
     """Return the spec that the running ``predict`` has made."""
-    return running(state, "predict").get("data_spec")
+    return trainer_locals(state, "predict").get("data_spec")
 
 
-def shows_defaults(spec: DataSpec) -> bool:
-    """Whether Composer's own functions in the spec can be told from the user's."""
+def has_default_functions(spec: DataSpec) -> bool:
+    """Whether the spec has the attributes that tell its default functions from the user's."""
     return all(hasattr(spec, name) for name in SPEC_DEFAULTS)
 
 

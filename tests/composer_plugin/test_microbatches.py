@@ -1,19 +1,20 @@
-"""Microbatches of nested and ragged batches hold the right rows."""
+"""Microbatches of nested and ragged batches hold the right samples."""
 
 import pytest
 import torch
 from composer import ComposerModel, DataSpec
 from torch.testing import assert_close
 from torch.utils.data import default_collate
+from transformers import BatchEncoding
 
 import fixkit
 from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from tests.composer_plugin import shims
-from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
+from tests.composer_plugin.driver import loader, outcome_of, reported, trainer_for, wrap
 
 
 class Recorder(ComposerModel):
-    """Keeps each microbatch. One of more than ``most`` rows runs out of memory."""
+    """Keeps each microbatch. One of more than ``most`` samples runs out of memory."""
 
     def __init__(self, most=None):
         super().__init__()
@@ -33,8 +34,8 @@ class Recorder(ComposerModel):
         return self(batch)
 
 
-def entries(counts, width=None):
-    """Rows with lists of ``counts`` tensors, each filled with its row's number."""
+def with_lists(counts, width=None):
+    """Samples with lists of ``counts`` tensors, each filled with its sample's number."""
     return [
         {
             "number": row,
@@ -53,7 +54,7 @@ def microbatches(rows, collate_fn, config=CHUNKED, size=3, batch_size=4, model=N
     return model.seen, outcome_of(trainer)
 
 
-def assert_rows_stay_together(seen, numbers):
+def assert_samples_stay_together(seen, numbers):
     assert [batch["number"].tolist() for batch in seen] == numbers
     for batch in seen:
         assert batch["name"] == [f"row {row}" for row in batch["number"]]
@@ -61,36 +62,36 @@ def assert_rows_stay_together(seen, numbers):
             assert entry[:, 0].tolist() == batch["number"].tolist()
 
 
-def test_the_guards_lists_of_entries_are_split_by_row():
-    rows = entries([2, 3, 1, 2, 4, 1, 2, 2])  # The second batch has as many entries as rows.
+def test_padded_transposed_lists_are_split_by_sample():
+    rows = with_lists([2, 3, 1, 2, 4, 1, 2, 2])  # The second batch has lists as long as the batch.
     with pytest.raises(RuntimeError, match="equal size"):
         microbatches(rows, None, None)
     seen, outcome = microbatches(rows, None)
-    assert_rows_stay_together(seen, [[0, 1, 2], [3], [4, 5, 6], [7]])
+    assert_samples_stay_together(seen, [[0, 1, 2], [3], [4, 5, 6], [7]])
     assert [len(batch["input_ids"]) for batch in seen] == [3, 3, 4, 4]
-    assert "splits them by row" in outcome.messages("fixed")
+    assert "nested batches" in reported(outcome.report, "fixed")
 
 
 @pytest.mark.parametrize("config", [None, {"collate": False, "report": False}])
-def test_composer_alone_cannot_count_even_entries(config):
+def test_composer_alone_cannot_count_transposed_lists(config):
     with pytest.raises(NotImplementedError, match="Cannot determine the batch size"):
-        microbatches(entries([2] * 4, width=5), None, config)
+        microbatches(with_lists([2] * 4, width=5), None, config)
 
 
 def test_an_unknown_collator_is_read_by_its_shapes():
     def own(rows):
         return default_collate(rows)
 
-    seen, outcome = microbatches(entries([2] * 4 + [4] * 4, width=5), own)
-    assert_rows_stay_together(seen, [[0, 1, 2], [3], [4, 5, 6], [7]])
+    seen, outcome = microbatches(with_lists([2] * 4 + [4] * 4, width=5), own)
+    assert_samples_stay_together(seen, [[0, 1, 2], [3], [4, 5, 6], [7]])
     assert outcome.statuses("collate") == {"fixed"}
-    _, outcome = microbatches(entries([4] * 4, width=5), own)
-    assert "could hold one item a sample" in outcome.messages("warning")
+    _, outcome = microbatches(with_lists([4] * 4, width=5), own)
+    assert "ambiguous list input_ids" in reported(outcome.report, "warning")
 
 
 @pytest.mark.parametrize("batch_size", [2, 4])
 @pytest.mark.parametrize("wrapped", [False, True], ids=["itself", "called by another"])
-def test_the_collators_masks_lengths_records_and_strings_are_split_by_row(batch_size, wrapped):
+def test_the_collators_masks_lengths_records_and_strings_are_split_by_sample(batch_size, wrapped):
     rows = [
         {
             "number": row,
@@ -118,8 +119,8 @@ def test_the_collators_masks_lengths_records_and_strings_are_split_by_row(batch_
         assert batch["note"] is None
 
 
-def test_tuples_with_entries_are_split_by_row():
-    rows = [(row["number"], row["input_ids"]) for row in entries([2, 3, 1, 2])]
+def test_tuples_with_transposed_lists_are_split_by_sample():
+    rows = [(row["number"], row["input_ids"]) for row in with_lists([2, 3, 1, 2])]
     seen, _ = microbatches(rows, None)
     assert [[entry[:, 0].tolist() for entry in batch[1]] for batch in seen] == [
         [[0, 1, 2]] * 3,
@@ -127,37 +128,51 @@ def test_tuples_with_entries_are_split_by_row():
     ]
 
 
+def test_a_batch_encoding_inside_a_transposed_list_is_split_by_sample():
+    class Turns(Recorder):
+        def forward(self, batch):
+            self.seen.append([turn["ids"][:, 0].tolist() for turn in batch["turns"]])
+            return self.weight * 1
+
+    rows = [{"turns": [BatchEncoding({"ids": torch.full((5,), n)})] * 2} for n in range(4)]
+    seen, _ = microbatches(rows, None, model=Turns())
+    assert seen == [[[0, 1, 2]] * 2, [[3]] * 2]
+
+
 def test_a_list_with_one_tensor_a_sample_is_split_as_without_fixkit():
     def boxes(rows):
         return {"number": torch.tensor(rows), "boxes": [torch.ones(row + 1, 4) for row in rows]}
 
-    (stock, _), (fixed, outcome) = (microbatches(range(8), boxes, c) for c in (None, CHUNKED))
-    assert_close(fixed, stock)
+    (unpatched, _), (fixed, outcome) = (microbatches(range(8), boxes, c) for c in (None, CHUNKED))
+    assert_close(fixed, unpatched)
     assert outcome.statuses("collate") == {"not_needed"}
 
 
 def test_the_users_own_split_stays():
-    model, spec = Recorder(), DataSpec(loader(entries([2] * 4), None), split_batch=lambda b, _: [b])
+    model, spec = (
+        Recorder(),
+        DataSpec(loader(with_lists([2] * 4), None), split_batch=lambda b, _: [b]),
+    )
     trainer = trainer_for(model, CHUNKED, device_train_microbatch_size=1)
     trainer.fit(train_dataloader=spec, duration="1ep")
-    assert_rows_stay_together(model.seen, [[0, 1, 2, 3]])
+    assert_samples_stay_together(model.seen, [[0, 1, 2, 3]])
 
 
-def test_eval_and_predict_count_entries_too():
-    model, rows = Recorder(), entries([2, 3, 1, 2])
+def test_eval_and_predict_count_transposed_lists_too():
+    model, rows = Recorder(), with_lists([2, 3, 1, 2])
     trainer = trainer_for(model, CHUNKED)
     trainer.eval(loader(rows, None))
     trainer.predict(loader(rows, None))
-    assert_rows_stay_together(model.seen, [[0, 1, 2, 3]] * 2)
+    assert_samples_stay_together(model.seen, [[0, 1, 2, 3]] * 2)
     assert trainer.state.eval_timestamp.sample.value == 4
     assert trainer.state.predict_timestamp.sample.value == 4
 
 
-def test_auto_microbatching_splits_entries():
+def test_auto_microbatching_splits_transposed_lists():
     """Shims: ``PosingAsGPU``, and a model that raises CUDA's error."""
     arguments = {"device": shims.PosingAsGPU(), "precision": "fp32", "model": Recorder(most=2)}
-    seen, _ = microbatches(entries([2, 3, 1, 2]), None, size="auto", **arguments)
-    assert_rows_stay_together(seen, [[0, 1], [2, 3]])
+    seen, _ = microbatches(with_lists([2, 3, 1, 2]), None, size="auto", **arguments)
+    assert_samples_stay_together(seen, [[0, 1], [2, 3]])
 
 
 @pytest.mark.slow

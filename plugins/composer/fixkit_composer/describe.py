@@ -15,18 +15,19 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fixkit import Session, adapting
+from fixkit.adapting import is_trainable, unwrap_model
 
 _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
 
 
-def of_state(state: State) -> dict[str, Any]:
-    """Return the fields of a ``Run`` that the state settles."""
-    spread = "ddp" if dist.get_world_size() > 1 else "none"
+def run_fields(state: State) -> dict[str, Any]:
+    """Return the fields of a ``Run`` that can be read from the state."""
+    without_fsdp = "ddp" if dist.get_world_size() > 1 else "none"
     return {
         "scaler": state.precision == Precision.AMP_FP16,
         "autocast": _AUTOCAST.get(state.precision),
         "optimizers": list(state.optimizers),
-        "sharding": spread if state.fsdp_config is None else "fsdp",
+        "sharding": without_fsdp if state.fsdp_config is None else "fsdp",
         "wrapped": state.fsdp_enabled,
         "rank": dist.get_global_rank(),
         "companions": [
@@ -40,13 +41,13 @@ def of_state(state: State) -> dict[str, Any]:
 
 
 def will_train(state: State, arguments: Mapping[str, Any]) -> bool:
-    """Guess from the trainer's arguments. Even one that only evaluates gets an optimizer."""
-    return any(
-        arguments.get(name) is not None for name in ("train_dataloader", "max_duration")
-    ) or (any(type(o) is not DecoupledSGDW or o.defaults["lr"] != 0.1 for o in state.optimizers))
+    """Guess from the trainer's arguments. One that only evaluates has a default optimizer."""
+    if any(arguments.get(name) is not None for name in ("train_dataloader", "max_duration")):
+        return True
+    return any(type(o) is not DecoupledSGDW or o.defaults["lr"] != 0.1 for o in state.optimizers)
 
 
-def asks_for_fsdp(parallelism: Any) -> bool:
+def uses_fsdp(parallelism: Any) -> bool:
     """Whether the trainer's ``parallelism_config`` argument turns FSDP on."""
     if isinstance(parallelism, Mapping):
         return parallelism.get("fsdp") is not None
@@ -55,17 +56,17 @@ def asks_for_fsdp(parallelism: Any) -> bool:
 
 def session_of(model: nn.Module) -> Session | None:
     """Return the session that the model, or a ``HuggingFaceModel`` in it, has already."""
-    return next(filter(None, map(Session.of, _stand_ins(model))), None)
+    return next(filter(None, map(Session.of, _trained_models(model))), None)
 
 
 def tokenizer_of(model: nn.Module, loader: Any) -> Any:
-    """Return the tokenizer that the model holds, or else the loader."""
+    """Return the tokenizer of the model, or else of the loader."""
     if isinstance(loader, Mapping):  # The arguments of a DataSpec.
         loader = loader.get("dataloader")
-    return adapting.tokenizer_of(*_stand_ins(model), getattr(loader, "dataloader", loader))
+    return adapting.tokenizer_of(*_trained_models(model), getattr(loader, "dataloader", loader))
 
 
-def batch_reader(model: nn.Module) -> nn.Module:
+def batch_consumer(model: nn.Module) -> nn.Module:
     """Return the module whose ``forward`` says which keys of a batch are read."""
     if not isinstance(model, HuggingFaceModel):
         return model
@@ -73,11 +74,9 @@ def batch_reader(model: nn.Module) -> nn.Module:
     return inner.module if isinstance(inner, FullyShardedDataParallel) else inner
 
 
-def _stand_ins(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield the model, and each ``HuggingFaceModel`` in it that is no frozen teacher."""
-    yield model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+def _trained_models(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the model, and each ``HuggingFaceModel`` in it that is not a frozen teacher."""
+    yield unwrap_model(model)
     for module in model.modules():
-        if isinstance(module, HuggingFaceModel) and any(
-            p.requires_grad for p in module.parameters()
-        ):
+        if isinstance(module, HuggingFaceModel) and is_trainable(module):
             yield module

@@ -1,4 +1,4 @@
-"""Each way in which Composer weighs, reruns or ends a batch."""
+"""Each way in which Composer scales the loss of a batch, reruns it or ends it."""
 
 import pytest
 import torch
@@ -17,9 +17,9 @@ from fixkit.testing import (
 )
 from fixkit_composer import FixKit
 from tests.composer_plugin import driver, shims
-from tests.composer_plugin.driver import loader, outcome_of, trainer_for, wrap
+from tests.composer_plugin.driver import loader, outcome_of, reported, trainer_for, wrap
 
-WINDOW = {"batch_size": 1, "accumulate": 4, "steps": 2}
+ACCUMULATING = {"batch_size": 1, "accumulate": 4, "steps": 2}
 
 
 class RunsOutOfMemory(Callback):
@@ -38,33 +38,33 @@ class RunsOutOfMemory(Callback):
             raise RuntimeError("CUDA out of memory")
 
 
-def count_targets(batch):
+def count_label_tokens(batch):
     return {"total": batch["labels"].numel(), "loss_generating": int((batch["labels"] >= 0).sum())}
 
 
-@pytest.mark.parametrize("count", [None, count_targets], ids=["all tokens", "targets"])
+@pytest.mark.parametrize("count", [None, count_label_tokens], ids=["all tokens", "label tokens"])
 def test_accumulating_on_tokens_is_normalised_once(count):
     def train(config):
         spec = DataSpec(loader(), get_num_tokens_in_batch=count)
-        job = Job(config, **WINDOW)
+        job = Job(config, **ACCUMULATING)
         return driver.train(job, train_dataloader=spec, accumulate_train_batch_on_tokens=True)
 
-    right, fixed = plain_loop(Job(**WINDOW)), train(CHUNKED)
+    right, fixed = plain_loop(Job(**ACCUMULATING)), train(CHUNKED)
     assert differ(train(None), right) == (count is None)
     assert_same_weights(fixed, right)
-    assert ("Every target now counts" in fixed.messages("fixed")) == (count is None)
+    assert ("loss.weigh_by_tokens" in reported(fixed.report, "fixed")) == (count is None)
 
 
 def test_a_batch_that_is_rerun_counts_once():
     """Shims: ``PosingAsGPU``, and a callback that raises CUDA's error."""
     fixed = driver.train(
-        Job(CHUNKED, **WINDOW),
+        Job(CHUNKED, **ACCUMULATING),
         device=shims.PosingAsGPU(),
         precision="fp32",
         device_train_microbatch_size="auto",
         callbacks=[RunsOutOfMemory(most=1)],
     )
-    assert_same_weights(fixed, plain_loop(Job(**WINDOW)))
+    assert_same_weights(fixed, plain_loop(Job(**ACCUMULATING)))
     assert not fixed.messages("warning")
 
 
@@ -79,10 +79,10 @@ def test_a_batch_that_is_rerun_counts_once():
 )
 def test_the_loss_may_come_in_a_container(pack):
     def job(config):
-        return Job(config, loss=lambda model, batch: pack(model(**batch).loss), **WINDOW)
+        return Job(config, loss=lambda model, batch: pack(model(**batch).loss), **ACCUMULATING)
 
     fixed = driver.train(job(CHUNKED))
-    assert_same_weights(fixed, plain_loop(Job(**WINDOW)))
+    assert_same_weights(fixed, plain_loop(Job(**ACCUMULATING)))
     assert fixed.losses[0] == pytest.approx(driver.train(job(None)).losses[0])
 
 
@@ -90,9 +90,11 @@ def test_several_losses_are_left_alone_with_a_warning():
     def two(model, batch):
         return model(**batch).loss, model.lm_head.weight.square().mean()
 
-    stock, fixed = (driver.train(Job(config, loss=two, **WINDOW)) for config in (None, CHUNKED))
-    assert_same_run(fixed, stock)
-    assert "not a plain mean" in fixed.messages("warning")
+    unpatched, fixed = (
+        driver.train(Job(config, loss=two, **ACCUMULATING)) for config in (None, CHUNKED)
+    )
+    assert_same_run(fixed, unpatched)
+    assert "loss.weigh_by_tokens" in reported(fixed.report, "warning")
 
 
 def test_a_term_that_a_callback_adds_at_the_last_moment_is_seen():
@@ -100,9 +102,11 @@ def test_a_term_that_a_callback_adds_at_the_last_moment_is_seen():
         def before_backward(self, state, logger):
             state.loss = state.loss + state.model.model.lm_head.weight.square().mean()
 
-    stock, fixed = (driver.train(Job(c, **WINDOW), callbacks=[Penalty()]) for c in (None, CHUNKED))
-    assert_same_weights(fixed, stock)
-    assert "not a plain mean" in fixed.messages("warning")
+    unpatched, fixed = (
+        driver.train(Job(c, **ACCUMULATING), callbacks=[Penalty()]) for c in (None, CHUNKED)
+    )
+    assert_same_weights(fixed, unpatched)
+    assert "loss.weigh_by_tokens" in reported(fixed.report, "warning")
 
 
 def test_an_optimizer_may_run_the_batch_twice():

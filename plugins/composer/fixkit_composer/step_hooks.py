@@ -1,7 +1,7 @@
-"""Tells ``fixkit.Steps`` about Composer's backward passes and updates.
+"""Tells ``fixkit.Steps`` about Composer's backward passes and optimizer steps.
 
-These calls go around the engine, not through the algorithm: the loss must be taken after every
-other algorithm and callback has changed it, and the gradients before any has read them.
+These hooks wrap the engine's ``run_event`` and do not go through the algorithm: they need the loss
+after every other algorithm and callback has changed it, and the gradients before any has read them.
 """
 
 from __future__ import annotations
@@ -15,26 +15,26 @@ from composer.utils import dist
 
 from fixkit import Steps
 from fixkit.adapting import Method, Wrapped
-from fixkit_composer import seams
+from fixkit_composer import private_api
 
 
-class StepCalls:
-    """Follows each ``fit`` of one trainer, from ``start`` on."""
+class StepHooks:
+    """Wraps the training loop of one trainer. In each ``fit`` it is idle until ``start``."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._steps: Steps | None = None
         self._tokens: int | None = None
-        self._share, self._last = 1.0, True
-        Wrapped(trainer, seams.LOOP, self._loop)
-        Wrapped(trainer, seams.MICROBATCH, self._microbatch)
-        Wrapped(trainer.engine, "run_event", self._event)
+        self._loss_scale, self._last = 1.0, True
+        Wrapped(trainer, private_api.LOOP, self._train_loop)
+        Wrapped(trainer, private_api.MICROBATCH, self._train_microbatch)
+        Wrapped(trainer.engine, "run_event", self._run_event)
 
     def start(self, steps: Steps) -> None:
         """Send the calls to ``steps`` until this ``fit`` ends."""
         self._steps = steps
 
-    def _loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _train_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return loop(*args, **kwargs)
         except BaseException as error:
@@ -44,23 +44,23 @@ class StepCalls:
         finally:
             self._close()
 
-    def _microbatch(
+    def _train_microbatch(
         self,
         run: Method,
         use_grad_scaling: bool,
         current_batch_size: float,
         is_final_microbatch: bool,
     ) -> Any:
-        spec: Any = seams.train_spec(self._trainer)
+        spec: Any = private_api.train_spec(self._trainer)
         batch = self._trainer.state.batch
         if self._trainer.accumulate_train_batch_on_tokens:
             size = spec.get_num_tokens_in_batch(batch, token_type="loss_generating")
         else:
             size = spec.get_num_samples_in_batch(batch)
-        self._share, self._last = size / current_batch_size, is_final_microbatch
+        self._loss_scale, self._last = size / current_batch_size, is_final_microbatch
         return run(use_grad_scaling, current_batch_size, is_final_microbatch)
 
-    def _event(self, run_event: Method, event: Event | str) -> Any:
+    def _run_event(self, run_event: Method, event: Event | str) -> Any:
         if (steps := self._steps) is None:
             return run_event(event)
         event, state = Event(event), self._trainer.state
@@ -72,16 +72,16 @@ class StepCalls:
             self._close()
         traces = run_event(event)
         if event is Event.BATCH_START:
-            self._tokens = self._agree_on_size(state) if state.auto_microbatching else None
-        elif event is Event.BEFORE_TRAIN_BATCH:  # Again after running out of memory.
+            self._tokens = self._mean_batch_size(state) if state.auto_microbatching else None
+        elif event is Event.BEFORE_TRAIN_BATCH:  # It fires again after running out of memory.
             steps.begin_window(self._tokens)
         elif event is Event.BEFORE_BACKWARD:
-            state.loss = self._pass_on(steps, state.loss)
+            state.loss = self._before_backward(steps, state.loss)
         return traces
 
-    def _agree_on_size(self, state: State) -> int:
-        """Return the batch's mean size over the ranks. Later, one may be redoing it on its own."""
-        spec: Any = seams.train_spec(self._trainer)
+    def _mean_batch_size(self, state: State) -> int:
+        """Average the batch's size over the ranks now: later, one may retry the batch alone."""
+        spec: Any = private_api.train_spec(self._trainer)
         size = spec.get_num_tokens_in_batch(state.batch) or spec.get_num_samples_in_batch(
             state.batch
         )
@@ -91,14 +91,14 @@ class StepCalls:
             size = total.item() // dist.get_world_size()
         return max(1, int(size))
 
-    def _pass_on(self, steps: Steps, loss: Any) -> Any:
+    def _before_backward(self, steps: Steps, loss: Any) -> Any:
         """Composer trains on a dict's ``total``, or else on the sum of the members."""
         if isinstance(loss, dict) and ("total" in loss or len(loss) == 1):
             key = "total" if "total" in loss else next(iter(loss))
-            return {**loss, key: self._pass_on(steps, loss[key])}
+            return {**loss, key: self._before_backward(steps, loss[key])}
         if type(loss) in (tuple, list) and len(loss) == 1:
-            return type(loss)([self._pass_on(steps, loss[0])])
-        return steps.before_backward(loss, share=self._share, last=self._last)
+            return type(loss)([self._before_backward(steps, loss[0])])
+        return steps.before_backward(loss, share=self._loss_scale, last=self._last)
 
     def _close(self) -> None:
         steps, self._steps = self._steps, None

@@ -1,4 +1,4 @@
-"""Metrics, evaluation and prediction give the stock values, with no full logits."""
+"""Metrics, evaluation and prediction give the same values as without fixkit, with no full logits."""
 
 import peft
 import pytest
@@ -83,13 +83,13 @@ def measured(model, config, **arguments):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_train_and_eval_metrics_are_the_stock_ones_without_full_logits(name):
+def test_train_and_eval_metrics_are_unchanged_without_full_logits(name):
     config = {**CHUNKED, "loss": {"chunk_tokens": 8, "head": "out"}}
-    stock, expected, before = measured(MODELS[name](), None)
+    unpatched, expected, before = measured(MODELS[name](), None)
     fixed, found, after = measured(MODELS[name](), config if name == "hand-written" else CHUNKED)
     assert [len(values) for values in expected] == [2] * 4
     assert_close(found, expected, rtol=1e-5, atol=1e-5)
-    assert_same_weights(fixed, stock)
+    assert_same_weights(fixed, unpatched)
     assert before >= LOGITS > 2 * after
     assert not fixed.messages("warning")
 
@@ -100,25 +100,25 @@ def test_without_use_logits_a_metric_gets_the_whole_output():
             self.sum_loss += output["loss"]
             self.total_items += 1
 
-    (stock, expected, before), (fixed, found, after) = (
+    (unpatched, expected, before), (fixed, found, after) = (
         measured(wrap(samples.llama(), use_logits=False, metrics=[OwnLoss()]), config)
         for config in (None, CHUNKED)
     )
     assert_close(found, expected)
-    assert_same_weights(fixed, stock)
+    assert_same_weights(fixed, unpatched)
     assert before >= LOGITS > 2 * after
 
 
-def test_eval_and_predict_take_ragged_rows():
+def test_eval_and_predict_take_ragged_samples():
     rows = samples.rows(8, ragged=True)
-    stock, fixed = (trainer_for(wrap(samples.llama()), config) for config in (None, CHUNKED))
-    for call in (stock.eval, stock.predict):
+    unpatched, fixed = (trainer_for(wrap(samples.llama()), config) for config in (None, CHUNKED))
+    for call in (unpatched.eval, unpatched.predict):
         with pytest.raises(RuntimeError, match="equal size"):
             call(loader(rows))
-    stock.eval(loader(rows, samples.pad))
+    unpatched.eval(loader(rows, samples.pad))
     fixed.eval(loader(rows))
-    assert_close(fixed.state.eval_metric_values, stock.state.eval_metric_values)
-    expected, found = stock.predict(loader(rows, samples.pad)), fixed.predict(loader(rows))
+    assert_close(fixed.state.eval_metric_values, unpatched.state.eval_metric_values)
+    expected, found = unpatched.predict(loader(rows, samples.pad)), fixed.predict(loader(rows))
     fixed.fit(train_dataloader=loader(), duration="1ba")  # Predictions outlive their weights.
     assert_close([each["logits"] for each in found], [each["logits"] for each in expected])
 
@@ -158,21 +158,21 @@ def test_a_callback_may_bring_a_new_loader():
 
 
 def test_an_average_of_the_weights_is_evaluated_as_without_fixkit():
-    (stock, expected, _), (fixed, found, _) = (
+    (unpatched, expected, _), (fixed, found, _) = (
         measured(wrap(samples.llama()), config, algorithms=[EMA("1ba", update_interval="1ba")])
         for config in (None, CHUNKED)
     )
     assert_close(found, expected, rtol=1e-5, atol=1e-5)
-    assert_same_weights(fixed, stock)
+    assert_same_weights(fixed, unpatched)
     assert not fixed.messages("warning")
 
 
 def divergence(student, teacher, batch):
     output = student(**batch)
     with torch.no_grad():
-        targets = F.softmax(teacher(batch["input_ids"]).logits / 2, -1)
+        wanted = F.softmax(teacher(batch["input_ids"]).logits / 2, -1)
     return (
-        output.loss + F.kl_div(F.log_softmax(output.logits / 2, -1), targets, reduction="sum") / 96
+        output.loss + F.kl_div(F.log_softmax(output.logits / 2, -1), wanted, reduction="sum") / 96
     )
 
 
@@ -198,7 +198,7 @@ def test_a_teacher_is_chunked_and_otherwise_left(holder):
         )
         return outcome_of(trainer), meter.largest
 
-    (stock, before), (fixed, after) = run(None), run(CHUNKED)
-    assert_same_weights(fixed, stock)
+    (unpatched, before), (fixed, after) = run(None), run(CHUNKED)
+    assert_same_weights(fixed, unpatched)
     assert before >= LOGITS > 2 * after
     assert not fixed.messages("warning")
