@@ -1,4 +1,4 @@
-"""Peak memory and time of a Ludwig training step, stock and with fixkit. Linux only.
+"""Peak memory and time of a Ludwig training step, without and with fixkit. Linux only.
 
 Both run in this process, through ``LudwigModel.train``, in alternating rounds. A step includes the
 optimizer and Ludwig's training metrics. The model has one small layer, so the logits dominate.
@@ -23,7 +23,7 @@ FILES = ("training_description", "training_statistics", "progress", "log", "mode
 
 
 def save_base(folder, options):
-    """Save a model whose tokenizer stock Ludwig handles, so that both get the same batches."""
+    """Save a model whose tokenizer Ludwig handles by itself, so that both get the same batches."""
     words = ["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(3, options.vocabulary))]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -46,8 +46,8 @@ def table(options):
 
     prompt = max(1, round(options.length * (1 - options.target_share)))
     count = options.batch * (options.steps + 1)
-    rows = [(text(prompt), text(options.length - prompt - 1)) for _ in range(count)]
-    return pd.DataFrame(rows, columns=["prompt", "answer"])
+    samples = [(text(prompt), text(options.length - prompt - 1)) for _ in range(count)]
+    return pd.DataFrame(samples, columns=["prompt", "answer"])
 
 
 class Gauge(Callback):
@@ -79,7 +79,7 @@ class Gauge(Callback):
         trainer.train_step = measured
 
 
-def train(folder, rows, options, gauge, fixed):
+def train(folder, samples, options, gauge, fixed):
     config = {
         "model_type": "llm",
         "base_model": folder,
@@ -93,7 +93,7 @@ def train(folder, rows, options, gauge, fixed):
     if fixed:
         fixkit.apply(model, {"report": False})
     skips = {f"skip_save_{name}": True for name in FILES}
-    model.train(training_set=rows, output_directory=f"{folder}/out", **skips)
+    model.train(training_set=samples, output_directory=f"{folder}/out", **skips)
     return gauge.loss
 
 
@@ -103,27 +103,28 @@ def main():
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--vocabulary", type=int, default=50_257)
     parser.add_argument("--hidden", type=int, default=64)
-    parser.add_argument("--target-share", type=float, default=1.0, help="1 is the worst for fixkit")
+    labelled = "the fraction of tokens that have a label; 1 is the worst for fixkit"
+    parser.add_argument("--target-share", type=float, default=1.0, help=labelled)
     parser.add_argument("--steps", type=int, default=3, help="measured steps in a round")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    gauges, losses = {"stock": Gauge(), "fixkit": Gauge()}, {}
+    gauges, losses = {"ludwig": Gauge(), "fixkit": Gauge()}, {}
     with tempfile.TemporaryDirectory() as folder:
         save_base(folder, options)
-        rows = table(options)
+        samples = table(options)
         for _ in range(options.rounds):
             for name, gauge in gauges.items():
-                losses[name] = train(folder, rows.copy(), options, gauge, name == "fixkit")
+                losses[name] = train(folder, samples.copy(), options, gauge, name == "fixkit")
 
     print(f"{vars(options)}, {torch.get_num_threads()} thread(s)")
-    print(f"{'':8}{'peak MiB':>10}{'CPU s':>8}{'wall s':>8}{'CPU / stock':>13}{'last loss':>11}")
-    stock = statistics.median(step[1] for step in gauges["stock"].steps)
+    print(f"{'':8}{'peak MiB':>10}{'CPU s':>8}{'wall s':>8}{'CPU / ludwig':>14}{'last loss':>11}")
+    baseline = statistics.median(step[1] for step in gauges["ludwig"].steps)
     for name, gauge in gauges.items():
         peaks, cpus, walls = zip(*gauge.steps, strict=True)
         cpu, wall = statistics.median(cpus), statistics.median(walls)
-        times = f"{cpu:8.2f}{wall:8.2f}{cpu / stock:13.2f}"
+        times = f"{cpu:8.2f}{wall:8.2f}{cpu / baseline:14.2f}"
         print(f"{name:8}{max(peaks) / MIB:10.0f}{times}{losses[name]:11.5f}")
 
 

@@ -1,4 +1,4 @@
-"""Faults of stock Ludwig in fine-tuning an LLM, each on a CPU with a tiny model.
+"""Faults of Ludwig without fixkit in fine-tuning an LLM, each on a CPU with a tiny model.
 
 python in_ludwig.py [FAULT...]
 
@@ -39,7 +39,7 @@ def loss() -> Result:
     with base() as folder, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         train(folder, [LONG] * 4)
     logits = 2 * 31 * VOCAB
-    seen = f"Backward keeps a tensor of {max(sizes):,} values. The targets have {logits:,} logits."
+    seen = f"Backward keeps a tensor of {max(sizes):,} values. The labels need {logits:,} logits."
     return max(sizes) >= logits, seen
 
 
@@ -71,11 +71,11 @@ def padding() -> Result:
     with base(pad_token="w511") as folder:
         train(folder, [("w3", "w4"), ("w3 w4 w5 w6", "w7")] * 2, inputs)
     ids, mask = (inputs.seen[0][key][0].tolist() for key in ("input_ids", "attention_mask"))
-    return sum(mask) > 3, f"A row of 3 tokens reaches the model as {ids}, with the mask {mask}."
+    return sum(mask) > 3, f"A sample of 3 tokens reaches the model as {ids}, with the mask {mask}."
 
 
 def accumulation() -> Result:
-    """Under gradient_accumulation_steps, a microbatch of 2 targets weighs as much as one of 31."""
+    """In gradient accumulation, a microbatch of 2 label tokens counts as much as one of 31."""
 
     def update(batch_size: int) -> Tensor:
         settings = {"batch_size": batch_size, "gradient_accumulation_steps": 4 // batch_size}
@@ -88,12 +88,12 @@ def accumulation() -> Result:
 
 
 def last_window() -> Result:
-    """A window that the epoch cuts short makes no update, unless a checkpoint falls there."""
+    """Gradients still accumulating at an epoch's end are dropped, unless a checkpoint is due."""
 
-    def update(rows: list[tuple[str, str]]) -> Tensor:
+    def update(samples: list[tuple[str, str]]) -> Tensor:
         settings = {"gradient_accumulation_steps": 2, "steps_per_checkpoint": 2}
         with base() as folder:
-            return change(train(folder, rows, **settings))
+            return change(train(folder, samples, **settings))
 
     dropped = torch.equal(update([LONG] * 4 + [SHORT] * 2), update([LONG] * 6))
     effect = "leaves no trace in" if dropped else "changes"
@@ -148,7 +148,7 @@ def base(model: Any = None, **changes: str | None) -> Iterator[str]:
         yield folder
 
 
-def train(folder: str, rows: list[tuple[str, str]], *callbacks: Any, **changes: Any) -> Any:
+def train(folder: str, samples: list[tuple[str, str]], *callbacks: Any, **changes: Any) -> Any:
     """Train for an epoch with plain SGD, on batches of two unless ``changes`` say otherwise."""
     trainer = {"type": "finetune", "epochs": 1, "batch_size": 2, "eval_batch_size": 2}
     trainer |= {"should_shuffle": False, "learning_rate": 0.1, "optimizer": {"type": "sgd"}}
@@ -164,7 +164,7 @@ def train(folder: str, rows: list[tuple[str, str]], *callbacks: Any, **changes: 
     files = ("training_description", "training_statistics", "progress", "log", "model")
     model = LudwigModel(config, callbacks=list(callbacks))
     model.train(
-        training_set=pd.DataFrame(rows, columns=["prompt", "answer"]),
+        training_set=pd.DataFrame(samples, columns=["prompt", "answer"]),
         output_directory=f"{folder}/results",
         **{f"skip_save_{name}": True for name in files},
     )

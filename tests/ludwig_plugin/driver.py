@@ -33,8 +33,8 @@ class Shims(Callback):
         trainer.train_step = noting
 
 
-def keeping_every_row():
-    """Ludwig leaves out a last batch of one row, and the suite's jobs train on all."""
+def keeping_every_sample():
+    """Ludwig leaves out a last batch of one sample, and the suite's jobs train on all."""
     construct = RandomAccessBatcher.__init__
 
     def keeping(*args, **kwargs):
@@ -55,14 +55,14 @@ def table(job):
 def microbatches(job):
     """Ludwig counts microbatches where a job counts updates."""
     each = -(-len(job.rows) // job.batch_size)
-    windows = [min(job.accumulate, each - start) for start in range(0, each, job.accumulate)]
-    return sum(itertools.islice(itertools.cycle(windows), job.steps))
+    per_step = [min(job.accumulate, each - start) for start in range(0, each, job.accumulate)]
+    return sum(itertools.islice(itertools.cycle(per_step), job.steps))
 
 
 def train(job):
     base = tempfile.mkdtemp(dir=".")
     if job.tokenizer.pad_token is not None:
-        job.tokenizer.bos_token = "w255"  # Stock Ludwig runs only with one. No row holds it.
+        job.tokenizer.bos_token = "w255"  # Unpatched Ludwig runs only with one. No sample holds it.
     job.model.save_pretrained(base)
     job.tokenizer.save_pretrained(base)
     adam = {"type": "adamw", "eps": job.eps, "weight_decay": 0.0}
@@ -80,6 +80,6 @@ def train(job):
     shims = Shims(job.scaler)
     model.callbacks.append(shims)
     saving = {"skip_save_progress": False, "output_directory": job.save_to} if job.save_to else {}
-    with keeping_every_row():
+    with keeping_every_sample():
         *_, folder = tiny.train(model, table(job), model_resume_path=job.resume_from, **saving)
     return Outcome(shims.losses, tiny.weights(model), report, job.save_to and folder)

@@ -19,5 +19,5 @@ def test_every_block_runs(base):
     tiny.ROWS.to_csv("rows.csv", index=False)
     names = {"LudwigModel": LudwigModel, "fixkit": fixkit, "fixkit_ludwig": fixkit_ludwig}
     names = run_block("ludwig.md", 0, **names)
-    assert "no BOS" in tiny.said(names["report"], "fixed")
+    assert "no BOS" in tiny.topics(names["report"], "fixed")
     assert len(tiny.responses(names["model"])) == len(tiny.ROWS)

@@ -29,8 +29,8 @@ def test_it_trains_saves_loads_and_predicts(tmp_path, bits):
         for one in (model, whole)
     ]
     torch.testing.assert_close(*adapters, rtol=1e-3, atol=1e-4)
-    assert tiny.said(report, "fixed", "loss")
-    assert not tiny.said(report, "warning")
+    assert tiny.found(report, "fixed", "loss")
+    assert not tiny.found(report, "warning")
     loaded = fixkit_ludwig.load(f"{folder}/model", tiny.QUIET)
     for name, tensor in tiny.weights(loaded).items():
         assert "lora" not in name or tensor.equal(adapters[0][name])

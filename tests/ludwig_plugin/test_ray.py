@@ -24,7 +24,7 @@ class PicklingBackend(LocalBackend):
         return super().create_predictor(pickle.loads(pickle.dumps(model)), **arguments)
 
 
-def test_the_fixes_travel_with_the_model_and_the_run_says_how(base, tmp_path):
+def test_the_fixes_are_pickled_with_the_model_and_the_report_warns(base, tmp_path):
     other = tiny.save_base(tmp_path / "other", "qwen", seed=1)
     fixes = {"init": {"weights": other}, "loss": {"chunk_tokens": 8}, **tiny.QUIET}
     trainer = {"batch_size": 1, "gradient_accumulation_steps": 4}
@@ -35,5 +35,5 @@ def test_the_fixes_travel_with_the_model_and_the_run_says_how(base, tmp_path):
     tiny.train(local)
     torch.testing.assert_close(tiny.weights(remote), tiny.weights(local))
     assert tiny.responses(remote) == tiny.responses(local)
-    assert "On Ray" in tiny.said(report, "warning")
+    assert "Ray" in tiny.topics(report, "warning")
     assert b"fixkit_ludwig" not in pickle.dumps(remote.model)

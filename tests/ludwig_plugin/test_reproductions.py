@@ -1,4 +1,4 @@
-"""A failure here means that Ludwig may have lost a fault: see docs/upstreaming.md."""
+"""A failure here means that Ludwig may have fixed a fault: see docs/upstreaming.md."""
 
 import pytest
 
@@ -9,6 +9,6 @@ ABSENT = {"init"} if tiny.IS_OLD else set()  # Ludwig 0.10 can load what it save
 
 
 @pytest.mark.parametrize("fault", in_ludwig.FAULTS)
-def test_the_stock_framework_has_the_fault(fault):
+def test_ludwig_without_fixkit_has_the_fault(fault):
     present, seen = in_ludwig.FAULTS[fault]()
     assert present == (fault not in ABSENT), seen

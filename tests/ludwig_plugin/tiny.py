@@ -130,7 +130,7 @@ def config(base, template=None, trainer=None, **more):
 
 
 def build(settings, fixes=QUIET):
-    """Return a ``LudwigModel`` and its report. With ``fixes=None`` it is stock."""
+    """Return a ``LudwigModel`` and its report. With ``fixes=None`` it is unpatched."""
     model = LudwigModel(copy.deepcopy(settings))
     return model, None if fixes is None else fixkit.apply(model, fixes)
 
@@ -148,9 +148,20 @@ def weights(model):
     return {name: tensor.clone() for name, tensor in model.model.model.state_dict().items()}
 
 
-def said(report, status, fix=None):
-    found = (f for f in report.findings if f.status == status and fix in (None, f.fix))
-    return " ".join(finding.message for finding in found)
+def found(report, status, fix=None):
+    return [f for f in report.findings if f.status == status and fix in (None, f.fix)]
+
+
+def topics(report, status, fix=None):
+    return {finding.topic for finding in found(report, status, fix)}
+
+
+def settings_of(report, status, fix=None):
+    return {finding.setting for finding in found(report, status, fix)}
+
+
+def messages(report, status, fix=None):
+    return " ".join(finding.message for finding in found(report, status, fix))
 
 
 @contextlib.contextmanager
@@ -179,7 +190,7 @@ class Seen:
     prompts: list = field(default_factory=list)
 
     def rows(self, index=0):
-        """Return each row of a batch as the tokens under its mask, and the labels of those."""
+        """Return each sample of a batch as the tokens under its mask, and the labels of those."""
         batch = self.batches[index]
         parts = zip(
             batch["input_ids"], batch["attention_mask"].bool(), batch["labels"], strict=True

@@ -1,4 +1,4 @@
-"""Makes Ludwig generate from the prompts that it trains on, and stop at the answer's end."""
+"""Makes Ludwig generate from the prompts that it trains on, and stop at the end of the response."""
 
 from __future__ import annotations
 
@@ -10,48 +10,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fixkit_ludwig import notes, seams
-from fixkit_ludwig.patching import stock_view
-from fixkit_ludwig.rows import NO_ID, Reader, padded, special_ids
+from fixkit_ludwig import findings, private_api
+from fixkit_ludwig.patching import unpatched_view
+from fixkit_ludwig.token_ids import NO_ID, SampleReader, pad_ids, special_ids
 
 
-def generate(llm: Any, reader: Reader, inputs: Any, mask: Tensor | None) -> Any:
-    """Run Ludwig's own ``generate`` on whole prompts, from which it finds nothing to cut."""
-    stored, _ = seams.unpack(llm, inputs)
-    prompts = [reader.prompt(row) for row in stored.tolist()]
+def generate(llm: Any, reader: SampleReader, inputs: Any, mask: Tensor | None) -> Any:
+    """Run Ludwig's own ``generate``, on prompts in which it finds no special id to cut at."""
+    stored, _ = private_api.unpack(llm, inputs)
+    prompts = [reader.prompt(ids) for ids in stored.tolist()]
     changes: dict[str, Any] = {"tokenizer": special_ids()}
     if reader.config.collate.enabled:
         # Ludwig's own limit is negative where max_new_tokens is the whole context, its default.
         room = max(llm.max_input_length, llm.context_len // 2)
         if any(len(prompt) > room for prompt in prompts):
-            reader.say(notes.NO_ROOM)
-        prompts = [reader.end_of(prompt, room) for prompt in prompts]
-        changes.update(max_input_length=sys.maxsize, model=_Generator(llm, reader))
+            reader.notify(findings.NO_ROOM_TO_GENERATE)
+        prompts = [reader.truncate_prompt(prompt, room) for prompt in prompts]
+        changes.update(max_input_length=sys.maxsize, model=_ModelProxy(llm, reader))
     name = llm.config_obj.input_features[0].name
-    rows = padded(prompts, NO_ID).to(stored.device)
-    return stock_view(llm, **changes).generate({name: rows}, mask)
+    input_ids = pad_ids(prompts, NO_ID).to(stored.device)
+    return unpatched_view(llm, **changes).generate({name: input_ids}, mask)
 
 
-def aligned_targets(reader: Reader, stored: Tensor, width: int) -> Tensor:
-    """Return the targets laid out as generated answers ``[B, width]`` are."""
-    rows = [reader.target(row) for row in stored.tolist()]
-    reader.say(notes.MISALIGNED)
-    return padded(rows, _filler(reader), left=False, width=width).to(stored)
+def aligned_labels(reader: SampleReader, stored: Tensor, width: int) -> Tensor:
+    """Return the labels ``[B, width]``, padded on the right as generated responses are."""
+    labels = [reader.labels(ids) for ids in stored.tolist()]
+    reader.notify(findings.MISALIGNED_LABELS)
+    return pad_ids(labels, _padding_id(reader), left=False, width=width).to(stored)
 
 
-def keep_stops(llm: Any) -> bool:
+def copy_eos_ids(llm: Any) -> bool:
     """Copy the model's EOS ids into Ludwig's generation config. Return whether it had none."""
-    stops = getattr(getattr(llm.model, "generation_config", None), "eos_token_id", None)
-    if llm.generation.eos_token_id is not None or stops is None:
+    eos_ids = getattr(getattr(llm.model, "generation_config", None), "eos_token_id", None)
+    if llm.generation.eos_token_id is not None or eos_ids is None:
         return False
-    llm.generation.eos_token_id = copy.copy(stops)
+    llm.generation.eos_token_id = copy.copy(eos_ids)
     return True
 
 
-class _Generator:
-    """Stands in for the model, which Ludwig calls with one unpadded prompt at a time."""
+class _ModelProxy:
+    """A proxy for the model, which Ludwig calls with one unpadded prompt at a time."""
 
-    def __init__(self, llm: Any, reader: Reader) -> None:
+    def __init__(self, llm: Any, reader: SampleReader) -> None:
         self._llm = llm
         self._reader = reader
 
@@ -72,14 +72,14 @@ class _Generator:
         new = output.sequences.shape[1] - length
         if (gap := llm.max_new_tokens - new) > 0:
             if new == room:
-                reader.say(notes.NO_ROOM)
+                reader.notify(findings.NO_ROOM_TO_GENERATE)
             if 0 not in reader.tokenizer.all_special_ids:
-                reader.say(notes.GENERATED_PADDING)
-            output.sequences = F.pad(output.sequences, (0, gap), value=_filler(reader))
+                reader.notify(findings.GENERATED_PADDING)
+            output.sequences = F.pad(output.sequences, (0, gap), value=_padding_id(reader))
         return output
 
 
-def _filler(reader: Reader) -> int:
+def _padding_id(reader: SampleReader) -> int:
     """Return an id that decoding skips: 0, as in Ludwig, if that is one."""
     eos = reader.tokenizer.eos_token_id
     return 0 if eos is None or 0 in reader.tokenizer.all_special_ids else int(eos)

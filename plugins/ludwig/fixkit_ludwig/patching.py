@@ -1,4 +1,4 @@
-"""Ways to change one object, or a global for the length of one call."""
+"""Patches one object for as long as it lives, or a global function for the length of one call."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STATE = "_fixkit"
 class Overrides(adapting.Overrides):
     """Base of a mixin that is put before the class of one object, with its state in ``_fixkit``.
 
-    A deep copy keeps the mixin. A pickle holds the stock object, unless the state ``travels``.
+    A deep copy keeps the mixin. A pickle drops it, unless the state has ``keep_in_pickle`` set.
     """
 
     _fixkit: Any
@@ -31,31 +31,32 @@ class Overrides(adapting.Overrides):
         cls.put_on(instance)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if self._fixkit.travels:
+        if self._fixkit.keep_in_pickle:
             return super().__reduce_ex__(protocol)
         state = {name: value for name, value in vars(self).items() if name != _STATE}
         return object.__new__, (type(self).__bases__[1],), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = object.__new__(type(self))
+        clone = memo[id(self)] = object.__new__(type(self))
         session = self._fixkit.session
         memo[id(session)] = session
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
 
 
-def stock_view(instance: Any, **attributes: Any) -> Any:
-    """Return a stand-in that runs the stock methods on the same members, but for ``attributes``."""
+def unpatched_view(instance: Any, **attributes: Any) -> Any:
+    """Return a shallow copy that has Ludwig's own methods, with ``attributes`` replaced."""
     kind = type(instance)
     view: Any = object.__new__(kind.__bases__[1] if isinstance(instance, Overrides) else kind)
     vars(view).update(vars(instance), **attributes)
     return view
 
 
-class Detour:
-    """Replaces a function of a class or module while some block lasts, in that block alone.
+class ScopedPatch:
+    """Like ``mock.patch.object``, but only the thread inside the block sees the patch.
 
-    Other threads pass straight through to the original.
+    Ludwig calls some functions through a module or a class, where there is no instance to wrap.
+    Another model, in another thread, must still get the original.
     """
 
     def __init__(self, name: str) -> None:
@@ -66,7 +67,7 @@ class Detour:
         self._original: Any = None
 
     @contextlib.contextmanager
-    def through(self, owner: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    def apply(self, owner: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
         """Call ``wrapper(function, ...)`` in place of the function."""
         with self._lock:
             if not self._users:
@@ -87,10 +88,10 @@ class Detour:
         function = getattr(owner, self._name)
 
         @functools.wraps(function)
-        def choose(*args: Any, **kwargs: Any) -> Any:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
             if (wrapper := self._wrapper.get()) is None:
                 return function(*args, **kwargs)
             return wrapper(function, *args, **kwargs)
 
         is_static = isinstance(self._original, staticmethod)
-        setattr(owner, self._name, staticmethod(choose) if is_static else choose)
+        setattr(owner, self._name, staticmethod(dispatch) if is_static else dispatch)

@@ -26,7 +26,7 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
     module = sys.modules.get("ludwig.api")
     if module is None or not isinstance(target, module.LudwigModel):
         return None
-    from fixkit_ludwig.entry import attach
+    from fixkit_ludwig.attach import attach
 
     attach(target, session, fix_now=True)
     return True
@@ -60,12 +60,12 @@ def load(
         The model. ``fixkit.apply`` on it returns its report.
     """
     model_class = releases.import_api().LudwigModel
-    from fixkit_ludwig.entry import load_attached
+    from fixkit_ludwig.attach import load_attached
 
     return load_attached(model_class, os.fspath(path), fixkit.Session(config), options)
 
 
 def _patch_api(module: ModuleType) -> None:
-    from fixkit_ludwig.entry import patch_class
+    from fixkit_ludwig.attach import patch_class
 
     patch_class(module.LudwigModel)

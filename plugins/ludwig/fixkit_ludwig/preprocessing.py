@@ -1,4 +1,4 @@
-"""Stores texts whole, and keeps Ludwig from reusing rows that a change has made wrong."""
+"""Stores texts without truncation, and keeps Ludwig from reusing a cache that is stale."""
 
 from __future__ import annotations
 
@@ -18,44 +18,46 @@ from ludwig.utils.tokenizers import HFTokenizer
 from transformers import AutoConfig
 
 from fixkit import Finding, Session
-from fixkit_ludwig import notes
-from fixkit_ludwig.patching import Detour
-from fixkit_ludwig.rows import LEADING_PAD, Frame, Ids
+from fixkit_ludwig import findings
+from fixkit_ludwig.patching import ScopedPatch
+from fixkit_ludwig.token_ids import LEADING_PAD, AddedIds, Ids
 
 Function = Callable[..., Any]
 
-_LAYOUT = 1
-"""Part of the cache key. Raise it when the stored rows change their meaning."""
+_CACHE_VERSION = 1
+"""Part of the cache key. Raise it when the stored ids change their meaning."""
 
 _FILLS = ("fill_value", "computed_fill_value")
-_add_data = Detour("add_feature_data")
-_get_cache = Detour("get_dataset_cache")
+_add_data = ScopedPatch("add_feature_data")
+_get_cache = ScopedPatch("get_dataset_cache")
 
 
-class Source:
+class BaseModelInfo:
     """The tokenizer and the context length of a Ludwig config's base model, as they are now."""
 
     def __init__(self, config: Any) -> None:
         options = {"trust_remote_code": True} if getattr(config, "trust_remote_code", 0) else {}
         self.tokenizer = HFTokenizer(config.base_model, **options).tokenizer
         self.context = get_context_len(AutoConfig.from_pretrained(config.base_model, **options))
-        self.frame = Frame.of(self.tokenizer)
+        self.added_ids = AddedIds.of(self.tokenizer)
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         content = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
-        self.digest = _digest([content, vars(self.frame), self.context])
+        self.digest = _digest([content, vars(self.added_ids), self.context])
 
 
 @contextlib.contextmanager
-def storing_whole(model: Any, session: Session, source: Callable[[], Source]) -> Iterator[None]:
-    """Change what Ludwig's preprocessing does for the ``LudwigModel``, while the block lasts."""
+def patched_preprocessing(
+    model: Any, session: Session, base_model: Callable[[], BaseModelInfo]
+) -> Iterator[None]:
+    """Patch Ludwig's preprocessing for one ``LudwigModel``, inside the block."""
     config = session.config
     if config.tokenizer.enabled:
         for feature in (model.training_set_metadata or {}).values():
             if isinstance(feature, dict) and "unknown_symbol" in feature:
                 _restore_fills(feature["preprocessing"], feature, session)
-    add = functools.partial(_add_feature_data, model, session, source)
-    get = functools.partial(_get_dataset_cache, session, source)
-    with _add_data.through(TextFeatureMixin, add), _get_cache.through(_cache_class(model), get):
+    add = functools.partial(_add_feature_data, model, session, base_model)
+    get = functools.partial(_get_dataset_cache, session, base_model)
+    with _add_data.apply(TextFeatureMixin, add), _get_cache.apply(_cache_class(model), get):
         yield
 
 
@@ -65,7 +67,11 @@ def _cache_class(model: Any) -> type:
 
 
 def _get_dataset_cache(
-    session: Session, source: Callable[[], Source], get: Function, *args: Any, **kwargs: Any
+    session: Session,
+    base_model: Callable[[], BaseModelInfo],
+    get: Function,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Ludwig's key leaves out the tokenizer, the columns' names and all files but the first."""
     cache = get(*args, **kwargs)
@@ -77,7 +83,7 @@ def _get_dataset_cache(
         features = (*settings["input_features"], *settings["output_features"])
         columns = [feature["column"] for feature in features]
         switches = [config.tokenizer.enabled, config.collate.enabled]
-        parts = [cache.checksum, _LAYOUT, source().digest, files[1:], columns, switches]
+        parts = [cache.checksum, _CACHE_VERSION, base_model().digest, files[1:], columns, switches]
         cache.checksum = _digest(parts)
     return cache
 
@@ -85,53 +91,56 @@ def _get_dataset_cache(
 def _add_feature_data(
     model: Any,
     session: Session,
-    source: Callable[[], Source],
+    base_model: Callable[[], BaseModelInfo],
     add: Function,
     feature: dict[str, Any],
     texts: Any,
     results: Any,
-    metadata: dict[str, Any],
+    all_metadata: dict[str, Any],
     settings: dict[str, Any],
     backend: Any,
     *args: Any,
 ) -> Any:
     if settings.get("pretrained_model_name_or_path") != model.config_obj.base_model:
-        return add(feature, texts, results, metadata, settings, backend, *args)
-    known = metadata[feature["name"]]
+        return add(feature, texts, results, all_metadata, settings, backend, *args)
+    metadata = all_metadata[feature["name"]]
     fills = {key: settings[key] for key in _FILLS if key in settings}
     if session.config.collate.enabled:
         is_prompt = feature["name"] == model.config_obj.input_features[0].name
         column = texts[feature["column"]]
-        rows = _rows(column, known, settings, source(), backend.df_engine, is_prompt, session)
-        results[feature["proc_column"]] = rows
+        results[feature["proc_column"]] = _tokenize(
+            column, metadata, settings, base_model(), backend.df_engine, is_prompt, session
+        )
         # As Ludwig's own function does, which can leave None.
-        settings.update({key: known[key] for key in ("padding_symbol", "unknown_symbol")})
-        settings.update({k: known["unknown_symbol"] for k in fills if fills[k] == UNKNOWN_SYMBOL})
+        settings.update({key: metadata[key] for key in ("padding_symbol", "unknown_symbol")})
+        settings.update(
+            {k: metadata["unknown_symbol"] for k in fills if fills[k] == UNKNOWN_SYMBOL}
+        )
     else:
-        add(feature, texts, results, metadata, settings, backend, *args)
-    if session.config.tokenizer.enabled and known["unknown_symbol"] is None:
+        add(feature, texts, results, all_metadata, settings, backend, *args)
+    if session.config.tokenizer.enabled and metadata["unknown_symbol"] is None:
         settings.update(fills)
     return results
 
 
-def _restore_fills(settings: dict[str, Any], known: dict[str, Any], session: Session) -> None:
-    if known["unknown_symbol"] is None:
+def _restore_fills(settings: dict[str, Any], metadata: dict[str, Any], session: Session) -> None:
+    if metadata["unknown_symbol"] is None:
         settings.update({key: UNKNOWN_SYMBOL for key in _FILLS if settings.get(key) is None})
         if settings["missing_value_strategy"] == "fill_with_const":
-            session.report.add(notes.NO_UNK)
+            session.report.add(findings.NO_UNK)
 
 
-def _rows(
+def _tokenize(
     texts: Any,
-    known: dict[str, Any],
+    metadata: dict[str, Any],
     settings: dict[str, Any],
-    source: Source,
+    base_model: BaseModelInfo,
     engine: Any,
     is_prompt: bool,
     session: Session,
 ) -> Any:
-    """Return a column of rows as Ludwig stores them, but as wide as the longest text needs."""
-    tokenizer, context, pad = source.tokenizer, source.context, source.frame.pad
+    """Return a column of ids padded as Ludwig does, but as wide as the longest text needs."""
+    tokenizer, context, pad = base_model.tokenizer, base_model.context, base_model.added_ids.pad
     lowercase = settings["lowercase"]
     limit = settings["sequence_length"] or settings["max_sequence_length"]
 
@@ -144,12 +153,12 @@ def _rows(
     longest = int(engine.compute(lengths.max())) if len(lengths) else 0
     # One token past the context is enough for the batch to show that the text is too long.
     needed = min(longest, limit or longest, context + 1)
-    width = max(needed, int(known["max_sequence_length"]), 1)
-    if needed > known["max_sequence_length"]:
-        session.report.add(notes.CUT_TO_TRAINING)
+    width = max(needed, int(metadata["max_sequence_length"]), 1)
+    if needed > metadata["max_sequence_length"]:
+        session.report.add(findings.CUT_TO_TRAINING_LENGTH)
     if limit and longest > limit:
         count = int(engine.compute((lengths > limit).sum()))
-        part = "prompts" if is_prompt else "targets"
+        part = "prompts" if is_prompt else "responses"
         seen = f"{count:,} {part} are longer than their feature's limit of {limit:,} tokens."
         done = "They lose their end, as the config asks. Unset max_sequence_length to keep it."
         session.report.add(Finding("collate", "warning", seen, done, "collate"))
@@ -158,11 +167,11 @@ def _rows(
         ids = ids[:limit]
         if len(ids) > width:
             ids = np.concatenate([ids[:1], ids[1 - width :]]) if is_prompt else ids[:width]
-        row = np.full(width, pad, dtype=np.int32)
-        row[width - len(ids) :] = ids
+        stored = np.full(width, pad, dtype=np.int32)
+        stored[width - len(ids) :] = ids
         if len(ids) and ids[0] == pad:
-            row[width - len(ids)] = LEADING_PAD
-        return row
+            stored[width - len(ids)] = LEADING_PAD
+        return stored
 
     return engine.map_objects(encoded, store)
 

@@ -12,7 +12,7 @@ import fixkit
 SUPPORTED = ">=0.10.4,<0.11 or >=0.17.10,<0.18"
 TESTED = "Ludwig 0.17.10 on Python 3.12, and 0.10.4 on Python 3.10"
 
-_FIRST_OF_LINE = {(0, 10): 4, (0, 17): 10}
+_FIRST_PATCH = {(0, 10): 4, (0, 17): 10}
 
 
 def installed() -> str:
@@ -25,17 +25,17 @@ def is_supported(version: str) -> bool:
     if (match := re.match(r"(\d+)\.(\d+)\.(\d+)", version)) is None:
         return False
     major, minor, patch = map(int, match.groups())
-    return patch >= _FIRST_OF_LINE.get((major, minor), patch + 1)
+    return patch >= _FIRST_PATCH.get((major, minor), patch + 1)
 
 
 def remedy() -> str:
-    """Say how this Python gets a supported release."""
+    """Return how to install a supported release on this Python."""
     if sys.version_info >= (3, 12):
         return "Install 'ludwig>=0.17.10,<0.18'."
     python = f"{sys.version_info[0]}.{sys.version_info[1]}"
     return (
         f"Ludwig 0.17 cannot be installed on this Python {python}, where an installer picks an "
-        "old release without a word. Use Python 3.12, or ludwig==0.10.4 on Python 3.10."
+        "old release with no warning. Use Python 3.12, or ludwig==0.10.4 on Python 3.10."
     )
 
 

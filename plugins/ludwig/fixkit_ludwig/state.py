@@ -1,112 +1,158 @@
-"""When the hooks are called on the transformers model inside a Ludwig ``LLM``."""
+"""Calls the hooks on the transformers model inside a Ludwig ``LLM``, and tracks which have run."""
 
 from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from fixkit import Finding, Run, Session
-from fixkit_ludwig import adapters, batches, faults, notes
-from fixkit_ludwig.rows import Frame, Reader
-
-if TYPE_CHECKING:
-    from fixkit_ludwig.training import Step
+from fixkit import Finding, Run, Session, Steps
+from fixkit_ludwig import findings, fixed_upstream, peft_adapters
+from fixkit_ludwig.collate import Collation, make_collation
+from fixkit_ludwig.token_ids import AddedIds, SampleReader
 
 
 @dataclass
-class State:
-    """What fixkit keeps for one ``LLM``.
+class TrainStep:
+    """One call of the trainer's ``train_step``, which is one microbatch.
 
     Attributes:
-        is_trained: Whether the weights that ``init.weights`` would replace are a training's result.
-        has_weights: Whether the init fix has run.
-        checked: The model for which the tokenizer fix has run. Ludwig replaces it now and then.
-        chunked: The model for which the loss fix has run.
-        rehearsing: Whether batches are the random ones with which Ludwig tunes the batch size.
+        loss_scale: What the trainer multiplies the loss by.
+        last: Whether the optimizer steps after it.
+        updates_metrics: Whether Ludwig will update its training metrics from this batch.
+        loss: The loss as Ludwig computed it, once it has.
+    """
+
+    steps: Steps
+    loss_scale: float
+    last: bool
+    updates_metrics: bool
+    loss: torch.Tensor | None = None
+
+    def before_backward(self, loss: torch.Tensor) -> Any:
+        """Return the loss to backpropagate."""
+        self.loss = loss.detach()
+        return self.steps.before_backward(loss, share=self.loss_scale, last=self.last)
+
+
+@dataclass
+class LLMState:
+    """What fixkit keeps for one ``LLM``.
+
+    ``fix_base_model``, ``fix_model`` and ``collation`` each call the one before, so that the hooks
+    are first called in their order, whichever of Ludwig's methods comes first.
+
+    Attributes:
+        is_trained: Whether the weights are a result of training, which ``init.weights`` must leave.
+        init_done: Whether the init hook has run.
+        precision_done: Whether the precision hook has run.
+        tokenizer_done_for: The model that the tokenizer hook last got. Ludwig can replace it.
+        loss_done_for: The model that the loss hook last got.
+        tuning_batch_size: Whether the batches are the random ones of Ludwig's batch-size search.
         step: The training step that is under way.
-        travels: Whether a pickle keeps the fixes, as it must for Ray's workers.
+        keep_in_pickle: Whether a pickle keeps the fixes, as it must for Ray's workers.
     """
 
     session: Session
-    frame: Frame
+    added_ids: AddedIds
     is_trained: bool = False
-    has_weights: bool = False
-    checked: weakref.ref[Any] | None = None
-    chunked: weakref.ref[Any] | None = None
-    collate: batches.Collation | None = None
-    rehearsing: bool = False
-    step: Step | None = None
-    travels: bool = False
+    init_done: bool = False
+    precision_done: bool = False
+    tokenizer_done_for: weakref.ref[Any] | None = None
+    loss_done_for: weakref.ref[Any] | None = None
+    tuning_batch_size: bool = False
+    step: TrainStep | None = None
+    keep_in_pickle: bool = False
+    _collation: Collation | None = None
 
-    def describe(self, llm: Any, **facts: Any) -> Run:
+    def fix_base_model(self, llm: Any, *, training: bool) -> None:
+        """Call the init and tokenizer hooks. In training, that is before PEFT wraps the model."""
+        if not self.init_done:
+            self._load_weights(llm, training)
+        if not _points_to(self.tokenizer_done_for, llm.model):
+            self._unset_ordinary_pad(llm.tokenizer)
+            self.session.fix(self.describe(llm, training=training), "tokenizer")
+            llm.generation.pad_token_id = llm.tokenizer.pad_token_id
+            self.tokenizer_done_for = weakref.ref(llm.model)
+
+    def fix_for_training(self, llm: Any) -> None:
+        """Call the hooks that need to know which parameters are trainable."""
+        self.session.fix(self.describe(llm, training=True), "tokenizer", "precision")
+        self.precision_done = True
+
+    def fix_model(self, llm: Any) -> None:
+        """Call the hooks that must precede a forward pass and have not run yet."""
+        self.fix_base_model(llm, training=False)
+        if not self.precision_done:
+            self.session.fix(self.describe(llm, training=False), "precision")
+            self.precision_done = True
+        if not _points_to(self.loss_done_for, llm.model):
+            self.session.fix(self.describe(llm), "loss")
+            self.loss_done_for = weakref.ref(llm.model)
+
+    def collation(self, llm: Any) -> Collation:
+        """Return what builds the batches, after calling the hooks up to the collator's."""
+        self.fix_model(llm)
+        if self._collation is None:
+            run = self.describe(llm, training=llm.training)
+            self._collation = make_collation(self.session, run, llm, self.added_ids.pad)
+        return self._collation
+
+    def reset(self) -> None:
+        """Have the hooks called again, since the config may have changed.
+
+        The precision hook needs no reset: it is called whenever training starts.
+        """
+        self.init_done = False
+        self.tokenizer_done_for = self.loss_done_for = self._collation = None
+
+    def describe(self, llm: Any, **fields: Any) -> Run:
         """Return the ``Run`` of the model inside ``llm``."""
         mixed = getattr(llm.config_obj.trainer, "use_mixed_precision", False)
         mixed = bool(mixed) and torch.cuda.is_available()
         known = {"scaler": mixed, "autocast": torch.float16 if mixed else None}
-        return self.session.describe(llm.model, tokenizer=llm.tokenizer, **{**known, **facts})
+        return self.session.describe(llm.model, tokenizer=llm.tokenizer, **{**known, **fields})
 
-    def fix_base(self, llm: Any, *, training: bool) -> None:
-        """Run init and tokenizer. Before training, that is before an adapter is put on."""
-        session = self.session
-        if not self.has_weights:
-            self._load_weights(llm, training)
-        if self.checked is None or self.checked() is not llm.model:
-            if session.config.tokenizer.enabled:
-                self._free_ordinary_pad(llm.tokenizer)
-            session.fix(self.describe(llm, training=training), "tokenizer")
-            llm.generation.pad_token_id = llm.tokenizer.pad_token_id
-            self.checked = weakref.ref(llm.model)
+    def reader(self, llm: Any) -> SampleReader:
+        """Return the reader of the stored token ids."""
+        return SampleReader(llm.tokenizer, self.added_ids, self.session.config, self.notify)
 
-    def fix_all(self, llm: Any, *, collates: bool) -> None:
-        """Run what has not run yet, before the model is called."""
-        self.fix_base(llm, training=False)
-        if collates and self.collate is None:
-            self.collate = batches.make_collation(
-                self.session, self.describe(llm, training=llm.training)
-            )
-        if self.chunked is None or self.chunked() is not llm.model:
-            self.session.fix(self.describe(llm), "loss")
-            self.chunked = weakref.ref(llm.model)
-
-    def start_over(self) -> None:
-        """Have every hook called again, since the config may have changed."""
-        self.has_weights = False
-        self.checked = self.chunked = self.collate = None
-
-    def reader(self, llm: Any) -> Reader:
-        """Return the reader of the stored rows."""
-        return Reader(llm.tokenizer, self.frame, self.session.config, self.say)
-
-    def say(self, finding: Finding) -> None:
+    def notify(self, finding: Finding) -> None:
         """Report a finding about the user's data."""
-        if not self.rehearsing and finding not in faults.cured():
+        if not self.tuning_batch_size and finding not in fixed_upstream.obsolete_findings():
             self.session.report.add(finding)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "checked": None, "chunked": None, "collate": None, "step": None}
+        dropped = ("tokenizer_done_for", "loss_done_for", "_collation", "step")
+        return {**vars(self), **dict.fromkeys(dropped)}
 
     def _load_weights(self, llm: Any, training: bool) -> None:
-        session, settings = self.session, self.session.config.init
-        is_named = settings.enabled and settings.weights is not None
-        if is_named and (self.is_trained or adapters.are_merged(llm.model)):
-            seen = "The model has the weights that Ludwig trained, so init.weights is not read."
-            session.report.add(Finding("init", "not_needed", seen, setting="init.weights"))
-        else:
-            # Not False: an adapter's base needs its weights in prediction too.
-            session.fix(self.describe(llm, training=training or None), "init")
-        if is_named and training and adapters.are_configured(llm.config_obj):
-            seen = "Ludwig will load the saved adapter onto base_model, also if it is merged."
-            done = "Give the same init.weights whenever you load this model."
-            session.report.add(Finding("init", "warning", seen, done, "init.weights"))
-        self.has_weights = True
+        # Not False: an adapter's base model needs its weights in prediction too.
+        run = self.describe(llm, training=training or None)
+        settings = run.config.init
+        has_source = settings.enabled and settings.weights is not None
+        keeps_weights = self.is_trained or peft_adapters.are_merged(llm.model)
+        if keeps_weights:
+            without_source = settings.model_copy(update={"weights": None})
+            run.config = run.config.model_copy(update={"init": without_source})
+        self.session.fix(run, "init")
+        if has_source and keeps_weights:
+            run.report.add(findings.KEPT_TRAINED_WEIGHTS)
+        if has_source and training and peft_adapters.are_configured(llm.config_obj):
+            run.report.add(findings.ADAPTER_NEEDS_WEIGHTS)
+        self.init_done = True
 
-    def _free_ordinary_pad(self, tokenizer: Any) -> None:
-        """Ludwig 0.10 falls back on id 0. As the model's pad id it would freeze a word's row."""
-        pad = tokenizer.pad_token_id
-        may_fill = self.session.config.tokenizer.fill_special_tokens
-        if may_fill and pad == 0 and pad not in tokenizer.added_tokens_decoder:
+    def _unset_ordinary_pad(self, tokenizer: Any) -> None:
+        """Ludwig 0.10 falls back on id 0. As ``padding_idx`` it would freeze a word's embedding."""
+        settings = self.session.config.tokenizer
+        if not (settings.enabled and settings.fill_special_tokens):
+            return
+        if tokenizer.pad_token_id == 0 and 0 not in tokenizer.added_tokens_decoder:
             tokenizer.pad_token = None
-            self.session.report.add(notes.WORD_AS_PAD)
+            self.session.report.add(findings.WORD_AS_PAD)
+
+
+def _points_to(reference: weakref.ref[Any] | None, model: object) -> bool:
+    return reference is not None and reference() is model

@@ -1,4 +1,4 @@
-"""Preprocessed rows are reused until a change makes them wrong."""
+"""The preprocessing cache is reused until a change makes it stale."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def stored(settings, fixes):
     files = {f"{name}_set": str(Path.cwd() / f"{name}.csv") for name in ("training", "validation")}
     training, validation, *_ = model.preprocess(**files, skip_save_processed_input=False)
     column = model.config_obj.input_features[0].proc_column
-    # Ludwig 0.10 shuffles the rows that it reads from its cache.
+    # Ludwig 0.10 shuffles the samples that it reads from its cache.
     return [sorted(map(list, data.get(column))) for data in (training, validation)]
 
 
@@ -48,8 +48,8 @@ def change_validation_file(settings):
 @pytest.mark.parametrize(
     "change", [change_pad, change_vocabulary, change_column, change_validation_file]
 )
-@pytest.mark.parametrize("fixes", [None, QUIET], ids=["stock", "fixkit"])
-def test_stale_rows_are_reused_only_by_stock_ludwig(settings, change, fixes):
+@pytest.mark.parametrize("fixes", [None, QUIET], ids=["unpatched", "fixkit"])
+def test_a_stale_cache_is_reused_only_by_unpatched_ludwig(settings, change, fixes):
     before = stored(settings, fixes)
     change(settings)
     assert (stored(settings, fixes) == before) == (fixes is None)
@@ -64,7 +64,7 @@ def test_a_file_that_moves_to_another_split_is_not_lost(settings):
     assert len(test) == len(ROWS)
 
 
-def test_rows_are_reused_until_fixkit_comes_or_goes(settings):
+def test_the_cache_is_reused_until_fixkit_comes_or_goes(settings):
     def written(fixes):
         stored(settings, fixes)
         return Path("training.meta.json").stat().st_mtime_ns

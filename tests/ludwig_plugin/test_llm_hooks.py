@@ -43,7 +43,7 @@ def logits(model):
     ],
     ids=["full", "lora", "accumulating", "recomputing"],
 )
-def test_loss_metrics_and_weights_are_the_stock_ones_without_full_logits(base, more):
+def test_loss_metrics_and_weights_are_unchanged_without_full_logits(base, more):
     rows = ROWS.assign(answer=["Blue", "Four", "Cats", "Away"], question=2 * ROWS["question"])
     more = {**more, "trainer": {"epochs": 3, **more.get("trainer", {})}}
     results = []
@@ -52,15 +52,15 @@ def test_loss_metrics_and_weights_are_the_stock_ones_without_full_logits(base, m
         with tiny.metering() as meter:
             stats, *_ = tiny.train(model, rows, validation_set=ROWS.copy())
         results.append(([stats.training, stats.validation], tiny.weights(model), meter.largest))
-    (stock, before, all_logits), (fixed, after, largest) = results
-    assert_close(fixed, stock, rtol=1e-5, atol=1e-6)
+    (unpatched, before, all_logits), (fixed, after, largest) = results
+    assert_close(fixed, unpatched, rtol=1e-5, atol=1e-6)
     assert_close(after, before, rtol=1e-4, atol=1e-6)
     assert all_logits > 2 * largest
-    assert not tiny.said(report, "warning")
+    assert not tiny.found(report, "warning")
 
 
 @pytest.mark.parametrize(("epochs", "every"), [(1, 2), (2, 100)], ids=["dropped", "halved"])
-def test_a_window_that_the_epoch_cuts_short_makes_a_whole_update(base, epochs, every):
+def test_accumulation_that_the_epoch_cuts_short_makes_a_whole_step(base, epochs, every):
     """Ludwig drops it, unless a checkpoint falls there. Then it divides by the full count."""
     rows = pd.concat([ROWS, ROWS[:2]], ignore_index=True)
 
@@ -108,7 +108,7 @@ def test_what_is_saved_loads_with_the_weights_that_it_had(base, tmp_path, adapte
     direct, _ = tiny.build(tiny.config(str(tmp_path / "other"), **more))
     tiny.train(direct)
     assert_close(logits(model), logits(direct))
-    assert ("same init.weights" in tiny.said(report, "warning")) == (adapter is not None)
+    assert ("base of the adapter" in tiny.topics(report, "warning")) == (adapter is not None)
 
     loaded = fixkit_ludwig.load(folder, fixes)
     for one in (model, loaded):
@@ -126,17 +126,17 @@ def test_a_loaded_adapter_trains_on_from_its_weights(tmp_path, bias):
     once, _ = tiny.build(tiny.config(base, adapter=adapter))
     folder = save(once)
 
-    as_stock = fixkit_ludwig.load(folder, QUIET)
-    fixkit.apply(as_stock, {"init": False, **QUIET})
-    tiny.train(as_stock)
-    assert not torch.allclose(logits(as_stock), logits(twice), atol=1e-3)
+    as_unpatched = fixkit_ludwig.load(folder, QUIET)
+    fixkit.apply(as_unpatched, {"init": False, **QUIET})
+    tiny.train(as_unpatched)
+    assert not torch.allclose(logits(as_unpatched), logits(twice), atol=1e-3)
 
     loaded = fixkit_ludwig.load(folder, QUIET)
     for model in (loaded, once):
         folder = save(model)
         assert_close(tiny.weights(model), tiny.weights(twice))
         assert_close(logits(fixkit_ludwig.load(folder, QUIET)), logits(twice))
-    assert "goes on from the one" in tiny.said(fixkit.apply(loaded), "fixed", "init")
+    assert "second adapter" in tiny.topics(fixkit.apply(loaded), "fixed", "init")
 
 
 def test_a_merged_adapter_is_not_trained_further(base):
@@ -158,7 +158,7 @@ def test_named_adapters_load_and_train_on(base):
     assert_close(tiny.weights(loaded), tiny.weights(model))
 
 
-def test_stock_ludwig_can_load_only_on_the_old_line(base):
+def test_unpatched_ludwig_can_load_only_on_the_old_line(base):
     model, _ = tiny.build(tiny.config(base("healthy")))
     folder = save(model)
     if tiny.IS_OLD:
@@ -167,7 +167,7 @@ def test_stock_ludwig_can_load_only_on_the_old_line(base):
         with pytest.raises(ConfigValidationError, match="None is not of type 'object'"):
             LudwigModel.load(folder)
     report = fixkit.apply(fixkit_ludwig.load(folder, QUIET))
-    assert ("adapters: null" in tiny.said(report, "fixed", "init")) != tiny.IS_OLD
+    assert ("null adapters" in tiny.topics(report, "fixed", "init")) != tiny.IS_OLD
 
 
 def test_a_folder_that_is_no_model_is_named(tmp_path):
@@ -175,7 +175,7 @@ def test_a_folder_that_is_no_model_is_named(tmp_path):
         fixkit_ludwig.load(tmp_path)
 
 
-def test_a_new_pad_token_gets_a_row_and_survives_loading(base):
+def test_a_new_pad_token_gets_an_embedding_and_survives_loading(base):
     fixes = {"tokenizer": {"add_pad_token": True}, **QUIET}
     model, _ = tiny.build(tiny.config(base("gpt2"), adapter=LORA), fixes)
     with tiny.recording() as seen:
@@ -209,30 +209,30 @@ def test_online_training_takes_the_same_steps(base):
     usual, _ = tiny.build(tiny.config(base("falcon"), trainer={"epochs": 2}))
     tiny.train(usual)
     assert_close(tiny.weights(online), tiny.weights(usual))
-    assert "gradients arrive" in tiny.said(report, "not_needed", "health")
+    assert "health" in tiny.settings_of(report, "not_needed", "health")  # The check has passed.
 
 
-def test_a_stock_model_beside_a_fixed_one_stays_stock(base):
+def test_an_unpatched_model_beside_a_fixed_one_stays_unpatched(base):
     settings = tiny.config(base("falcon"))
     fixed, _ = tiny.build(settings)
-    stock = LudwigModel(settings, backend=fixed.backend)
+    unpatched = LudwigModel(settings, backend=fixed.backend)
     tiny.responses(fixkit_ludwig.load(save(fixed), QUIET))
     with pytest.raises(TypeError, match="must be Tensor, not bool"):
-        tiny.train(stock)
-    assert type(stock) is LudwigModel
-    assert type(stock.model) is LLM
+        tiny.train(unpatched)
+    assert type(unpatched) is LudwigModel
+    assert type(unpatched.model) is LLM
     assert fixed.callbacks == []
 
 
 def test_a_copy_keeps_the_fixes_and_a_pickle_holds_nothing_of_them(base):
     model, _ = tiny.build(tiny.config(base("falcon")), CHUNKED)
     tiny.train(model)
-    twin = copy.deepcopy(model)
-    assert tiny.responses(twin) == tiny.responses(model)
+    clone = copy.deepcopy(model)
+    assert tiny.responses(clone) == tiny.responses(model)
     before = logits(model)
-    tiny.train(twin)
+    tiny.train(clone)
     assert torch.equal(logits(model), before)
-    assert not torch.equal(logits(twin), before)
+    assert not torch.equal(logits(clone), before)
 
     file = io.BytesIO()
     torch.save(model.model, file)

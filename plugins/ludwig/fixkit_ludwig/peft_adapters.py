@@ -1,4 +1,4 @@
-"""What Ludwig does with PEFT adapters, where that would lose trained weights."""
+"""Keeps Ludwig from losing the trained weights of a PEFT adapter."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from fixkit import FixkitError
 def are_configured(config: Any) -> bool:
     """Whether Ludwig will load a saved model of this config as an adapter on ``base_model``.
 
-    It does so for a merged model too: the adapter is saved beside the merged weights, and wins.
+    It does so for a merged model too: the adapter is saved beside the merged weights, and Ludwig
+    reads only the adapter.
     """
     return bool(config.adapter or getattr(config, "adapters", None))
 
 
-def are_on(model: Any) -> bool:
+def is_peft_model(model: Any) -> bool:
     """Whether ``model`` is in PEFT's wrapper, which Ludwig keeps after a merge."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(model, peft.PeftModel)
@@ -24,14 +25,14 @@ def are_on(model: Any) -> bool:
 
 def are_merged(model: Any) -> bool:
     """Whether an adapter has been merged into the weights of ``model``."""
-    if not are_on(model):
+    if not is_peft_model(model):
         return False
     tuners = sys.modules["peft.tuners.tuners_utils"]
     has_layers = any(isinstance(module, tuners.BaseTunerLayer) for module in model.modules())
     return isinstance(model.base_model, tuners.BaseTuner) and not has_layers
 
 
-def train_further(model: Any) -> None:
+def unfreeze(model: Any) -> None:
     """Make the adapter that ``model`` has trainable. PEFT loads one frozen."""
     if are_merged(model):
         raise FixkitError(

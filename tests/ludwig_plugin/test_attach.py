@@ -1,4 +1,4 @@
-"""The config's own section, and the example through ``fixkit run`` and Ludwig's commands."""
+"""The fixkit section of Ludwig's config, and the example through ``fixkit run``."""
 
 import json
 import sys
@@ -16,16 +16,21 @@ from tests.processes import FIXKIT, ROOT, run
 ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
-def test_the_section_goes_before_a_file_and_after_an_argument(base):
+def test_the_section_wins_over_a_found_file_and_loses_to_an_argument(base):
     Path("fixkit.yaml").write_text("loss: {chunk_tokens: 3}")
     settings = tiny.config(base("healthy"), fixkit={"loss": {"chunk_tokens": 5}})
-    cases = (None, 5, "fixkit.yaml"), ({"loss": {"chunk_tokens": 7}}, 7, "Ludwig's config")
-    for given, chunk, unused in cases:
+    for given, chunk, unused in (
+        (None, 5, {"unused file"}),
+        ({"loss": {"chunk_tokens": 7}}, 7, {"unused section"}),
+        ("fixkit.yaml", 3, {"unused section"}),  # Given, though it would be found too.
+        ({"loss": {"chunk_tokens": 5}}, 5, set()),
+    ):
         model = LudwigModel(settings)
         report = fixkit.apply(model, given)
         assert fixkit.apply(model) is report
         assert fixkit.Session.of(model).config.loss.chunk_tokens == chunk
-        assert f"{unused}. Configs are not merged" in tiny.said(report, "warning", "config")
+        assert fixkit.Session.of(model).config_given
+        assert tiny.topics(report, "warning", "config") == unused
 
 
 def test_a_typo_in_the_section_is_named(base):
@@ -46,7 +51,7 @@ def test_the_module_inside_is_refused(base):
         fixkit.apply(LudwigModel.create_model(model.config_obj))
 
 
-def test_a_model_can_be_fixed_after_stock_ludwig_trained_it(base):
+def test_a_model_can_be_fixed_after_unpatched_ludwig_trained_it(base):
     model, _ = tiny.build(tiny.config(base("healthy"), "Q<s>{question}"), None)
     tiny.train(model)
     before = tiny.weights(model)["lm_head.weight"]
@@ -73,8 +78,9 @@ def test_the_example_trains_and_a_new_process_predicts_evaluates_and_experiments
 
     train = [Path(sys.executable).with_name("ludwig"), "train", "--config", "config.yaml"]
     result = run(*FIXKIT, "run", *train, "--dataset", "rows.csv", env=ENV)
-    assert "so the prompt is whole" in result.stderr
+    assert "fixkit report" in result.stderr
     findings = json.loads(Path("results/fixkit.json").read_text())["findings"]
+    assert ("fixed", "pad token in prompt") in {(f["status"], f["topic"]) for f in findings}
     assert {"init", "tokenizer", "precision", "loss", "collate"} <= {f["fix"] for f in findings}
     stats = json.loads(Path("results/experiment_run/training_statistics.json").read_text())
     first, last = stats["validation"]["command"]["loss"]
@@ -86,10 +92,10 @@ def test_the_example_trains_and_a_new_process_predicts_evaluates_and_experiments
     prompts = [settings["prompt"]["template"].format(request=text) for text in rows["request"]]
     for name, wanted in (("predict", prompts), ("evaluate", prompts), ("experiment", prompts[-6:])):
         assert words.batch_decode(seen[name]["prompts"]) == wanted
-    targets = dict(zip(prompts, rows["command"] + "<|im_end|>", strict=True))
+    responses = dict(zip(prompts, rows["command"] + "<|im_end|>", strict=True))
     for name in ("experiment", "script"):
         assert len(seen[name]["rows"]) == settings["trainer"]["batch_size"]
         for ids, labels in seen[name]["rows"]:  # In any order: Ludwig 0.10 shuffles its cache.
             start = labels.count(-100)
             assert labels[start:] == ids[start:]
-            assert words.decode(ids[start:]) == targets[words.decode(ids[:start])]
+            assert words.decode(ids[start:]) == responses[words.decode(ids[:start])]

@@ -40,7 +40,7 @@ _MEMBERS = {
     ),
 }
 
-EPOCH = "_train_loop"
+TRAIN_EPOCH = "_train_loop"
 """The trainer's method that runs one epoch. It is given the batcher and the progress first."""
 
 ONLINE_TRAINER = "_online_trainer"
@@ -48,16 +48,16 @@ ONLINE_TRAINER = "_online_trainer"
 
 
 def missing(model: Any = None) -> list[str]:
-    """Return the seams that this Ludwig lacks, with those of a ``LudwigModel`` if one is given."""
+    """Return the names that this Ludwig lacks, with those of a ``LudwigModel`` if one is given."""
     attributes = ("_user_config", ONLINE_TRAINER, "backend.cache.get_dataset_cache")
-    gone = [f"LudwigModel.{n}" for n in attributes if model is not None and not _has(model, n)]
+    absent = [f"LudwigModel.{n}" for n in attributes if model is not None and not _has(model, n)]
     for module, names in _MEMBERS.items():
         try:
             found = importlib.import_module(module)
         except ImportError:
             found = None
-        gone += [f"{module}.{name}" for name in names if not _has(found, name)]
-    return gone
+        absent += [f"{module}.{name}" for name in names if not _has(found, name)]
+    return absent
 
 
 def _has(owner: object, dotted: str) -> bool:
@@ -68,7 +68,7 @@ def _has(owner: object, dotted: str) -> bool:
     return True
 
 
-def written_config(model: Any) -> dict[str, Any]:
+def user_config(model: Any) -> dict[str, Any]:
     """Return a ``LudwigModel``'s config as the user wrote it, with keys that Ludwig drops."""
     return dict(getattr(model, "_user_config", None) or {})
 
@@ -76,7 +76,7 @@ def written_config(model: Any) -> dict[str, Any]:
 def model_type(model: Any) -> Any:
     """Return a ``LudwigModel``'s model type, or None in a release that has only one."""
     parsed = getattr(getattr(model, "config_obj", None), "model_type", None)
-    return parsed or written_config(model).get("model_type")
+    return parsed or user_config(model).get("model_type")
 
 
 def llm_schema() -> dict[str, Any]:
@@ -85,19 +85,19 @@ def llm_schema() -> dict[str, Any]:
     return dict(validation.get_schema(model_type="llm"))
 
 
-def knows_its_adapter(llm: Any) -> bool:
+def keeps_adapter(llm: Any) -> bool:
     """Whether Ludwig itself would keep the adapter that ``llm`` has."""
     return bool(getattr(llm, "_adapter_initialized", False))
 
 
 def unpack(llm: Any, inputs: Any) -> tuple[Any, Any]:
-    """Return the stored prompts ``[B, P]``, and the stored targets ``[B, T]`` or None."""
+    """Return Ludwig's stored prompts ``[B, P]``, and the stored targets ``[B, T]`` or None."""
     prompts, targets = llm._unpack_inputs(inputs)
     return prompts, targets
 
 
-def stock_labels(llm: Any, name: str, targets: Any) -> Any:
-    """Return the labels that Ludwig finds by searching ``llm.model_inputs`` for the targets."""
+def search_labels(llm: Any, name: str, targets: Any) -> Any:
+    """Return the labels that Ludwig finds by searching ``llm.model_inputs`` for ``targets``."""
     predictions = {name: {"predictions": llm.model_inputs}}
     return llm._update_target_tensor_for_finetuning({name: targets}, predictions, name)[name]
 

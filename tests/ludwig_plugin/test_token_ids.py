@@ -1,4 +1,4 @@
-"""What the model receives, on stock Ludwig and with fixkit."""
+"""What the model receives, on unpatched Ludwig and with fixkit."""
 
 import math
 
@@ -26,15 +26,15 @@ def plain(words, text):
 
 
 def expected(words, template, rows=ROWS):
-    """Each row's prompt and target, by the tokenizer alone. The template has any BOS."""
+    """Each sample's prompt and response, by the tokenizer alone. The template has any BOS."""
     return [
         (plain(words, template.format(question=q)), [*plain(words, a), words.eos_token_id])
         for q, a in zip(rows["question"], rows["answer"], strict=True)
     ]
 
 
-def as_rows(pairs):
-    return [(prompt + target, [-100] * len(prompt) + target) for prompt, target in pairs]
+def as_samples(pairs):
+    return [(prompt + response, [-100] * len(prompt) + response) for prompt, response in pairs]
 
 
 def run(settings, fixes=tiny.QUIET, rows=ROWS):
@@ -44,19 +44,19 @@ def run(settings, fixes=tiny.QUIET, rows=ROWS):
     return model, report, seen, stats.training["answer"]["loss"][0]
 
 
-def one_step_on_rows_apart(base, pairs):
+def one_step_without_padding(base, pairs):
     model = transformers.AutoModelForCausalLM.from_pretrained(base).train()
     total = 0
-    for ids, labels in as_rows(pairs):
+    for ids, labels in as_samples(pairs):
         logits = model(torch.tensor([ids])).logits[0, :-1]
         total += F.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
-    (total / sum(len(target) for _, target in pairs)).backward()
+    (total / sum(len(response) for _, response in pairs)).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     return model.state_dict()
 
 
 @pytest.mark.parametrize("shape", ["falcon", "gpt2", "llama", "qwen", SMOL])
-def test_training_evaluation_and_prediction_get_whole_rows(base, shape):
+def test_training_evaluation_and_prediction_get_whole_samples(base, shape):
     settings = tiny.config(base(shape), TEMPLATES[shape], generation={"max_new_tokens": 2})
     words = tiny.tokenizer(shape)
     pairs = expected(words, TEMPLATES[shape])
@@ -64,29 +64,29 @@ def test_training_evaluation_and_prediction_get_whole_rows(base, shape):
         with pytest.raises(TypeError, match="must be Tensor, not bool"):
             run(settings, None)
     else:
-        stock = run(settings, None)[2].rows()
-        assert stock != as_rows(pairs)
+        unpatched = run(settings, None)[2].rows()
+        assert unpatched != as_samples(pairs)
         if shape == "smol":  # The system and user turns are gone.
-            assert words.decode(stock[1][0]).endswith(
+            assert words.decode(unpatched[1][0]).endswith(
                 "<|endoftext|><|im_start|>assistant\nFour<|im_end|>"
             )
 
     model, report, seen, _ = run(settings)
-    assert seen.rows() == as_rows(pairs)
+    assert seen.rows() == as_samples(pairs)
     batch = seen.batches[0]
     assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()
-    right = one_step_on_rows_apart(base(shape), pairs)
+    right = one_step_without_padding(base(shape), pairs)
     torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
     with tiny.recording() as seen:
         tiny.responses(model)
         model.evaluate(ROWS.copy())
     assert seen.prompts == 2 * [prompt for prompt, _ in pairs]
-    assert tiny.said(report, "fixed")
+    assert tiny.found(report, "fixed")
     assert {f.fix for f in report.findings if f.status == "warning"} <= {"health"}  # It is random.
 
 
 @pytest.mark.parametrize("ending", ["<|endoftext|>", "<|endoftext|>\n"])
-def test_a_target_that_ends_in_eos_keeps_its_answer_and_has_one_eos(tmp_path, ending):
+def test_a_response_that_ends_in_eos_keeps_its_answer_and_has_one_eos(tmp_path, ending):
     words = tiny.tokenizer("gpt2")
     words.pad_token = words.eos_token
     settings = tiny.config(tiny.save_base(tmp_path / "base", "gpt2", words))
@@ -94,8 +94,8 @@ def test_a_target_that_ends_in_eos_keeps_its_answer_and_has_one_eos(tmp_path, en
     _, labels = run(settings, None, rows)[2].rows()[1]
     assert "Four" not in words.decode([label for label in labels if label >= 0])
     _, report, seen, _ = run(settings, rows=rows)
-    assert seen.rows() == as_rows(expected(words, "{question}"))
-    assert "erases the answer" in tiny.said(report, "fixed", "collate")
+    assert seen.rows() == as_samples(expected(words, "{question}"))
+    assert "pad token in response" in tiny.topics(report, "fixed", "collate")
 
 
 def test_no_ordinary_token_is_taken_for_padding(tmp_path):
@@ -105,18 +105,18 @@ def test_no_ordinary_token_is_taken_for_padding(tmp_path):
     base = tiny.save_base(tmp_path / "base", "qwen", words)
     rows = ROWS.assign(question="!Hi! " + ROWS["question"], answer=ROWS["answer"] + "!")
     model, report, *_ = run(tiny.config(base), rows=rows)
-    right = one_step_on_rows_apart(base, expected(words, "{question}", rows))
+    right = one_step_without_padding(base, expected(words, "{question}", rows))
     torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
-    assert ("an ordinary token again" in tiny.said(report, "fixed")) == tiny.IS_OLD
+    assert ("ordinary token as pad" in tiny.topics(report, "fixed")) == tiny.IS_OLD
 
 
-def test_packed_rows_give_the_step_of_rows_apart(base):
+def test_packed_samples_give_the_step_of_separate_ones(base):
     words, rows = tiny.tokenizer("qwen"), ROWS.assign(question=[40 * "x", "a", "bb", "ccc"])
     fixes = {"collate": {"pack": True}, "loss": {"chunk_tokens": 4}, **tiny.QUIET}
     model, report, *_ = run(tiny.config(base("qwen")), fixes, rows)
-    right = one_step_on_rows_apart(base("qwen"), expected(words, "{question}", rows))
+    right = one_step_without_padding(base("qwen"), expected(words, "{question}", rows))
     torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
-    assert "packed" in tiny.said(report, "fixed", "collate")
+    assert "collate.pack" in tiny.settings_of(report, "fixed", "collate")
 
 
 def test_text_before_bos_is_kept(base):
@@ -124,14 +124,14 @@ def test_text_before_bos_is_kept(base):
     settings = tiny.config(base("healthy"), template)
     assert words.decode(run(settings, None)[2].rows()[1][0]) == "<s>Two and two?Four</s>"
     _, report, seen, _ = run(settings)
-    assert seen.rows() == as_rows(expected(words, template))
-    assert "before a row's first BOS" in tiny.said(report, "fixed", "tokenizer")
+    assert seen.rows() == as_samples(expected(words, template))
+    assert "text before BOS" in tiny.topics(report, "fixed", "tokenizer")
 
 
 def test_a_bos_that_opens_the_answer_is_text_where_the_tokenizer_adds_none(base):
     rows = ROWS.assign(answer="<s>bot: " + ROWS["answer"])
     seen = run(tiny.config(base("healthy")), rows=rows)[2]
-    assert seen.rows() == as_rows(expected(tiny.tokenizer("healthy"), "{question}", rows))
+    assert seen.rows() == as_samples(expected(tiny.tokenizer("healthy"), "{question}", rows))
 
 
 def test_a_recurrent_model_that_ignores_its_mask_is_padded_on_the_right(tmp_path):
@@ -143,12 +143,12 @@ def test_a_recurrent_model_that_ignores_its_mask_is_padded_on_the_right(tmp_path
         torch.nn.init.normal_(parameter, std=0.5)
     rwkv.save_pretrained(base)
     words.save_pretrained(base)
-    right = one_step_on_rows_apart(base, expected(words, "{question}"))
-    stock = tiny.weights(run(tiny.config(base), None)[0])
-    assert not torch.allclose(stock["head.weight"], right["head.weight"], atol=1e-4)
+    right = one_step_without_padding(base, expected(words, "{question}"))
+    unpatched = tiny.weights(run(tiny.config(base), None)[0])
+    assert not torch.allclose(unpatched["head.weight"], right["head.weight"], atol=1e-4)
     model, report, *_ = run(tiny.config(base))
     torch.testing.assert_close(tiny.weights(model), right, rtol=1e-4, atol=1e-5)
-    assert "padded on the right" in tiny.said(report, "fixed", "collate")
+    assert "right padding" in tiny.topics(report, "fixed", "collate")
 
 
 @pytest.fixture
@@ -168,25 +168,25 @@ def test_each_section_turns_off_its_own_changes(padded_with_two):
         unmasked = ((batch["input_ids"] == 0) & (batch["attention_mask"] == 1)).any()
         found = {"collate": unmasked, "tokenizer": (batch["labels"] == words.bos_token_id).any()}
         for fix in found if report else ():
-            assert bool(tiny.said(report, "fixed", fix)) != found[fix]
+            assert bool(tiny.found(report, "fixed", fix)) != found[fix]
         return {fix for fix in found if found[fix]}, batch
 
-    stock, before = faults(None)
-    assert stock == {"collate", "tokenizer"}
+    unpatched, before = faults(None)
+    assert unpatched == {"collate", "tokenizer"}
     assert faults({"loss": True})[0] == set()
     assert faults({"collate": False})[0] == {"collate"}
     assert faults({"tokenizer": False})[0] == {"tokenizer"}
     torch.testing.assert_close(faults({"collate": False, "tokenizer": False})[1], before)
 
 
-def test_a_tokenizer_that_appends_eos_puts_none_between_prompt_and_target(tmp_path):
+def test_a_tokenizer_that_appends_eos_puts_none_between_prompt_and_response(tmp_path):
     words = tiny.tokenizer("healthy", "<s> $A </s>")
     settings = tiny.config(tiny.save_base(tmp_path / "base", "healthy", words))
     assert run(settings, None)[2].rows()[0][0].count(words.eos_token_id) == 3
-    assert run(settings)[2].rows() == as_rows(expected(words, "<s>{question}"))
+    assert run(settings)[2].rows() == as_samples(expected(words, "<s>{question}"))
 
 
-def test_prompts_that_fill_the_limit_leave_room_for_the_target(base):
+def test_prompts_that_fill_the_limit_leave_room_for_the_response(base):
     words, template = tiny.tokenizer("healthy"), "<s>" + 30 * "x" + "{question}"
     limit = {"preprocessing": {"global_max_sequence_length": 40}}
     settings = tiny.config(base("healthy"), template, **limit)
@@ -198,8 +198,8 @@ def test_prompts_that_fill_the_limit_leave_room_for_the_target(base):
     texts = [words.decode(ids) for ids, _ in seen.rows()]
     assert texts[1] == "<s>" + 14 * "x" + "Two and two?yyyyyyyyFour</s>"
     assert texts[3] == "<s> way is up?yyyyyyyy" + 20 * "z"
-    assert "loses its start" in tiny.said(report, "fixed", "collate")
-    assert "loses its end and its EOS" in tiny.said(report, "warning", "collate")
+    assert "long prompt" in tiny.topics(report, "fixed", "collate")
+    assert "long response" in tiny.topics(report, "warning", "collate")
 
 
 def test_a_limit_of_a_feature_is_kept_and_reported(base):
@@ -207,7 +207,7 @@ def test_a_limit_of_a_feature_is_kept_and_reported(base):
     settings["input_features"][0]["preprocessing"] = {"max_sequence_length": 6}
     _, report, seen, _ = run(settings)
     assert seen.rows() == run(settings, None)[2].rows()
-    assert "2 prompts are longer" in tiny.said(report, "warning", "collate")
+    assert "2 prompts" in tiny.messages(report, "warning", "collate")
 
 
 def test_prediction_needs_no_unk_token(tmp_path):
@@ -222,7 +222,7 @@ def test_prediction_needs_no_unk_token(tmp_path):
         tiny.responses(model, rows)
         tiny.responses(model, rows)
     assert [words.decode(prompt) for prompt in seen.prompts] == 2 * ["Sky?", "<UNK>"]
-    assert "no UNK" in tiny.said(report, "fixed", "tokenizer")
+    assert "no UNK" in tiny.topics(report, "fixed", "tokenizer")
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def test_a_prompt_past_the_context_keeps_its_bos_and_its_end(base):
     with tiny.recording() as seen:
         tiny.responses(model, pd.DataFrame({"question": [300 * "x" + "Sky?"]}))
     assert words.decode(seen.prompts[0]) == "<s>" + 99 * "x" + "Sky?"
-    assert "pass the model's context" in tiny.said(report, "warning")
+    assert "max_new_tokens" in tiny.topics(report, "warning")
 
 
 def test_batch_size_tuning_needs_no_bos_and_is_not_taken_for_training(base):

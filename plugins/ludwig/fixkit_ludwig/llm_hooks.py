@@ -1,4 +1,4 @@
-"""The timetable for Ludwig's ``LLM``, the module through which every batch passes."""
+"""The event handlers for Ludwig's ``LLM``, the module through which every batch passes."""
 
 from __future__ import annotations
 
@@ -11,47 +11,48 @@ from ludwig.accounting.used_tokens import get_used_tokens_for_llm
 from torch import Tensor
 
 from fixkit import FixkitError, Session
-from fixkit_ludwig import adapters, batches, checkpoints, generation, metrics, notes, seams
-from fixkit_ludwig.patching import Overrides, stock_view
-from fixkit_ludwig.rows import LEADING_PAD, Frame
-from fixkit_ludwig.state import State
+from fixkit_ludwig import findings, generation, loading, metrics, peft_adapters, private_api
+from fixkit_ludwig.collate import Batch
+from fixkit_ludwig.patching import Overrides, unpatched_view
+from fixkit_ludwig.state import LLMState
+from fixkit_ludwig.token_ids import IGNORE_INDEX, LEADING_PAD, AddedIds
 
 if TYPE_CHECKING:
-    from ludwig.models.llm import LLM as Stock
+    from ludwig.models.llm import LLM
 else:
-    Stock = object
+    LLM = object
 
 
-class FixedLLM(Overrides, Stock):  # type: ignore[misc]
-    """Goes before the class of one ``LLM``."""
+class LLMHooks(Overrides, LLM):  # type: ignore[misc]
+    """A mixin for one ``LLM``. Each method overrides Ludwig's."""
 
-    _fixkit: State
+    _fixkit: LLMState
 
     def prepare_for_training(self) -> None:
         state = self._fixkit
-        state.fix_base(self, training=True)
+        state.fix_base_model(self, training=True)
         super().prepare_for_training()
-        state.session.fix(state.describe(self, training=True), "tokenizer", "precision")
-        state.is_trained = state.is_trained or not adapters.are_configured(self.config_obj)
-        state.rehearsing = True
+        state.fix_for_training(self)
+        state.is_trained = state.is_trained or not peft_adapters.are_configured(self.config_obj)
+        state.tuning_batch_size = True
 
     def initialize_adapter(self) -> None:
         state = self._fixkit
-        if not state.has_weights:  # A pretrained adapter, for prediction alone.
-            state.fix_base(self, training=False)
+        if not state.init_done:  # A pretrained adapter, for prediction alone.
+            state.fix_base_model(self, training=False)
         trains = self.config_obj.trainer.type != "none"
-        if trains and state.session.config.init.enabled and adapters.are_on(self.model):
-            adapters.train_further(self.model)
-            if not seams.knows_its_adapter(self):
-                state.session.report.add(notes.SECOND_ADAPTER)
+        if trains and state.session.config.init.enabled and peft_adapters.is_peft_model(self.model):
+            peft_adapters.unfreeze(self.model)
+            if not private_api.keeps_adapter(self):
+                state.session.report.add(findings.SECOND_ADAPTER)
         else:
             super().initialize_adapter()
 
     def to_device(self, device: Any) -> Any:
         before, settings = self.model, self._fixkit.session.config.init
         result = super().to_device(device)
-        is_named = settings.enabled and settings.weights is not None
-        if is_named and self.model is not before and self.config_obj.adapter:
+        has_source = settings.enabled and settings.weights is not None
+        if has_source and self.model is not before and self.config_obj.adapter:
             raise FixkitError(
                 "To spread an adapter's model over several GPUs, Ludwig reads base_model again, "
                 "which drops init.weights. Name those weights as base_model, or show Ludwig one "
@@ -63,26 +64,26 @@ class FixedLLM(Overrides, Stock):  # type: ignore[misc]
         state = self._fixkit
         has_adapter = any(Path(save_path, "model_weights").rglob("adapter_config.json"))
         if has_adapter or self.config_obj.trainer.type == "none":
-            state.fix_base(self, training=False)
+            state.fix_base_model(self, training=False)
         else:
             state.is_trained = True
         super().load(save_path)
 
     def save(self, save_path: str) -> None:
-        state, kept = self._fixkit, False
+        state, copied = self._fixkit, False
         if self.config_obj.trainer.type != "none":
-            state.fix_base(self, training=False)
+            state.fix_base_model(self, training=False)
             settings = state.session.config.tokenizer
-            kept = settings.enabled and settings.align_ids and generation.keep_stops(self)
+            copied = settings.enabled and settings.align_ids and generation.copy_eos_ids(self)
         super().save(save_path)
-        if kept and self.model.generation_config is self.generation:
-            state.session.report.add(notes.NO_STOP)
+        if copied and self.model.generation_config is self.generation:
+            state.session.report.add(findings.EOS_IDS_LOST)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         session = self._fixkit.session
-        if session.config.init.enabled and (left := checkpoints.orphaned_scales(self, state_dict)):
-            session.report.add(notes.ORPHANED_SCALES)
-            state_dict = {key: value for key, value in state_dict.items() if key not in left}
+        if session.config.init.enabled and (orphans := loading.orphaned_scales(self, state_dict)):
+            session.report.add(findings.ORPHANED_SCALES)
+            state_dict = {key: value for key, value in state_dict.items() if key not in orphans}
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def forward(self, inputs: Any, mask: Tensor | None = None) -> Any:
@@ -95,18 +96,19 @@ class FixedLLM(Overrides, Stock):  # type: ignore[misc]
 
     def generate(self, inputs: Any, mask: Tensor | None = None) -> Any:
         state = self._fixkit
-        state.rehearsing = False
-        state.fix_all(self, collates=False)
+        state.tuning_batch_size = False
+        state.fix_model(self)
         return generation.generate(self, state.reader(self), inputs, mask)
 
     def train_loss(self, targets: Any, predictions: Any, *args: Any, **kwargs: Any) -> Any:
         if "labels" not in predictions:
             return super().train_loss(targets, predictions, *args, **kwargs)
-        view = stock_view(self, **seams.known_labels(_name(self), predictions["labels"]))
+        view = unpatched_view(self, **private_api.known_labels(_name(self), predictions["labels"]))
         loss, parts = view.train_loss(targets, predictions, *args, **kwargs)
         if (step := self._fixkit.step) is not None:
-            if "scores" in predictions or not step.measures:
-                del predictions["logits"]  # Alive at the update, they would copy the head's weight.
+            if "scores" in predictions or not step.updates_metrics:
+                # Deferred logits that outlive the optimizer step force a copy of the head's weight.
+                del predictions["logits"]
                 predictions.pop("probabilities", None)
             loss = step.before_backward(loss)
         return loss, parts
@@ -121,61 +123,56 @@ class FixedLLM(Overrides, Stock):  # type: ignore[misc]
             targets = {name: outputs["labels"]}
         elif self.output_feature_type == "text" and reader.config.collate.enabled:
             width = outputs["predictions"].shape[1]
-            targets = {name: generation.aligned_targets(reader, targets[name], width)}
+            targets = {name: generation.aligned_labels(reader, targets[name], width)}
         super().update_metrics(targets, predictions)
 
     def update_metrics_finetune_llm(self, targets: Any, predictions: Any) -> None:
         self.update_metrics(targets, predictions)
 
 
-def attach(llm: Any, session: Session, *, is_trained: bool = False) -> State:
-    """Put the timetable on ``llm``, if it is not there. No hook is called yet."""
-    if not isinstance(llm, FixedLLM):
-        FixedLLM.put_with_state(llm, State(session, Frame.of(llm.tokenizer), is_trained))
-    state: State = llm._fixkit
+def install(llm: Any, session: Session, *, is_trained: bool = False) -> LLMState:
+    """Put ``LLMHooks`` on ``llm``, unless it has them. No hook is called yet."""
+    if not isinstance(llm, LLMHooks):
+        LLMHooks.put_with_state(llm, LLMState(session, AddedIds.of(llm.tokenizer), is_trained))
+    state: LLMState = llm._fixkit
     state.session = session
     return state
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _batch(llm: Any, inputs: Any) -> batches.Batch:
-    state: State = llm._fixkit
-    state.fix_all(llm, collates=True)
-    reader = state.reader(llm)
-    prompts, targets = seams.unpack(llm, inputs)
+def _batch(llm: Any, inputs: Any) -> Batch:
+    state: LLMState = llm._fixkit
+    collate, reader = state.collation(llm), state.reader(llm)
+    prompts, targets = private_api.unpack(llm, inputs)
     if targets is None:
         raise FixkitError("A Ludwig LLM takes (inputs, targets). With no targets, call generate.")
-    if reader.config.collate.enabled and state.collate is not None:
-        limit = llm.global_max_sequence_length
-        batch = batches.whole(reader, state.collate, prompts, targets, limit)
-    else:
-        batch = batches.as_ludwig_does(llm, reader, prompts, targets)
-    if not llm.training:  # Evaluation goes on to decode these rows, as examples.
+    batch = collate(reader, prompts, targets, llm.global_max_sequence_length)
+    if not llm.training:  # Evaluation goes on to decode the stored ids, as examples.
         for stored in inputs:
-            for name, rows in stored.items():
-                stored[name] = torch.where(rows.long() == LEADING_PAD, reader.frame.pad, rows)
+            for name, ids in stored.items():
+                stored[name] = torch.where(ids.long() == LEADING_PAD, reader.added_ids.pad, ids)
     return batch
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _outputs(llm: Any, logits: Tensor, labels: Tensor) -> dict[str, Any]:
-    """Return what Ludwig's ``forward`` does, and the labels. A step gets only what it will read."""
-    state: State = llm._fixkit
+    """Return what Ludwig's ``forward`` does, and the labels. Skip what a step will not read."""
+    state: LLMState = llm._fixkit
     step, settings, name = state.step, state.session.config.loss, _name(llm)
     feature = llm.output_features.get(name)
     logits = logits.float()
-    # An adapter may put tokens of its own first.
-    labels = F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=batches.IGNORED)
+    # Prompt tuning puts virtual tokens first.
+    labels = F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORE_INDEX)
     labels = labels.to(logits.device)
     outputs: dict[str, Any] = {"logits": logits}
-    if not settings.enabled or not metrics.are_known(feature):
+    if not settings.enabled or not metrics.can_chunk(feature):
         outputs = dict(feature.predictions({f"{name}::logits": logits}, name))
-    elif step is None or step.measures:
+    elif step is None or step.updates_metrics:
         outputs["predictions"], outputs["scores"] = metrics.scores(
             logits, labels, settings.chunk_tokens, every_token=step is None
         )
         if step is None:
-            outputs["probabilities"] = logits.softmax(-1)  # Deferred, it costs nothing unread.
+            outputs["probabilities"] = logits.softmax(-1)  # Deferred: computed only if read.
     if state.session.config.collate.enabled and llm.attention_masks is not None:
         used = int(llm.attention_masks.sum())
     else:

@@ -1,4 +1,4 @@
-"""The three ways in: ``fixkit.apply``, ``fixkit run`` and ``fixkit_ludwig.load``.
+"""Attaches to a ``LudwigModel``, for ``fixkit.apply``, ``fixkit run`` and ``fixkit_ludwig.load``.
 
 It imports nothing of Ludwig at its top, so that it can say what is wrong with any release.
 """
@@ -6,23 +6,24 @@ It imports nothing of Ludwig at its top, so that it can say what is wrong with a
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+import wrapt
+
 from fixkit import ConfigError, Finding, FixkitError, Session, find_config_file, load_config
-from fixkit_ludwig import releases, saved_config, seams
-from fixkit_ludwig.patching import Detour
+from fixkit_ludwig import loading, private_api, releases
+from fixkit_ludwig.patching import ScopedPatch
 
 _FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
 _SAVED_CONFIG = "model_hyperparameters.json"
 
-_construct = Detour("__init__")
+_init = ScopedPatch("__init__")
 _being_loaded: ContextVar[Session | None] = ContextVar("fixkit_ludwig_load", default=None)
-_known: weakref.WeakSet[Any] = weakref.WeakSet()
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def attach(model: Any, session: Session, *, fix_now: bool) -> None:
@@ -32,35 +33,33 @@ def attach(model: Any, session: Session, *, fix_now: bool) -> None:
             "Ludwig loads the tokenizer from base_model, here and wherever the model is loaded. "
             "Save yours in that folder, and leave out tokenizer=."
         )
-    if model not in _known:
+    if model not in _attached:
         _read_section(model, session)
-    _name_release(session)
-    if (reason := _reason_to_leave(model)) is not None:
+    _warn_if_unsupported(session)
+    if (reason := _skip_reason(model)) is not None:
         session.report.add(*(Finding(fix, *reason, setting=fix) for fix in _FIXES))
         session.report.publish()
     else:
-        from fixkit_ludwig.model import attach as attach_model
+        from fixkit_ludwig.api_hooks import install
 
-        attach_model(model, session, fix_now=fix_now)
-    _known.add(model)
+        install(model, session, fix_now=fix_now)
+    _attached.add(model)
     session.adopt(model)
 
 
 def patch_class(model_class: Any) -> None:
     """Under ``fixkit run``, attach to every ``LudwigModel`` as it is built or loaded."""
-    construct, load = model_class.__init__, model_class.load
 
-    @functools.wraps(construct)
-    def construct_and_attach(model: Any, *args: Any, **kwargs: Any) -> None:
-        _build(_being_loaded.get() or Session(), construct, model, *args, **kwargs)
+    def on_init(init: Any, model: Any, args: Any, kwargs: Any) -> None:
+        with _attaching(model, _being_loaded.get() or Session()):
+            init(*args, **kwargs)
 
-    @functools.wraps(load)
-    def load_and_attach(*args: Any, **kwargs: Any) -> Any:
+    def on_load(load: Any, _: Any, args: Any, kwargs: Any) -> Any:
         with _loading(_being_loaded.get() or Session()):
             return load(*args, **kwargs)
 
-    model_class.__init__ = construct_and_attach
-    model_class.load = staticmethod(load_and_attach)
+    wrapt.wrap_function_wrapper(model_class, "__init__", on_init)
+    wrapt.wrap_function_wrapper(model_class, "load", on_load)
 
 
 def load_attached(model_class: Any, path: str, session: Session, options: Mapping[str, Any]) -> Any:
@@ -71,15 +70,22 @@ def load_attached(model_class: Any, path: str, session: Session, options: Mappin
             f"{path} holds no {_SAVED_CONFIG}, so it is not a saved Ludwig model. Name the folder "
             "'model' in the run's output directory."
         )
-    with _loading(session), _construct.through(model_class, functools.partial(_build, session)):
+
+    def on_init(init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+        with _attaching(model, session):
+            init(model, *args, **kwargs)
+
+    with _loading(session), _init.apply(model_class, on_init):
         return model_class.load(path, **options)
 
 
-def _build(session: Session, construct: Callable[..., None], model: Any, *a: Any, **k: Any) -> None:
+@contextlib.contextmanager
+def _attaching(model: Any, session: Session) -> Iterator[None]:
+    """Attach to the model that the block constructs."""
     try:
-        construct(model, *a, **k)
+        yield
     except Exception:  # An old Ludwig rejects a config for an LLM, and does not say that it is old.
-        _name_release(session)
+        _warn_if_unsupported(session)
         raise
     attach(model, session, fix_now=False)
 
@@ -88,44 +94,44 @@ def _build(session: Session, construct: Callable[..., None], model: Any, *a: Any
 def _loading(session: Session) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_being_loaded.reset, _being_loaded.set(session))
-        if not seams.missing():
-            stack.enter_context(saved_config.accepting_nulls(session))
+        if not private_api.missing():
+            stack.enter_context(loading.accepting_nulls(session))
         yield
 
 
-def _name_release(session: Session) -> None:
+def _warn_if_unsupported(session: Session) -> None:
     if not releases.is_supported(version := releases.installed()):
         seen = f"Ludwig {version} is not supported. Tested: {releases.TESTED}."
-        session.report.add(Finding("ludwig", "warning", seen, releases.remedy()))
+        session.report.add(Finding("ludwig", "warning", seen, releases.remedy(), topic="release"))
         session.report.publish()
 
 
 def _read_section(model: Any, session: Session) -> None:
-    """A ``fixkit:`` section of Ludwig's config goes after an argument, and before any file."""
-    section = seams.written_config(model).get("fixkit")
+    """Use the ``fixkit:`` section of Ludwig's config, unless a config was given after it."""
+    section = private_api.user_config(model).get("fixkit")
     if section is None:
         return
     try:
         config = load_config(section)
     except ConfigError as error:
         raise ConfigError(f"In the fixkit section of Ludwig's config: {error}") from None
-    if config == session.config:
-        return
-    ours = "the fixkit section of Ludwig's config"
-    if session.config == load_config():
-        session.config, session.report.settings = config, config.report
+    ours, differs = "the fixkit section of Ludwig's config", config != session.config
+    if session.config_given:
+        seen, topic = f"fixkit uses the config that it was given, and not {ours}.", "unused section"
+    else:
+        session.config = config
         if (file := find_config_file()) is None:
             return
-        seen = f"fixkit uses {ours}, and not {file}."
-    else:
-        seen = f"fixkit uses the config that it was given, and not {ours}."
-    session.report.add(Finding("config", "warning", seen, "Configs are not merged. Keep one."))
+        seen, topic = f"fixkit uses {ours}, and not {file}.", "unused file"
+    if differs:
+        done = "Configs are not merged. Keep one."
+        session.report.add(Finding("config", "warning", seen, done, topic=topic))
 
 
-def _reason_to_leave(model: Any) -> tuple[Any, str, str] | None:
-    if seams.model_type(model) != "llm":
+def _skip_reason(model: Any) -> tuple[Any, str, str] | None:
+    if private_api.model_type(model) != "llm":
         return "not_needed", "This Ludwig model's type is not llm.", "It is left as it is."
-    if gone := seams.missing(model):
-        seen = f"Ludwig {releases.installed()} lacks {gone[0]}, so this fix is off."
+    if absent := private_api.missing(model):
+        seen = f"Ludwig {releases.installed()} lacks {absent[0]}, so this fix is off."
         return "warning", seen, f"Tested: {releases.TESTED}. {releases.remedy()}"
     return None
