@@ -1,4 +1,4 @@
-"""Metrics, evaluation and prediction give the same values as without fixkit, with no full logits."""
+"""Metrics, evaluation and prediction keep their values, and make no full logits."""
 
 import peft
 import pytest
