@@ -2,7 +2,13 @@
 
 
 class FixkitError(Exception):
-    """Base of every error of ours. Its text names the cause and the remedy."""
+    """Base of every error of ours. Its text names the cause and the remedy.
+
+    Attributes:
+        topic: The topic of the ``stopped`` finding that a report gets for it.
+    """
+
+    topic = ""
 
 
 class ConfigError(FixkitError):

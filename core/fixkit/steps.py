@@ -143,6 +143,8 @@ def stopping(report: Report, fix: str) -> Iterator[None]:
     try:
         yield
     except FixkitError as error:
-        report.add(Finding(fix, "stopped", str(error), setting=fix))
+        # A fix may have recorded it already, under its own name.
+        if not any((f.status, f.seen) == ("stopped", str(error)) for f in report.findings):
+            report.add(Finding(fix, "stopped", str(error), setting=fix, topic=error.topic))
         report.publish()
         raise

@@ -116,7 +116,7 @@ def a_load_that_did_nothing_stops_the_run(version):
             trainer.fit(train_dataloader=loader(), duration="1ba")
         assert trainer.state.timestamp.batch.value == 0
         report = trainer.state.algorithms[0].report
-        assert ("init", "stopped") in {(f.fix, f.status) for f in report.findings}
+        assert [f.fix for f in report.findings if f.status == "stopped"] == ["init"]
 
 
 @scenario(2, 1)

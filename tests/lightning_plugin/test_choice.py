@@ -1,4 +1,4 @@
-"""The config that was given last wins, and a found one counts only if none was given."""
+"""Which config counts when fixkit is turned on in several ways."""
 
 import itertools
 import pickle
@@ -26,19 +26,20 @@ def trainer_with(*callbacks):
     return driver.trainer(Job(steps=1), callbacks=list(callbacks))
 
 
-@pytest.mark.parametrize(
-    "ways", itertools.permutations(["callback", "trainer", "module", "inner model"], 2), ids=str
-)
-def test_of_two_ways_the_later_wins(ways):
+RANKING = ["trainer", "callback", "module", "inner model"]
+
+
+@pytest.mark.parametrize("ways", list(itertools.permutations(RANKING, 2)), ids=str)
+def test_of_two_ways_the_higher_wins_in_either_order(ways):
     module, trainer = driver.Module(Job()), trainer_with()
     targets = {"trainer": trainer, "module": module, "inner model": module.model}
-    for way, chunk_tokens in zip(ways, (8, 16), strict=True):
+    sizes = dict(zip(ways, (8, 16), strict=True))
+    for way, chunk_tokens in sizes.items():
         if way == "callback":
             trainer.callbacks.append(FixKit(**config(chunk_tokens)))
         else:
             fixkit.apply(targets[way], config(chunk_tokens))
-    # A module that has a session does not look for one in its parts.
-    assert fit(trainer, module) == (8 if ways == ("module", "inner model") else 16)
+    assert fit(trainer, module) == sizes[min(ways, key=RANKING.index)]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -72,15 +73,15 @@ def test_trainers_that_were_built_ahead_each_use_their_own():
     ]
 
 
-@pytest.mark.parametrize("last", ["fabric", "model"])
-def test_under_fabric_the_later_wins(last):
+@pytest.mark.parametrize(("target", "expected"), [("fabric", 16), ("model", 8)])
+def test_under_fabric_the_ranking_is_the_same(target, expected):
     job, fabric = Job(steps=1), test_fabric.make(callbacks=FixKit(**config(8)))
-    fixkit.apply(fabric if last == "fabric" else job.model, config(16))
+    fixkit.apply(fabric if target == "fabric" else job.model, config(16))
     test_fabric.loop(fabric, job)
-    assert fixkit.Session.of(job.model).config.loss.chunk_tokens == 16
+    assert fixkit.Session.of(job.model).config.loss.chunk_tokens == expected
 
 
-def test_a_callback_whose_pickle_has_no_time_keeps_its_config():
+def test_a_callback_with_the_released_fields_keeps_its_config():
     """fixkit 0.1.0 pickled a request with these two fields."""
     callback = FixKit(**config(8))
     callback._request.__dict__ = {"session": callback._request.session, "explicit": True}

@@ -20,6 +20,12 @@ def optimizer_params(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return list({id(tensor): tensor for group in groups for tensor in group["params"]}.values())
 
 
+def step_was_skipped(optimizer: Optimizer) -> bool:
+    """Inside a step hook, whether a scaler has told a fused optimizer to skip this step."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    return found_inf is not None and bool(found_inf)
+
+
 def holds(optimizer: Optimizer, model: nn.Module) -> bool:
     """Whether the optimizer has any parameter of the model."""
     return not set(map(id, optimizer_params([optimizer]))).isdisjoint(map(id, model.parameters()))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fixkit import Finding, FixkitError, Report, Session
 from fixkit.adapting import Method, Wrapped, is_spawning
 from fixkit_lightning import checkpoints, describe, private_api, spawn
-from fixkit_lightning.choice import Request, Requester, choose, renew, requests_among
+from fixkit_lightning.choice import Request, Requester, choose, is_among, requests_among
 from fixkit_lightning.fabric import attach_late
 from fixkit_lightning.packages import callback_classes, is_a
 from fixkit_lightning.trainer import TrainerHooks, is_too_late
@@ -47,7 +47,7 @@ class FixKit(_Callback, Requester):
         sections.update(init=init, tokenizer=tokenizer, precision=precision, loss=loss)
         sections.update(collate=collate, health=health, report=report)
         config = {name: value for name, value in sections.items() if value is not None}
-        self._request = Request.from_callback(Session(config or None))
+        self._request = Request(Session(config or None), is_callback=True)
 
     @property
     def report(self) -> Report:
@@ -111,7 +111,7 @@ def attach_to_module(module: Any, session: Session) -> bool:
     Returns:
         Whether the fixes must wait for ``configure_model`` to build the model, or to shard it.
     """
-    wrapper = functools.partial(_configure_callbacks, module, Request.from_model(session))
+    wrapper = functools.partial(_configure_callbacks, module, Request(session))
     Wrapped(module, "configure_callbacks", wrapper, travels=True)
     if (trainer := _trainer_of(module)) is not None and is_too_late(trainer):
         seen = "fixkit.apply came after the Trainer had started: its loaders and steps go unseen."
@@ -131,7 +131,7 @@ def _configure_callbacks(module: Any, request: Request, configure: Method) -> An
 
 
 def _add_callback(trainer: Any, request: Request, position: int) -> None:
-    if not renew(requests_among(trainer.callbacks), request):
+    if not is_among(request, requests_among(trainer.callbacks)):
         callbacks = list(trainer.callbacks)  # The list may be the user's.
         callbacks.insert(position, callback_for(request))
         trainer.callbacks = callbacks

@@ -1,19 +1,15 @@
 """Chooses one session when fixkit was turned on in several ways at once.
 
-The config that was given last wins. One that was found in a file counts only if none was given.
+As in Composer, a config that the trainer was given wins over the model's, the last callback's over
+an earlier one's, and one that was found in a file counts only if none was given.
 """
 
 from __future__ import annotations
 
-import time
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fixkit import Config, Session
-
-_model_configs: weakref.WeakKeyDictionary[Session, tuple[Config, int]] = weakref.WeakKeyDictionary()
-"""For each session of a model, the config that ``fixkit.apply`` gave it, and when."""
+from fixkit import Session
 
 
 @dataclass
@@ -22,35 +18,15 @@ class Request:
 
     Attributes:
         session: None for an entry point, which has no config or report of its own.
-        made_at: When the user asked, by a clock that spawned workers share. 0 is long ago.
-        applied: Whether it comes from ``fixkit.apply``, and not from a callback.
+        is_callback: Whether it comes from a ``FixKit`` of the user's, not from ``fixkit.apply``.
     """
 
     session: Session | None
-    made_at: int = 0
-    applied: bool = False
+    is_callback: bool = False
 
     def __post_init__(self) -> None:
         if self.session is not None:
             self.session.report.relay()  # Workers can reach only one that was made before them.
-
-    @classmethod
-    def from_callback(cls, session: Session) -> Request:
-        """Return the request of a ``FixKit`` that is being built."""
-        return cls(session, time.time_ns())
-
-    @classmethod
-    def from_apply(cls, session: Session) -> Request:
-        """Return the request of a ``fixkit.apply`` on a ``Trainer`` or a ``Fabric``."""
-        return cls(session, time.time_ns(), applied=True)
-
-    @classmethod
-    def from_model(cls, session: Session | None) -> Request:
-        """Return the request of a model that has ``session``, from ``apply`` or an earlier run."""
-        if session is None:
-            return cls(None)
-        config, made_at = _model_configs.get(session, (None, 0))
-        return cls(session, made_at if config is session.config else 0, applied=True)
 
 
 class Requester:
@@ -64,32 +40,26 @@ def requests_among(callbacks: Iterable[object]) -> list[Request]:
     return [callback._request for callback in callbacks if isinstance(callback, Requester)]
 
 
-def record_model_config(session: Session) -> None:
-    """Note the time if ``fixkit.apply`` has just given a model a new config."""
-    if session not in _model_configs or _model_configs[session][0] is not session.config:
-        _model_configs[session] = session.config, time.time_ns()
-
-
-def renew(requests: Iterable[Request], new: Request) -> bool:
-    """Bring the request for the same session up to date. Return whether there was one."""
-    for request in requests:
-        if request.session is new.session:
-            request.made_at = max(request.made_at, new.made_at)
-            return True
-    return False
+def is_among(request: Request, requests: Iterable[Request]) -> bool:
+    """Whether one of ``requests`` is for the same session."""
+    return any(other.session is request.session for other in requests)
 
 
 def choose(requests: Sequence[Request], model: Request) -> Session:
-    """Return the session of the run, given the trainer's requests and the model's."""
+    """Return the session of the run, given the trainer's requests and the model's.
+
+    That of ``fixkit.apply(trainer)`` is the first of ``requests``.
+    """
     sessions = [request.session for request in (*requests, model) if request.session]
-    chosen = _given_last([model, *requests]) or model.session or next(iter(sessions), None)
-    chosen = chosen or Session()
-    # The model keeps this session, and the config of its next trainer will be the newer one.
-    _model_configs.setdefault(chosen, (chosen.config, 0))
+    given = [r for r in (*requests, model) if r.session and r.session.config_given]
+    if given and given[0].is_callback:
+        given = [request for request in reversed(given) if request.is_callback]
+    ranked = (*(request.session for request in given), model.session, *sessions)
+    chosen = next(filter(None, ranked), None) or Session()
     for session in sessions:
         if chosen.tokenizer is None:
             chosen.tokenizer = session.tokenizer
-    if model.session and any(request.session is model.session for request in requests):
+    if model.session and is_among(model, requests):
         chosen.report.add(*(f for f in model.session.report.findings if f.status == "fixed"))
     return chosen
 
@@ -102,11 +72,3 @@ def share_findings(session: Session, requests: Sequence[Request]) -> None:
         for finding in findings:
             send(finding)
     session.report.collect()  # A worker reads back what it sent: now, before any of it is outdated.
-
-
-def _given_last(requests: Sequence[Request]) -> Session | None:
-    given = [request for request in requests if request.session and request.session.config_given]
-    # Among callbacks the order of the list counts, as among Composer's algorithms.
-    callbacks = [request for request in given if not request.applied]
-    rivals = [request for request in given if request.applied or request is callbacks[-1]]
-    return sorted(rivals, key=lambda request: request.made_at)[-1].session if rivals else None

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from fixkit import Finding, FixkitError, Run, Session, Steps
 from fixkit.adapting import Method, Parts, Wrapped, on_meta, postpone, tokenizer_of, unwrap_model
 from fixkit_lightning import describe, private_api
-from fixkit_lightning.choice import Request, choose, renew, share_findings
+from fixkit_lightning.choice import Request, choose, is_among, share_findings
 
 _STAGES = ("init", "tokenizer", "precision", "loss")
 
@@ -172,7 +172,7 @@ class FabricHooks:
             return self._chosen
         model = self._parts.main()
         earlier = Session.of(self._fabric if model is None else model)
-        session = choose(self.requests, Request.from_model(earlier))
+        session = choose(self.requests, Request(earlier))
         session.adopt(self._fabric)
         if model is not None:
             self._chosen = session
@@ -211,7 +211,7 @@ def attach(fabric: Any, requests: list[Request]) -> FabricHooks:
     if hooks is None:
         hooks = FabricHooks(fabric, [])
         hooks.install()
-    hooks.requests[:0] = [request for request in requests if not renew(hooks.requests, request)]
+    hooks.requests[:0] = [request for request in requests if not is_among(request, hooks.requests)]
     return hooks
 
 

@@ -25,16 +25,15 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
     if is_a(target, "Trainer"):
         from fixkit_lightning.callback import attach_to_trainer
 
-        attach_to_trainer(target, choice.Request.from_apply(session))
+        attach_to_trainer(target, choice.Request(session))
         return True
     if is_a(target, "Fabric", FABRICS):
         from fixkit_lightning.fabric import attach
 
-        attach(target, [choice.Request.from_apply(session)])
+        attach(target, [choice.Request(session)])
         return True
     if not isinstance(target, nn.Module):
         return None
-    choice.record_model_config(session)  # Any model may yet go into a Trainer or a Fabric.
     if is_a(module := unwrap_model(target), "LightningModule"):
         from fixkit_lightning.callback import attach_to_module
 

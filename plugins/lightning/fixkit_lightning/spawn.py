@@ -29,7 +29,7 @@ class Parent:
     @staticmethod
     def of(module: nn.Module) -> Parent:
         """Describe ``module`` as this process knows it."""
-        return Parent(Request.from_model(Session.of(module)), describe.is_materialized(module))
+        return Parent(Request(Session.of(module)), describe.is_materialized(module))
 
     def has_loaded(self, session: Session) -> bool:
         """Whether ``init.weights`` went into the model, which may have been trained since."""
@@ -63,7 +63,7 @@ def _fix_parent(is_whole: bool, grown: dict[str, tuple[int, ...]], upcast: bool)
     if trainer is None:
         return
     module = trainer.lightning_module
-    session = choose(requests_among(trainer.callbacks), Request.from_model(Session.of(module)))
+    session = choose(requests_among(trainer.callbacks), Request(Session.of(module)))
     run = session.describe(module, training=True, tokenizer=describe.find_tokenizer(trainer))
     if is_whole:  # Or else parts were built in the workers, and Lightning leaves those there.
         # The parent does not train, so it needs only what the workers' weights depend on.

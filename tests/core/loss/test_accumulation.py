@@ -43,7 +43,7 @@ class Loop:
         return summary(self.session.report)
 
 
-with_targets = with_label_tokens  # tests/hf/test_loop_steps.py imports it by this name.
+
 
 
 def mixed(logits, labels):

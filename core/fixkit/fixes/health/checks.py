@@ -290,7 +290,7 @@ def check_failed_warning(error: str) -> Finding:
 
 def _error(topic: str, message: str) -> FixkitError:
     error = FixkitError(message)
-    error.topic = topic  # type: ignore[attr-defined]
+    error.topic = topic
     return error
 
 

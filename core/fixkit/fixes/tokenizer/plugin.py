@@ -36,6 +36,8 @@ def fixkit_normalize_tokenizer(run: Run) -> None:
     """Make the run's tokenizer and model agree."""
     from fixkit.fixes.tokenizer.normalize import WARNING_TOPICS
 
+    if "tokenizer" in run.called_again:
+        return
     if (normalizer := _normalizer(run)) is not None:
         sizes = _vocab_sizes(run.model)
         findings = normalizer.run()
