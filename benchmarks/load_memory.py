@@ -65,13 +65,13 @@ def main():
     if options.case:
         print(measure(*options.case, options.layers))
         return
-    rows = list(compare([options.only] if options.only else METHODS, options.layers))
+    results = list(compare([options.only] if options.only else METHODS, options.layers))
     if options.json:
-        print(json.dumps(rows))
+        print(json.dumps(results))
         return
-    print(f"torch {torch.__version__}, fp32 model of {rows[0]['model'] // MIB} MiB")
-    for row in rows:
-        print(f"{row['method']:28} {row['file']:16} {row['peak'] / MIB:6.0f} MiB")
+    print(f"torch {torch.__version__}, fp32 model of {results[0]['model'] // MIB} MiB")
+    for result in results:
+        print(f"{result['method']:28} {result['file']:16} {result['peak'] / MIB:6.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The init fix on transformers models, compared with from_pretrained."""
 
+import json
 import shutil
+from pathlib import Path
 
 import accelerate
 import huggingface_hub
@@ -12,8 +14,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from fixkit import FixkitError, load_weights
 from tests.core.init.conftest import launch  # noqa: F401
-from tests.core.init.models import said
-from tests.core.init.test_plugin import run_init
+from tests.core.init.models import (
+    IDS,
+    OVERWRITE,
+    rows,
+    run_init,
+)
 
 IDS = torch.tensor([[3, 9, 4, 17, 25, 6]])
 SIZES = {
@@ -55,9 +61,10 @@ def test_to_empty_and_a_strict_load_are_wrong_and_reported():
     model.model.rotary_emb.inv_freq.zero_()  # One of the things that undefined memory holds.
     model.load_state_dict(reference.state_dict())
     assert not torch.equal(model(IDS).logits, reference(IDS).logits)
-    warning = said(run_init(model), "warning")
-    assert "rotary_emb.inv_freq" in warning
-    assert "lm_head.weight" in warning
+    (tie_setting, tie), (buffer_setting, buffer) = rows(run_init(model), "warning")
+    assert tie_setting == buffer_setting == "init.repair"
+    assert tie == "tie copied: model.embed_tokens.weight = lm_head.weight"
+    assert buffer.startswith("buffers differ: model.rotary_emb.inv_freq")
 
 
 @WAYS
@@ -65,7 +72,7 @@ def test_to_empty_and_a_strict_load_are_wrong_and_reported():
 def test_shards_equal_from_pretrained(kind, way):
     reference = saved(kind)
     model = build(reference.config, way)
-    assert not said(load_weights(model, "saved"), "warning")
+    assert not rows(load_weights(model, "saved"), "warning")
     assert_same(model, reference)
     held = [value for module in model.modules() for value in vars(module).values()]
     assert not any(value.is_meta for value in held if isinstance(value, torch.Tensor))
@@ -89,7 +96,7 @@ def test_hub_models_equal_from_pretrained(name, auto, way):
     model = build(AutoConfig.from_pretrained(name), way, auto)
     findings = load_weights(model, name)
     assert_same(model, reference)
-    assert "bert" in name or not said(findings, "warning")
+    assert "bert" in name or not rows(findings, "warning")
 
 
 def test_experts_load_right_or_are_refused_by_name():
@@ -133,6 +140,21 @@ def test_a_base_checkpoint_goes_under_lora(tied, options):
     expected = adapted(reference, **options)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert len(list(model.parameters())) == len(list(expected.parameters()))
+
+
+def test_a_sweep_of_pretrained_models_is_loaded_and_a_merged_result_is_kept():
+    base, config = saved(), {"init": {"weights": Path("tuned")}}
+    adapted(base).merge_and_unload().save_pretrained("tuned")
+    tuned = AutoModelForCausalLM.from_pretrained("tuned")
+    for training in (True, True, False):  # The last is a reference model.
+        run_init(model := AutoModelForCausalLM.from_pretrained("saved"), config, training=training)
+        assert_same(model, tuned)
+    result = adapted(model, target_modules="all-linear").merge_and_unload()
+    result.resize_token_embeddings(40)
+    result.bfloat16().save_pretrained("result")
+    reloaded = AutoModelForCausalLM.from_pretrained("result", torch_dtype=torch.bfloat16)
+    assert rows(run_init(reloaded, config, training=True), "warning") == [OVERWRITE]
+    torch.testing.assert_close(reloaded.state_dict(), result.state_dict(), rtol=0, atol=0)
 
 
 def test_a_trained_copy_in_modules_to_save_is_left():
@@ -186,11 +208,11 @@ def test_loading_only_the_base_model_under_the_launcher(launch, way):  # noqa: F
     launch()
     model = build(reference.config, way)
     model.model.load_state_dict(reference.model.state_dict())
-    assert not said(run_init(model), "warning")
+    assert not rows(run_init(model), "warning")
     assert_same(model, reference)
 
 
-def test_from_pretrained_is_stock_under_the_launcher(launch):  # noqa: F811
+def test_from_pretrained_is_unchanged_under_the_launcher(launch):  # noqa: F811
     reference = saved()
     launch()
     model = AutoModelForCausalLM.from_pretrained("saved")
@@ -210,6 +232,32 @@ def test_a_later_init_weights_spares_what_was_loaded(launch, launched):  # noqa:
         load_weights(model, "saved")
     model.init_weights()
     assert_same(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("files", "fetched"),
+    [
+        (["model.safetensors", "pytorch_model.bin", "onnx/model.safetensors"], 1),
+        (["model.safetensors.index.json", "a[1].safetensors", "pytorch_model.bin"], 2),
+        (["pytorch_model.bin", "training_args.bin"], 1),
+    ],
+)
+def test_only_one_set_of_weights_is_downloaded(files, fetched, monkeypatch):
+    weights = torch.nn.Linear(2, 2).state_dict()
+    Path("snapshot").mkdir()
+
+    def snapshot_download(repo, revision, allow_patterns):
+        for name in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
+            path = Path("snapshot", name)
+            if name.endswith(".json"):
+                path.write_text(json.dumps({"weight_map": dict.fromkeys(weights, files[1])}))
+            else:
+                torch.save(weights, path)
+        return "snapshot"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    load_weights(torch.nn.Linear(2, 2), "nobody/tiny")
+    assert {path.name for path in Path("snapshot").iterdir()} == set(files[:fetched])
 
 
 def test_a_sharded_hub_repository_is_read_from_the_cache(tmp_path, monkeypatch):

@@ -9,13 +9,14 @@ import copy
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fixkit.common.modules import wrapped_module
 from fixkit.common.rng import preserve_rng_state
 
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype)
@@ -44,6 +45,36 @@ def build_on_meta(module: nn.Module) -> nn.Module | None:
     except Exception:  # The user's constructor may raise anything; callers name what stays unknown.
         return None
     return built if built is not None and (is_pretrained(module) or agree(module, built)) else None
+
+
+def copy_to_meta(
+    module: nn.Module, flattened: Mapping[nn.Module, Mapping[str, torch.Tensor]]
+) -> nn.Module:
+    """Copy a module tree without its wrappers or values, so that its methods can run harmlessly.
+
+    Args:
+        module: The module. Its constructor is not run.
+        flattened: For each module, tensors with the shapes of the parameters that FSDP1 has
+            flattened. The copy has those as ordinary parameters.
+    """
+    module = wrapped_module(module)
+    replica = object.__new__(own_class(module))
+    own = vars(replica)
+    for name, value in vars(module).items():
+        if isinstance(value, torch.Tensor):
+            own[name] = meta_like(value)
+        elif name not in ("_is_hf_initialized", "to_empty"):
+            own[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
+    for table in (own["_parameters"], own["_buffers"]):
+        table.update({name: meta_like(t) for name, t in table.items() if t is not None})
+    own["_parameters"].pop("_flat_param", None)
+    for name, tensor in flattened.get(module, {}).items():
+        own.pop(name, None)
+        own["_parameters"][name] = nn.Parameter(meta_like(tensor))
+    for name, child in module._modules.items():
+        if child is not None:
+            replica._modules[name] = copy_to_meta(child, flattened)
+    return replica
 
 
 def agree(module: nn.Module, other: nn.Module) -> bool:

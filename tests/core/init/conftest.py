@@ -13,6 +13,12 @@ def reference():
 
 
 @pytest.fixture
+def config(reference):
+    torch.save(reference.state_dict(), "base.pt")
+    return {"init": {"weights": "base.pt"}}
+
+
+@pytest.fixture
 def launch(monkeypatch):
     """Call it to patch torch as `fixkit run` does, until the test ends."""
     for name in ("load_state_dict", "to_empty"):

@@ -1,9 +1,14 @@
-"""Small plain modules with the parts that meta loading loses."""
+"""Small plain modules with the parts that meta loading loses, and ways to run the fix."""
 
 import torch
 from torch import nn
 
+import fixkit
+
 IDS = torch.tensor([[1, 5, 2, 7]])
+LOADED = ("init.weights", "")
+OVERWRITE = ("init.overwrite", "weights left")
+TIE = "embed.weight = head.weight"
 
 
 class Rotary(nn.Module):
@@ -62,5 +67,19 @@ def same(model, reference):
     return torch.equal(model(IDS), reference(IDS))
 
 
-def said(findings, status):
-    return " ".join(f.message for f in findings if f.fix == "init" and f.status == status)
+def run_init(model, config=None, **facts):
+    session = fixkit.Session(config or {})
+    session.fix(session.describe(model, **facts), "init")
+    return session.report.findings
+
+
+def rows(findings, status):
+    """The setting and topic of each finding of the init fix that has this status."""
+    return [(f.setting, f.topic) for f in findings if f.fix == "init" and f.status == status]
+
+
+def message(findings, status, setting, topic=""):
+    """The message of the one such finding, in which to look for a name or a count."""
+    key = ("init", status, setting, topic)
+    (found,) = [f for f in findings if (f.fix, f.status, f.setting, f.topic) == key]
+    return found.message

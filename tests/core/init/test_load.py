@@ -5,12 +5,24 @@ import torch
 from torch import nn
 
 from fixkit import FixkitError, load_weights
-from tests.core.init.models import IDS, Forgetful, Tiny, emptied, on_meta, said, same, without
+from tests.core.init.models import (
+    IDS,
+    LOADED,
+    TIE,
+    Forgetful,
+    Tiny,
+    emptied,
+    message,
+    on_meta,
+    rows,
+    same,
+    without,
+)
 
 BUILDS = pytest.mark.parametrize("build", [on_meta, emptied, Tiny])
 
 
-def test_stock_loading_leaves_an_emptied_model_wrong(reference):
+def test_unpatched_loading_leaves_an_emptied_model_wrong(reference):
     model = emptied()
     model.load_state_dict(reference.state_dict())
     assert not same(model, reference)
@@ -111,7 +123,8 @@ def test_the_model_keeps_its_dtype_unless_values_overflow(reference):
     model = on_meta().half()
     with pytest.raises(FixkitError, match="65,504"):
         load_weights(model, reference.state_dict() | {"body.1.bias": torch.full([8], 1e6)})
-    assert "float32 to float16" in said(load_weights(model, reference.state_dict()), "fixed")
+    findings = load_weights(model, reference.state_dict())
+    assert "float32 to float16" in message(findings, "fixed", *LOADED)
     assert torch.equal(model.embed.weight, reference.embed.weight.half())
 
 
@@ -120,13 +133,15 @@ def test_an_untied_checkpoint_is_never_merged():
     with pytest.raises(FixkitError, match="different values"):
         load_weights(on_meta(), saved.state_dict())
     model = emptied()
-    assert "differ in their values" in said(load_weights(model, saved.state_dict()), "warning")
+    findings = load_weights(model, saved.state_dict())
+    assert rows(findings, "warning") == [("init.weights", f"tie values differ: {TIE}")]
     assert same(model, saved)
 
 
 def test_an_untied_model_stays_untied(reference):
     model = on_meta(tied=False)
-    assert "separate in the model" in said(load_weights(model, reference.state_dict()), "warning")
+    findings = load_weights(model, reference.state_dict())
+    assert rows(findings, "warning") == [("init.weights", f"tie lost: {TIE}")]
     assert model.head.weight.data_ptr() != model.embed.weight.data_ptr()
     assert same(model, reference)
 
@@ -135,7 +150,7 @@ def test_a_tie_does_not_change_what_is_frozen(reference):
     model = emptied()
     model.embed.requires_grad_(False)
     findings = load_weights(model, without(reference.state_dict(), "head.weight"))
-    assert "requires_grad" in said(findings, "warning")
+    assert rows(findings, "warning") == [("init.weights", f"tie attributes differ: {TIE}")]
     assert model.head.weight.requires_grad
     assert same(model, reference)
 
@@ -158,7 +173,8 @@ def test_a_buffer_is_never_guessed_from_a_default():
     saved = Forgetful(base=5.0)
     with pytest.raises(FixkitError, match="table is on the meta device"):
         load_weights(on_meta(Forgetful, base=5.0), saved.state_dict())
-    assert "table" in said(load_weights(emptied(Forgetful), saved.state_dict()), "warning")
+    findings = load_weights(emptied(Forgetful), saved.state_dict())
+    assert rows(findings, "warning") == [("init.weights", "buffers unknown: table")]
     model = on_meta(Forgetful)
     load_weights(model, saved.state_dict() | {"table": saved.table})
     assert torch.equal(model.table, saved.table)
@@ -189,7 +205,8 @@ def test_reset_parameters_gives_buffers_and_spares_the_weights():
 def test_new_tensors_are_initialised_on_request(reference):
     model = on_meta()
     state = without(reference.state_dict(), "body.1.weight", "body.0.bias")
-    assert "body.1.weight" in said(load_weights(model, state, initialize=["body.*"]), "fixed")
+    findings = load_weights(model, state, initialize=["body.*"])
+    assert "body.1.weight" in message(findings, "fixed", "init.initialize")
     assert torch.equal(model.body[1].weight, torch.ones(8))
     assert 0 < model.body[0].bias.abs().max() < 1
     assert torch.equal(model.body[0].weight, reference.body[0].weight)

@@ -8,13 +8,15 @@ from torch import nn
 
 import fixkit
 from fixkit import FixkitError
-from tests.core.init.models import Tiny, emptied, on_meta, said, same
-
-
-def run_init(model, config=None, **facts):
-    session = fixkit.Session(config or {})
-    session.fix(session.describe(model, **facts), "init")
-    return session.report.findings
+from tests.core.init.models import (
+    LOADED,
+    Tiny,
+    emptied,
+    on_meta,
+    rows,
+    run_init,
+    same,
+)
 
 
 def test_a_healthy_model_is_left_alone(reference):
@@ -24,13 +26,28 @@ def test_a_healthy_model_is_left_alone(reference):
 
 def test_weights_are_loaded_once_even_under_a_new_wrapper(reference):
     model, config = on_meta(), {"init": {"weights": reference.state_dict()}}
-    assert "Loaded" in said(run_init(model, config), "fixed")
+    assert LOADED in rows(run_init(model, config), "fixed")
     assert same(model, reference)
     model.embed.weight.data.fill_(2)
     for target in (model, nn.Sequential(model)):
-        assert "Loaded" in said(run_init(target, config), "fixed")
-    assert "Did not load" in said(run_init(model, {"init": {"weights": "b.pt"}}), "warning")
+        assert LOADED in rows(run_init(target, config), "fixed")
+    findings = run_init(model, {"init": {"weights": "b.pt"}})
+    assert rows(findings, "warning") == [("init.weights", f"source: {Path('b.pt').absolute()}")]
     assert (model.embed.weight == 2).all()
+
+
+def test_it_waits_for_an_adapter_that_will_call_again(reference):
+    model, config = on_meta(), {"init": {"weights": reference.state_dict()}}
+    assert not run_init(model, config, called_again=["init"])
+    assert model.embed.weight.is_meta
+    run_init(model, config, called_again=["precision"])
+    assert same(model, reference)
+
+
+def test_a_companion_does_not_get_the_main_models_weights(reference):
+    model = Tiny()
+    run_init(model, {"init": {"weights": reference.state_dict()}}, name="teacher")
+    assert not same(model, reference)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +59,8 @@ def test_a_meta_model_stops(facts):
 
 
 def test_fsdp_may_fill_a_meta_model_later():
-    assert said(run_init(on_meta(), sharding="fsdp", rank=1), "not_needed")
-    assert said(run_init(on_meta(), sharding="fsdp", resuming=True), "warning")
+    assert rows(run_init(on_meta(), sharding="fsdp", rank=1), "not_needed")
+    assert rows(run_init(on_meta(), sharding="fsdp", resuming=True), "warning")
 
 
 def test_assign_is_repaired(reference):
@@ -53,13 +70,13 @@ def test_assign_is_repaired(reference):
     assert model.head.weight is not model.embed.weight
     with pytest.raises(FixkitError, match="inv_freq"):
         run_init(model, {"init": {"repair": False}})
-    assert "inv_freq" in said(run_init(model), "fixed")
+    assert ("init.repair", "buffers recomputed: rotary.inv_freq") in rows(run_init(model), "fixed")
     assert model.head.weight is model.embed.weight
     assert same(model, reference)
 
 
 @pytest.mark.parametrize("build", [on_meta, Tiny])
-def test_an_orphaned_optimizer_stops(reference, build):
+def test_a_stale_optimizer_stops(reference, build):
     model = build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model.load_state_dict(reference.state_dict(), assign=True)
@@ -74,7 +91,7 @@ def test_an_optimizer_follows_a_restored_tie(reference):
     findings = run_init(
         model, {"init": {"weights": reference.state_dict()}}, optimizers=[optimizer]
     )
-    assert "optimizer" in said(findings, "fixed")
+    assert ("init.check_optimizer", "") in rows(findings, "fixed")
     assert optimizer.param_groups[0]["params"][0] is model.head.weight
 
 
@@ -83,7 +100,7 @@ def test_a_frozen_teacher_beside_the_student_is_left(reference, order):
     teacher, config = Tiny().requires_grad_(False), {"init": {"weights": reference.state_dict()}}
     before = teacher.embed.weight.clone()
     model = nn.ModuleDict([("student", on_meta()), ("teacher", teacher)][::order])
-    assert "without its frozen teacher" in said(run_init(model, config), "warning")
+    assert rows(run_init(model, config), "warning") == [("init.weights", "frozen: teacher")]
     assert same(model.student, reference)
     assert torch.equal(teacher.embed.weight, before)
     model = nn.ModuleDict({"student": on_meta(), "teacher": on_meta().requires_grad_(False)})
@@ -94,7 +111,8 @@ def test_a_frozen_teacher_beside_the_student_is_left(reference, order):
 def test_master_copies_only_warn():
     model = Tiny().bfloat16()
     optimizer = torch.optim.SGD([p.detach().float() for p in model.parameters()], lr=0.1)
-    assert "master copies" in said(run_init(model, optimizers=[optimizer]), "warning")
+    findings = run_init(model, optimizers=[optimizer])
+    assert rows(findings, "warning") == [("init.check_optimizer", "")]
 
 
 @pytest.mark.parametrize(
@@ -109,10 +127,34 @@ def test_a_path_is_relative_to_the_config_file(tmp_path, typed, is_path):
     assert settings.initialize == ("score.*",)
 
 
-@pytest.mark.parametrize("value", [3, "", True])
-def test_a_bad_source_is_a_config_error(value):
-    with pytest.raises(fixkit.ConfigError, match=r"init\.weights"):
-        fixkit.load_config({"init": {"weights": value}})
+@pytest.mark.parametrize(
+    ("text", "overwrite", "module"),
+    [
+        ("{}", None, None),
+        ("{overwrite: null, module: null}", None, None),
+        ("{overwrite: true, module: student}", True, "student"),
+        ("{Overwrite: no, module: models.0}", False, "models.0"),
+        ("{overwrite: 'false', module: 1}", False, "1"),
+    ],
+)
+def test_overwrite_and_module_are_read_from_yaml(text, overwrite, module):
+    Path("run.yaml").write_text(f"init: {text}")
+    settings = fixkit.load_config("run.yaml").init
+    assert settings.overwrite is overwrite
+    assert settings.module == module
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[("weights", value) for value in (3, "", True)],
+        *[("module", value) for value in ("", " ", True, 1.5, ["student"])],
+        *[("overwrite", value) for value in ("sometimes", 2, [True])],
+    ],
+)
+def test_a_bad_value_is_a_config_error(key, value):
+    with pytest.raises(fixkit.ConfigError, match=rf"init\.{key}"):
+        fixkit.load_config({"init": {key: value}})
 
 
 @pytest.mark.slow

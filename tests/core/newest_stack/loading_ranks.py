@@ -25,11 +25,21 @@ from torch.testing import assert_close
 
 import fixkit
 from fixkit import FixkitError, load_weights
-from fixkit.fixes.init import stored
+from fixkit.fixes.init import checkpoint
 from fixkit.fixes.init.plugin import fixkit_watch_imports
 from tests.cases import Cases
-from tests.core.init.models import IDS, Forgetful, Rotary, said, without
-from tests.core.init.test_plugin import run_init
+from tests.core.init.models import (
+    IDS,
+    LOADED,
+    OVERWRITE,
+    TIE,
+    Forgetful,
+    Rotary,
+    message,
+    rows,
+    run_init,
+    without,
+)
 
 case = Cases()
 
@@ -47,7 +57,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """Its 11 rows do not divide by two."""
+    """Its vocabulary of 11 does not divide by two."""
 
     def __init__(self, tied=True):
         super().__init__()
@@ -132,7 +142,7 @@ def materialize(model, initialiser=reset):
             initialiser(module)
 
 
-def start(model, layout, config=None, initialiser=reset, between=nothing, checkpoint=nothing):
+def start(model, layout, config=None, initialiser=reset, between=nothing, resume=nothing):
     """Go through an adapter's calls. FSDP2 shards before the first call unless it is `late`."""
     session = fixkit.Session({"init": config or {}, "health": False})
     facts = {"sharding": "fsdp", "training": True, "rank": distributed.get_rank()}
@@ -148,7 +158,7 @@ def start(model, layout, config=None, initialiser=reset, between=nothing, checkp
         materialize_one(module, initialiser)
     materialize(model, initialiser)
     session.fix(session.describe(model, wrapped=True, **facts), "init")
-    checkpoint(model)
+    resume(model)
     session.fix(session.describe(model, wrapped=True, **facts), "init")
     session.watch_steps(session.describe(model, wrapped=True, **facts))
     assert not any("to_empty" in vars(module) for module in model.modules())
@@ -189,16 +199,18 @@ def load_weights_fills(layout, state):
             model.rotary.inv_freq.fill_(77)
             with torch.no_grad():
                 model(IDS)  # The root stays gathered.
-        assert not said(load_weights(model, saved(reference, name)), "warning")
+        assert not rows(load_weights(model, saved(reference, name)), "warning")
         assert_trains_as(model, reference)
 
 
 @case("fsdp2", "fsdp1 flat")
 def a_rank_reads_its_share(layout):
-    reference, read, stock = normal(), [], stored._read
+    reference, read, original = normal(), [], checkpoint._copy_from_safetensors
     model = shard(on_meta() if layout == "fsdp2" else normal(seed=1), layout)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored, "_read", lambda *a: (read.append(a[3].numel()), stock(*a)))
+        patch.setattr(
+            checkpoint, original.__name__, lambda *a: (read.append(a[3].numel()), original(*a))
+        )
         load_weights(model, saved(reference))
     total = torch.tensor(sum(read))
     distributed.all_reduce(total)
@@ -212,7 +224,8 @@ def names_casts_and_new_tensors(layout):
     state = {f"module.{k}": v for k, v in reference.state_dict().items() if ".1.up." not in k}
     model = shard(normal(seed=distributed.get_rank()), layout)
     torch.manual_seed(distributed.get_rank())
-    assert "bfloat16 to float32" in said(load_weights(model, state, initialize="*.up.*"), "fixed")
+    findings = load_weights(model, state, initialize="*.up.*")
+    assert "bfloat16 to float32" in message(findings, "fixed", *LOADED)
     expected = Net()
     torch.manual_seed(0)
     load_weights(expected, state, initialize="*.up.*")
@@ -225,7 +238,8 @@ def a_tie_across_units_is_named():
     model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
     for module in (model.embed, model.head, model):
         fully_shard(module, mesh=mesh(2))
-    assert "sharded separately" in said(load_weights(model, saved(reference)), "warning")
+    findings = load_weights(model, saved(reference))
+    assert rows(findings, "warning") == [("init.repair", f"tie sharded: {TIE}")]
     assert_close(model(IDS), reference(IDS))
 
 
@@ -244,18 +258,18 @@ def a_tie_that_tensor_parallelism_broke_is_restored():
 
 
 @case(*FLOWS)
-def init_weights_arrive(layout):
+def init_weights_are_loaded(layout):
     for tied, initialiser in ((True, nothing), (False, reset)):
         reference, model = normal(tied), on_meta(tied)
         if tied and layout != "fsdp2":  # As accelerate's init_empty_weights leaves it.
             model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
         model, findings = start(model, layout, {"weights": saved(reference)}, initialiser)
-        assert not said(findings, "warning"), findings
+        assert not rows(findings, "warning"), findings
         assert_trains_as(model, reference)
 
 
 @case("fsdp2 late", "fsdp1 flat")
-def rows_added_on_meta_get_the_mean(layout):
+def tokens_added_on_meta_get_the_mean(layout):
     def grow(model):
         old = model.embed.weight.detach()
         old = old.float() if old.is_meta else old
@@ -269,7 +283,7 @@ def rows_added_on_meta_get_the_mean(layout):
 
 
 @case(*[(layout, who) for layout in FLOWS for who in ("all", "first")])
-def the_scripts_load_arrives(layout, who):
+def the_scripts_load_takes_effect(layout, who):
     for absent in ((), ("blocks.1.norm.bias",)):
         reference, model = normal(), on_meta()
         state = without(reference.state_dict(), *absent)
@@ -279,12 +293,12 @@ def the_scripts_load_arrives(layout, who):
             model, findings = start(model, layout)
         if absent:
             nn.init.zeros_(reference.blocks[1].norm.bias)
-        assert not said(findings, "warning"), findings
+        assert not rows(findings, "warning"), findings
         assert_trains_as(model, reference)
 
 
 @case("all", "first", "shards", "emptied", "assign")
-def the_scripts_load_after_sharding_arrives(how):
+def the_scripts_load_after_sharding_takes_effect(how):
     reference, model = normal(), shard(on_meta(), "fsdp2")
     state = (shard(normal(), "fsdp2") if how == "shards" else reference).state_dict()
     with under_fixkit_run():
@@ -293,7 +307,7 @@ def the_scripts_load_after_sharding_arrives(how):
         if how != "first" or distributed.get_rank() == 0:
             model.load_state_dict(state, assign=how == "assign")
         model, findings = start(model, "")
-    assert not said(findings, "warning"), findings
+    assert not rows(findings, "warning"), findings
     assert_trains_as(model, reference)
 
 
@@ -303,7 +317,7 @@ def torchs_own_load_into_shards_survives():
     options = StateDictOptions(full_state_dict=True)
     set_model_state_dict(model, normal().state_dict(), options=options)
     model, findings = start(model, "")
-    assert not said(findings, "warning"), findings
+    assert not rows(findings, "warning"), findings
     assert_trains_as(model, reference)
 
 
@@ -321,25 +335,25 @@ def a_buffer_that_nothing_can_compute_stops(layout):
 def a_name_that_torch_has_moved_is_reported():
     model = shard(normal(), "fsdp1")
     del model._handle.flat_param._shard_param_infos
-    assert "FSDP has changed" in said(run_init(model), "warning")
+    assert rows(run_init(model), "warning") == [("init", "")]
     with pytest.raises(FixkitError, match="FSDP has changed"):
         run_init(model, {"init": {"weights": normal().state_dict()}})
 
 
 @case(*FLOWS)
-def an_idle_initialiser_stops(layout):
-    with pytest.raises(FixkitError, match=r"did not arrive.*Nothing has written.*embed\.weight"):
+def an_initialiser_that_does_nothing_stops(layout):
+    with pytest.raises(FixkitError, match=r"not loaded.*Nothing has written.*embed\.weight"):
         start(on_meta(), layout, initialiser=nothing)
 
 
 @case(*FLOWS)
-def a_vanished_load_stops(layout):
+def a_load_that_did_nothing_stops(layout):
     model = on_meta()
     if distributed.get_rank() == 0:
         with warnings.catch_warnings(record=True):
             warnings.simplefilter("default")
             assert "All keys matched" in str(model.load_state_dict(normal().state_dict()))
-    with pytest.raises(FixkitError, match=r"did not arrive.*load_state_dict met embed\.weight"):
+    with pytest.raises(FixkitError, match=r"not loaded.*load_state_dict met embed\.weight"):
         start(model, layout)
 
 
@@ -350,8 +364,11 @@ def training_from_scratch_raises_no_alarm(layout):
             reset(module)
 
     model, findings = start(on_meta(), layout, initialiser=all_but_norms)
-    assert not said(findings, "warning"), findings
-    assert "blocks.0.norm.weight" in said(findings, "fixed")
+    assert not rows(findings, "warning"), findings
+    assert any(
+        topic.startswith("initialiser skipped: blocks.0.norm.weight")
+        for _, topic in rows(findings, "fixed")
+    )
     assert torch.equal(model.rotary.inv_freq, Net().rotary.inv_freq)
     assert len(list(model.parameters())) == (3 if "flat" in layout else 17)
     assert model(IDS).std() > 0
@@ -366,13 +383,13 @@ def resumed_weights_stay(layout, weights):
         model.load_state_dict(normal().state_dict())
     config = {"weights": saved(normal())} if weights else {}
     model, findings = start(
-        model, layout, config, nothing, checkpoint=lambda model: model.load_state_dict(state)
+        model, layout, config, nothing, resume=lambda model: model.load_state_dict(state)
     )
-    assert not said(findings, "warning"), findings
+    assert not rows(findings, "warning"), findings
     assert_trains_as(model, trained)
 
 
-@case("fsdp2", "fsdp1 flat")
+@case("fsdp2", "fsdp1 flat", "fsdp2 columns", "hsdp", "fsdp2 tp")
 def a_reloaded_result_keeps_its_weights(layout):
     config = {"weights": saved(normal(), f"first-{layout}.pt")}
     start(on_meta(), layout, config)
@@ -380,8 +397,65 @@ def a_reloaded_result_keeps_its_weights(layout):
     for model in (result, right):
         model.blocks[1].down.weight.data[-1] += 0.01  # In the last rank's shard.
     result, findings = start(shard(result, layout), "", config)
-    assert "Kept them" in said(findings, "warning")
+    assert rows(findings, "warning") == [OVERWRITE]
     assert_trains_as(result, right)
+
+
+@case("fsdp2", "fsdp1 flat")
+def each_trial_is_loaded(layout):
+    config = {"weights": saved(normal(), f"sweep-{layout}.pt")}
+    for seed in (1, 2, 2, 0):
+        model, findings = start(shard(normal(seed=seed), layout), "", config)
+        assert not rows(findings, "warning"), findings
+        assert_trains_as(model, normal())
+
+
+@case()
+def ranks_decide_alike_after_one_has_loaded_alone():
+    config = {"weights": saved(normal(), "alone.pt")}
+    if distributed.get_rank() == 1:
+        run_init(on_meta(), {"init": config})
+    result, right = normal(), normal()
+    for model in (result, right):
+        model.embed.weight.data += 0.01
+    result, findings = start(shard(result, "fsdp2"), "", config)
+    assert rows(findings, "warning") == [OVERWRITE]
+    assert_trains_as(result, right)
+
+
+@case(*[(layout, overwrite) for layout in ("fsdp2", "fsdp1") for overwrite in (False, True)])
+def overwrite_settles_it(layout, overwrite):
+    config = {"weights": saved(normal()), "overwrite": overwrite}
+    assert_trains_as(start(on_meta(), layout, config)[0], normal())
+    model, findings = start(shard(normal(seed=3), layout), "", config)
+    assert not rows(findings, "warning"), findings
+    assert overwrite or rows(findings, "not_needed") == [OVERWRITE]
+    assert_trains_as(model, normal(seed=0 if overwrite else 3))
+
+
+class Pair(nn.Module):
+    def __init__(self, student):
+        super().__init__()
+        self.teacher, self.student = normal(seed=7), student
+
+    @property
+    def blocks(self):
+        return [*self.teacher.blocks, *self.student.blocks]
+
+    def forward(self, ids):
+        return torch.stack([self.teacher(ids), self.student(ids)])
+
+
+@case(*[(layout, state) for layout in FLOWS for state in ("meta", "memory")])
+def only_the_named_module_is_loaded(layout, state):
+    """Under FSDP1 the root's flat parameter holds both embeddings."""
+    config = {"weights": saved(normal(), f"{layout}-{state}.pt"), "module": "student"}
+    if state == "meta":
+        model, findings = start(Pair(on_meta()), layout, config)
+    else:
+        model, findings = start(shard(Pair(normal(seed=1)), layout), "", config)
+    assert not rows(findings, "warning"), findings
+    assert_trains_as(model, Pair(normal()))
 
 
 @case()
@@ -397,14 +471,16 @@ def a_second_student_beside_the_same_teacher_is_loaded():
 
 @case(*[(call, fault) for call in ("function", "hook") for fault in ("missing", "cut", "late")])
 def one_ranks_fault_ends_both(call, fault):
-    path, stock = saved(normal()), stored._read
+    path, original = saved(normal()), checkpoint._copy_from_safetensors
 
     def cut():
         path.write_bytes(path.read_bytes()[:-200])
 
     with pytest.MonkeyPatch.context() as patch:
         if distributed.get_rank() == 1 and fault == "late":
-            patch.setattr(stored, "_read", lambda *a: (path.write_bytes(b""), stock(*a)))
+            patch.setattr(
+                checkpoint, original.__name__, lambda *a: (path.write_bytes(b""), original(*a))
+            )
         elif distributed.get_rank() == 1:
             path.unlink() if fault == "missing" else cut()
         cause = "No such file" if fault == "missing" else "truncated or damaged"

@@ -6,8 +6,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fixkit.fixes.init import parts, stored
-from fixkit.fixes.init.slots import slots_of
+from fixkit.fixes.init.checkpoint import LazyTensor
+from fixkit.fixes.init.tensor_refs import tensor_refs
 from tests.cases import launch
 from tests.core.newest_stack import loading_ranks
 
@@ -32,13 +32,13 @@ def test_each_of_eight_ranks_reads_what_torch_would_give_it(rank):
         dp, tp = f"dp{rank}", f"tp{rank}"
         mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("copies", dp, tp))
         model = nn.Sequential(nn.Linear(5, 10), nn.Linear(10, 3), nn.Linear(3, 1))
-        whole = {key: value.clone() for key, value in model.state_dict().items()}
+        full = {key: value.clone() for key, value in model.state_dict().items()}
         plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
         parallelize_module(model, mesh[tp], plan, src_data_rank=None)
         fully_shard(model, mesh=mesh["copies", dp])
-        for slot in slots_of(model):
-            entry = stored.of_tensor(slot.name, whole[slot.name])
-            ours = parts.read(entry, slot.part, torch.full_like(slot.local, torch.nan))
-            assert torch.equal(ours, slot.local)
+        for ref in tensor_refs(model):
+            stored = LazyTensor.of(ref.name, full[ref.name])
+            ours = stored.read_region(ref.region, torch.full_like(ref.local, torch.nan))
+            assert torch.equal(ours, ref.local)
     finally:
         distributed.destroy_process_group()

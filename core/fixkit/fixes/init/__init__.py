@@ -1,1 +1,1 @@
-"""Weights that reach a model built on the meta device."""
+"""Loads weights into models that were built on the meta device, and checks that they have them."""

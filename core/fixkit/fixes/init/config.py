@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from fixkit.config.section import Section, beside_config
-from fixkit.fixes.init.hub import is_hub_id
+from fixkit.fixes.init.checkpoint_files import is_hub_id
 
 if TYPE_CHECKING:
     _Source = Path | str | Mapping[str, Any] | None
@@ -21,6 +21,12 @@ class InitConfig(Section):
 
     weights: _Source = Field(default=None, repr=False)
     """A file, a folder, a hub id or a state dict to load into the model, once."""
+
+    overwrite: bool | None = None
+    """Whether ``weights`` replaces values that a model has. None: unless they may be its result."""
+
+    module: str | None = None
+    """The dotted name of the submodule that gets ``weights``. None: the whole model."""
 
     initialize: tuple[str, ...] = ()
     """Patterns, such as ``score.*``, for new tensors that ``weights`` may lack."""
@@ -43,6 +49,14 @@ class InitConfig(Section):
         if isinstance(source, str) and is_hub_id(source, beside_config("")):
             return source
         return beside_config(Path(source)).absolute()
+
+    @classmethod
+    def _read_module(cls, name: Any) -> Any:
+        if name is None:
+            return None
+        if type(name) not in (str, int) or not str(name).strip():  # An int is a list's child.
+            raise ValueError(f"{name!r} is not the name of a submodule, such as 'student'")
+        return str(name).strip()
 
     @classmethod
     def _read_initialize(cls, patterns: Any) -> Any:

@@ -6,12 +6,20 @@ import torch
 from torch import nn
 
 from fixkit.common.distributed import Groups, raise_on_all_ranks
+from fixkit.common.modules import has_shards
+from fixkit.common.text import plural
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import ledger, parts, ranks, repair, shards, stored, ties
-from fixkit.fixes.init.plan import Plan, make_plan
-from fixkit.fixes.init.slots import Slot, by_tensor, exchange, home_device, obstacle, slots_of
-from fixkit.fixes.init.sources import Source, describe, name_of
-from fixkit.fixes.init.wording import tensors
+from fixkit.fixes.init import shards, state, tied_weights
+from fixkit.fixes.init.checkpoint import LazyTensor, Source, open_source, source_name
+from fixkit.fixes.init.load_plan import LoadPlan, make_plan
+from fixkit.fixes.init.replica import first_rank_rng
+from fixkit.fixes.init.tensor_refs import (
+    DevicePlacer,
+    Submodule,
+    TensorRef,
+    by_tensor,
+    replace_data,
+)
 from fixkit.report.finding import Finding
 
 
@@ -30,8 +38,8 @@ def load_weights(
     Args:
         model: A module on the meta device, after ``to_empty()``, or built as usual.
         source: A safetensors or torch file, a shard index, a folder, a hub id or a state dict.
-        device: Where the model ends up. By default, tensors that have memory stay where they are
-            and the others join them, or go to torch's default device.
+        device: Where the model ends up. By default, materialized tensors stay where they are and
+            the others join them, or go to torch's default device.
         initialize: Patterns, such as ``"score.*"``, for tensors that the source may lack. Those
             are set by the model's own initialiser.
 
@@ -43,83 +51,61 @@ def load_weights(
     """
     if not isinstance(model, nn.Module):
         raise FixkitError(f"load_weights fills a torch.nn.Module, not a {type(model).__name__}.")
-    return load(model, source, device, [initialize] if isinstance(initialize, str) else initialize)
+    patterns = [initialize] if isinstance(initialize, str) else initialize
+    return load_into(Submodule.whole(model), source, patterns, device=device)
 
 
-def load(
-    model: nn.Module,
+def load_into(
+    part: Submodule,
     source: Source,
-    device: torch.device | str | int | None,
     initialize: Sequence[str],
     groups: Groups | None = None,
+    device: torch.device | str | int | None = None,
 ) -> list[Finding]:
     """Do what ``load_weights`` says, with the ranks of ``groups``, or else the model's own."""
-    if (reason := shards.unfamiliar(model)) is not None:
+    model = part.root
+    if (reason := shards.missing_private_api(model)) is not None:
         raise FixkitError(f"Cannot load weights into shards: {reason}. Load them before sharding.")
     shards.reshard(model)
-    groups = shards.groups_of(model) if groups is None else groups
-    random_state = ranks.random_state(groups if initialize else [])
+    groups = shards.process_groups(model) if groups is None else groups
+    shared_rng = first_rank_rng(groups if initialize else [])
     with torch.inference_mode(False), torch.no_grad():
-        with raise_on_all_ranks(groups), ranks.same_random_numbers(random_state):
-            if (reason := obstacle(model)) is not None:
+        with raise_on_all_ranks(groups), shared_rng:
+            if (reason := part.unsupported_reason()) is not None:
                 raise FixkitError(
                     f"Cannot load weights into this model: {reason}. Load them before it is "
                     "sharded, quantised or offloaded, or with the library that did so."
                 )
-            homes = Homes(model, None if device is None else _usable(device))
-            origin, slots = name_of(source), slots_of(model)
-            empty = any(ledger.is_bare(slot) for slot in slots if slot.saved)
-            entries = describe(source)
-            plan = make_plan(model, entries, origin, initialize)
+            placer = DevicePlacer(model, None if device is None else _checked_device(device))
+            origin, refs = source_name(source), part.refs()
+            was_empty = any(state.lacks_values(ref) for ref in refs if ref.persistent)
+            stored = open_source(source)
+            plan = make_plan(part, stored, origin, initialize)
         with raise_on_all_ranks(groups):
-            _carry_out(plan, slots, homes, {entry.storage for entry in entries.values()})
+            _write(plan, refs, placer, {tensor.storage for tensor in stored.values()})
             shards.refresh(model)
-    for group in [*(group for group, _ in plan.loads), *(group for group, _ in plan.values)]:
-        for slot in group:
-            record = ledger.record_of(slot.module)
-            record.reinitialised.discard(slot.attr)
-            record.rescued.pop(slot.attr, None)
-    ledger.forget_emptied(model)
-    repair.mark_initialised(model)
+    for group in [*(group for group, _ in plan.loads), *(group for group, _ in plan.computed)]:
+        for ref in group:
+            state.set_filled(ref)
+    state.reset(part.module, state.TensorState.EMPTY)
+    state.set_hf_initialized(part.module)
+    return [_summary(part, plan, origin, was_empty), *plan.findings]
 
-    seen = "The model was on the meta device." if empty else "The model was already in memory."
-    done = f"{'Loaded' if empty else 'Overwrote'} {tensors(len(plan.loads))} from {origin}."
-    if shards.is_sharded(model):
+
+def _summary(part: Submodule, plan: LoadPlan, origin: str, was_empty: bool) -> Finding:
+    subject = f"The model's {part.prefix[:-1]}" if part.prefix else "The model"
+    seen = f"{subject} was {'on the meta device' if was_empty else 'already in memory'}."
+    count = plural(len(plan.loads), "tensor")
+    done = f"{'Loaded' if was_empty else 'Overwrote'} {count} from {origin}."
+    if has_shards(part.module):
         done += " Each rank read its own shards."
-    if casts := {
-        (e.dtype, g[0].tensor.dtype) for g, e in plan.loads if e.dtype != g[0].tensor.dtype
-    }:
-        changes = ", ".join(sorted(f"{old} to {new}" for old, new in casts))
-        done += f" Cast {changes.replace('torch.', '')}."
-    return [Finding("init", "fixed", seen, done, "init.weights"), *plan.findings]
+    dtypes = {(stored.dtype, group[0].tensor.dtype) for group, stored in plan.loads}
+    if casts := sorted(f"{old} to {new}" for old, new in dtypes if old != new):
+        done += f" Cast {', '.join(casts).replace('torch.', '')}."
+    return Finding("init", "fixed", seen, done, "init.weights")
 
 
-class Homes:
-    """Says on which device each tensor of a model belongs, and gives it memory there."""
-
-    def __init__(self, model: nn.Module, device: torch.device | None) -> None:
-        slots = slots_of(model)
-        self.device = device
-        self._home = device or shards.compute_device(model) or home_device(slots)
-        self._offloaded = shards.offloaded_shards(model)
-        placed = [slot for slot in slots if not (slot.whole or slot.tensor.is_meta)]
-        if moved := [slot for slot in placed if device not in (None, slot.tensor.device)]:
-            raise FixkitError(
-                f"The shards of {moved[0].name} are on {moved[0].tensor.device} and cannot move to "
-                f"{device}. Leave `device` out."
-            )
-
-    def give_memory(self, group: Sequence[Slot]) -> torch.Tensor:
-        """Give new, undefined memory to the tensor that ``group`` holds. Return the old content."""
-        like = group[0].tensor
-        place = self._home if like.is_meta or self.device is not None else like.device
-        if group[0].whole:
-            return exchange(group, torch.empty(like.shape, dtype=like.dtype, device=place))
-        offloaded = self.device is None and id(like) in self._offloaded
-        return exchange(group, torch.empty_like(like, device="cpu" if offloaded else place))
-
-
-def _usable(device: torch.device | str | int) -> torch.device:
+def _checked_device(device: torch.device | str | int) -> torch.device:
     try:
         found = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -131,42 +117,44 @@ def _usable(device: torch.device | str | int) -> torch.device:
     return found
 
 
-def _carry_out(plan: Plan, slots: Sequence[Slot], homes: Homes, borrowed: set[int]) -> None:
-    """Write the plan. ``borrowed`` holds the addresses of the storages of the caller's tensors."""
-    device = homes.device
-    jobs = [*plan.loads, *((g, stored.of_tensor(g[0].name, values)) for g, values in plan.values)]
+def _write(
+    plan: LoadPlan, refs: Sequence[TensorRef], placer: DevicePlacer, borrowed: set[int]
+) -> None:
+    """Carry out the plan. ``borrowed`` holds the storage addresses of the caller's tensors."""
+    device = placer.device
+    jobs = [*plan.loads, *((g, LazyTensor.of(g[0].name, values)) for g, values in plan.computed)]
 
     # Meta tensors go first: that is where memory can run out, and it can still be undone.
     undo = []
     later = [job for job in jobs if not job[0][0].tensor.is_meta]
     try:
-        for group, entry in [job for job in jobs if job[0][0].tensor.is_meta]:
+        for group, stored in [job for job in jobs if job[0][0].tensor.is_meta]:
             first = by_tensor(group)[0]
-            undo.append((first, homes.give_memory(first)))
-            parts.write(entry, first[0])
+            undo.append((first, placer.materialize(first)))
+            stored.write_to(first[0])
     except BaseException:
         for first, old in undo:
-            exchange(first, old)
+            replace_data(first, old)
         raise
 
-    for group, entry in later:
-        if group[0].whole and not _can_overwrite(group[0], device, borrowed):
-            homes.give_memory(by_tensor(group)[0])
+    for group, stored in later:
+        if group[0].is_plain and not _can_write_in_place(group[0], device, borrowed):
+            placer.materialize(by_tensor(group)[0])
         # Through the tensor itself where possible, so that autograd knows of the change.
-        out = group[0].tensor.detach() if group[0].whole else group[0].local
-        parts.read(entry, group[0].part, out)
+        out = group[0].tensor.detach() if group[0].is_plain else group[0].local
+        stored.read_region(group[0].region, out)
 
     for group, _ in jobs:
-        ties.tie(group, group[0])
+        tied_weights.tie(group, group[0])
     if device is not None:
-        for group in by_tensor(slots):
+        for group in by_tensor(refs):
             if group[0].tensor.device != device:
-                exchange(group, group[0].tensor.detach().to(device))
+                replace_data(group, group[0].tensor.detach().to(device))
 
 
-def _can_overwrite(slot: Slot, device: torch.device | None, borrowed: set[int]) -> bool:
+def _can_write_in_place(ref: TensorRef, device: torch.device | None, borrowed: set[int]) -> bool:
     # Memory that is not the tensor's own, such as a mapped file, is replaced, not written to.
-    tensor = slot.tensor
+    tensor = ref.tensor
     storage = tensor.untyped_storage()
     own = storage.resizable() and storage.data_ptr() not in borrowed
-    return own and slot.saved and device in (None, tensor.device) and 0 not in tensor.stride()
+    return own and ref.persistent and device in (None, tensor.device) and 0 not in tensor.stride()

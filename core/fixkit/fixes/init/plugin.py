@@ -25,20 +25,22 @@ def fixkit_add_config() -> dict[str, type[Section]]:
 @hookimpl
 def fixkit_load_weights(run: Run) -> None:
     """Load ``init.weights`` once, repair what other loads left, and stop a model with no values."""
-    from fixkit.fixes.init.job import give_weights
+    if "init" in run.called_again:  # The adapter cannot tell yet whether this model is trained.
+        return
+    from fixkit.fixes.init.prepare import prepare_model
 
-    give_weights(run)
+    prepare_model(run)
 
 
 @hookimpl
 def fixkit_watch_steps(run: Run) -> None:
-    """Stop a run whose weights did not arrive. By now, a checkpoint has had its chance."""
-    from fixkit.fixes.init import arrival
+    """Stop a run whose weights were not loaded. Any checkpoint has been read by now."""
+    from fixkit.fixes.init.prepare import check_before_training
     from fixkit.steps import stopping
 
     if run.config.init.enabled:
         with stopping(run.report, "init"):
-            arrival.check(run)
+            check_before_training(run)
 
 
 @hookimpl
@@ -48,11 +50,11 @@ def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
 
 
 def _patch_torch(torch: ModuleType) -> None:
-    from fixkit.config.load import load_config
-    from fixkit.fixes.init import watch
+    import fixkit
+    from fixkit.fixes.init import torch_patches
 
-    settings = functools.cache(lambda: load_config().init)
-    watch.install(
-        loading=lambda: settings().enabled and settings().load_into_meta,
-        repairing=lambda: settings().enabled and settings().repair,
+    settings = functools.cache(lambda: fixkit.load_config().init)
+    torch_patches.install(
+        load_into_meta=lambda: settings().enabled and settings().load_into_meta,
+        repair=lambda: settings().enabled and settings().repair,
     )

@@ -1,5 +1,6 @@
 """Which part of a tensor this rank holds. The private names of torch's FSDP are all here."""
 
+import importlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.common.tensors import is_dtensor, local_shard
 from fixkit.errors import FixkitError
 
 FLAT_PARAMETER = "_flat_param"
-WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _FSDP2_NAMES = (
     "_setattr_on_modules",
     "mesh_info",
@@ -23,132 +24,105 @@ _FSDP2_NAMES = (
 
 
 @dataclass(frozen=True)
-class Part:
+class ShardRegion:
     """The values of a tensor that one rank holds.
 
     Attributes:
         box: The indices along each dimension.
-        start: Under FSDP1, the box is flattened, and the rank holds a stretch that starts here.
-        strides: How the box was laid out when it was flattened, unless row by row.
+        start: Under FSDP1, the box is flattened, and the rank holds a slice that starts here.
+        strides: How the box was laid out when it was flattened, unless row-major.
     """
 
     box: tuple[range, ...]
     start: int | None = None
     strides: tuple[int, ...] | None = None
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape of the box."""
+        return tuple(map(len, self.box))
+
+    def is_contiguous_in(self, shape: Sequence[int]) -> bool:
+        """Whether it is one slice of a row-major tensor of this shape, once that is flattened."""
+        return self.sizes[1:] == tuple(shape[1:]) and self.strides is None
+
 
 @dataclass(frozen=True, eq=False)
-class Flat:
-    """One of the parameters that FSDP1 has merged into the flat parameter ``merged``."""
+class FlatParamView:
+    """One of the parameters that FSDP1 has merged into the flat parameter ``flat_param``."""
 
-    merged: Any
+    flat_param: Any
     index: int
 
     @property
     def shape(self) -> torch.Size:
         """The shape that it had in the model."""
-        spec = self.merged._param_extensions[self.index]
-        return torch.Size(self.merged._shapes[self.index] if spec is None else spec.shape)
+        spec = self.flat_param._param_extensions[self.index]
+        return torch.Size(self.flat_param._shapes[self.index] if spec is None else spec.shape)
 
     @property
     def local(self) -> torch.Tensor:
-        """This rank's stretch of it, which may be empty."""
-        info = self.merged._shard_param_infos[self.index]
-        shard: torch.Tensor = getattr(self.merged, "_local_shard", self.merged).data
+        """This rank's slice of it, which may be empty."""
+        info = self.flat_param._shard_param_infos[self.index]
+        shard: torch.Tensor = getattr(self.flat_param, "_local_shard", self.flat_param).data
         if not info.in_shard:
             return shard[:0]
         return shard[info.offset_in_shard : info.offset_in_shard + info.numel_in_shard]
 
-    def part(self, name: str) -> Part:
-        """Return where that stretch lies."""
-        merged, index = self.merged, self.index
-        spec = merged._param_extensions[index]  # Set under tensor parallelism.
+    def region(self, name: str) -> ShardRegion:
+        """Return where that slice lies."""
+        flat_param, index = self.flat_param, self.index
+        spec = flat_param._param_extensions[index]  # Set under tensor parallelism.
         box = tuple(map(range, self.shape)) if spec is None else _box(spec, name)
-        in_rows = not hasattr(merged, "_contiguities") or merged._contiguities[index]
-        start = merged._shard_param_infos[index].intra_param_start_idx or 0
-        return Part(box, start, None if in_rows else tuple(merged._strides[index]))
+        row_major = not hasattr(flat_param, "_contiguities") or flat_param._contiguities[index]
+        start = flat_param._shard_param_infos[index].intra_param_start_idx or 0
+        return ShardRegion(box, start, None if row_major else tuple(flat_param._strides[index]))
 
 
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Whether ``tensor`` is a DTensor, without the second that it takes to import them."""
-    return type(tensor).__name__ == "DTensor"
+def local_data(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's values of ``tensor``. Writes to them bypass the version counter."""
+    return local_shard(tensor).data
 
 
-def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the memory that this rank has for ``tensor``. Writes to it leave no trace."""
-    local: torch.Tensor = getattr(tensor, "_local_tensor") if is_dtensor(tensor) else tensor  # noqa: B009
-    return local.data
-
-
-def part_of(tensor: Any, name: str) -> Part:
-    """Return what this rank holds of a DTensor or a whole tensor."""
+def shard_region(tensor: Any, name: str) -> ShardRegion:
+    """Return what this rank holds of a DTensor or an unsharded tensor."""
     if not is_dtensor(tensor):
-        return Part(tuple(map(range, tensor.shape)))
-    box, local = _box(tensor._spec, name), local_of(tensor)
-    sizes = tuple(map(len, box))
-    if sizes != local.shape and (local.numel() or math.prod(sizes)):
+        return ShardRegion(tuple(map(range, tensor.shape)))
+    region, local = ShardRegion(_box(tensor._spec, name)), local_data(tensor)
+    if region.sizes != local.shape and (local.numel() or math.prod(region.sizes)):
         raise _unknown_layout(name, tensor.placements)
-    return Part(box)
+    return region
 
 
 def same_layout(tensors: Sequence[Any]) -> bool:
-    """Whether these DTensors are spread in one and the same way."""
+    """Whether these DTensors are sharded in the same way."""
     return len({(tensor.device_mesh, tuple(tensor.placements)) for tensor in tensors}) == 1
 
 
-def flats_in(model: nn.Module) -> dict[nn.Module, dict[str, Flat]]:
+def flat_param_views(model: nn.Module) -> dict[nn.Module, dict[str, FlatParamView]]:
     """Return the parameters that FSDP1 has taken from each module of ``model``."""
-    found: dict[nn.Module, dict[str, Flat]] = {}
+    found: dict[nn.Module, dict[str, FlatParamView]] = {}
     for handle in _handles(model):
-        merged = handle.flat_param
-        for index, (attr, module, _) in enumerate(merged._param_infos):
-            found.setdefault(module, {})[attr] = Flat(merged, index)
-        for attr, module, _, first_attr, first_module, _ in merged._shared_param_infos:
+        flat_param = handle.flat_param
+        for index, (attr, module, _) in enumerate(flat_param._param_infos):
+            found.setdefault(module, {})[attr] = FlatParamView(flat_param, index)
+        for attr, module, _, first_attr, first_module, _ in flat_param._shared_param_infos:
             found.setdefault(module, {})[attr] = found[first_module][first_attr]
     return found
 
 
-def is_fsdp1(module: nn.Module) -> bool:
-    """Whether ``module`` is FSDP1's wrapper."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ()))
-
-
-def is_managed(module: nn.Module) -> bool:
-    """Whether FSDP keeps its own references to this module's parameters."""
-    return bool(vars(module).get("_is_fsdp_managed_module"))
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP or tensor parallelism has been applied to any part of ``model``."""
-    return any(_is_fsdp2(module) or is_fsdp1(module) for module in model.modules()) or any(
-        map(is_dtensor, model.parameters())
-    )
-
-
-def unfamiliar(model: nn.Module) -> str | None:
+def missing_private_api(model: nn.Module) -> str | None:
     """Say so if this torch's FSDP lacks a private name that this file needs for ``model``."""
     try:
-        for flats in flats_in(model).values():
-            for flat in flats.values():
-                _ = flat.shape, flat.local
+        for views in flat_param_views(model).values():
+            for view in views.values():
+                _ = view.shape, view.local
         for parameter in _fsdp2_parameters(model):
             for name in _FSDP2_NAMES:
                 getattr(parameter, name)
     except AttributeError as error:
         return f"FSDP has changed in torch {torch.__version__} ({error}; tested: 2.7 and 2.13)"
     return None
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Return the module inside any wrappers of FSDP1, activation checkpointing or compilation."""
-    inner = next((module._modules[name] for name in WRAPPERS if name in module._modules), None)
-    return module if inner is None else unwrapped(inner)
-
-
-def plain_name(name: str) -> str:
-    """Return ``name`` as it was before any wrapper."""
-    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
 def reshard(model: nn.Module) -> None:
@@ -163,11 +137,11 @@ def reshard(model: nn.Module) -> None:
 
 
 def refresh(model: nn.Module) -> None:
-    """Tell FSDP2 that shards have new memory, as its own ``to_empty()`` does."""
+    """Tell FSDP2 that shards were materialized, as its own ``to_empty()`` does."""
     with torch.no_grad():
         for parameter in _fsdp2_parameters(model):
             parameter.reset_sharded_param()
-            if not parameter.sharded_param.is_meta:  # Mends a tie that assign=True has broken.
+            if not parameter.sharded_param.is_meta:  # Restores a tie that assign=True has broken.
                 parameter._setattr_on_modules(parameter.sharded_param)
 
 
@@ -183,10 +157,10 @@ def compute_device(model: nn.Module) -> torch.device | None:
     return torch.empty(0, device=devices[0]).device if devices else None
 
 
-def groups_of(model: nn.Module) -> list[Any]:
+def process_groups(model: nn.Module) -> list[Any]:
     """Return the process groups that ``model`` is spread over, in the same order on each rank."""
     groups = []
-    for module in filter(is_fsdp1, model.modules()):
+    for module in filter(_is_fsdp1, model.modules()):
         groups += [vars(module).get(name) for name in ("process_group", "_inter_node_pg")]
     meshes = [_mesh(p) for p in model.parameters() if is_dtensor(p)]
     meshes += [parameter.mesh_info.mesh for parameter in _fsdp2_parameters(model)]
@@ -200,12 +174,17 @@ def _mesh(tensor: Any) -> Any:
     return tensor.device_mesh
 
 
+def _is_fsdp1(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ()))
+
+
 def _is_fsdp2(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
 def _handles(model: nn.Module) -> list[Any]:
-    handles = (vars(module).get("_handle") for module in filter(is_fsdp1, model.modules()))
+    handles = (vars(module).get("_handle") for module in filter(_is_fsdp1, model.modules()))
     return [handle for handle in handles if handle is not None]
 
 
@@ -218,21 +197,32 @@ def _fsdp2_parameters(model: nn.Module) -> Iterator[Any]:
 
 
 def _box(spec: Any, name: str) -> tuple[range, ...]:
-    position = spec.mesh.get_coordinate()
-    if position is None:
+    """Return the indices that this rank holds of a DTensor, along each dimension."""
+    mesh, placements = spec.mesh, spec.placements
+    if mesh.get_coordinate() is None:
         return tuple(range(0) for _ in spec.shape)
-    box = list(map(range, spec.shape))
-    cuts = [(axis, p) for axis, p in enumerate(spec.placements) if not p.is_replicate()]
-    # FSDP2 cuts what tensor parallelism has cut already, and marks that with a split factor.
-    late = [(axis, p) for axis, p in cuts if getattr(p, "split_factor", 1) > 1]
-    for axis, placement in [cut for cut in cuts if cut not in late] + late[::-1]:
-        dim = getattr(placement, "dim", None)
-        earlier = [spec.mesh.size(a) for a, p in cuts if a > axis and getattr(p, "dim", -1) == dim]
-        if dim is None or getattr(placement, "split_factor", 1) not in (1, math.prod(earlier)):
-            raise _unknown_layout(name, spec.placements)
-        size = -(-len(box[dim]) // spec.mesh.size(axis))
-        box[dim] = box[dim][size * position[axis] : size * (position[axis] + 1)]
-    return tuple(box)
+    dims = {a: getattr(p, "dim", None) for a, p in enumerate(placements) if not p.is_replicate()}
+    # FSDP2 shards what tensor parallelism has sharded already, and marks that with a split factor.
+    factors = {axis: getattr(placements[axis], "split_factor", 1) for axis in dims}
+    for axis, dim in dims.items():
+        inner = math.prod(mesh.size(a) for a in dims if a > axis and dims[a] == dim)
+        if dim is None or factors[axis] not in (1, inner):
+            raise _unknown_layout(name, placements)
+
+    # torch 2.7 gets uneven shards with a split factor wrong, so it is asked for one mesh axis at a
+    # time, in the order in which they were applied.
+    order = [a for a in dims if factors[a] == 1] + [a for a in reversed(dims) if factors[a] > 1]
+    package = f"torch.distributed.{'tensor' if torch.__version__ >= '2.5' else '_tensor'}"
+    api, utils = importlib.import_module(package), importlib.import_module(f"{package}._utils")
+    box = tuple(map(range, spec.shape))
+    for axis in order:
+        one = [api.Shard(dims[a]) if a == axis else api.Replicate() for a in range(mesh.ndim)]
+        with torch.device("cpu"):  # It computes with tensors.
+            sizes, starts = utils.compute_local_shape_and_global_offset(
+                tuple(map(len, box)), mesh, one
+            )
+        box = tuple(b[i : i + n] for b, i, n in zip(box, starts, sizes, strict=True))
+    return box
 
 
 def _unknown_layout(name: str, placements: object) -> FixkitError:

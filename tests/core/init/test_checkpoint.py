@@ -10,7 +10,15 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from fixkit import FixkitError, load_weights
-from tests.core.init.models import Tiny, emptied, on_meta, said, same, without
+from fixkit.fixes.init import checkpoint
+from tests.core.init.models import (
+    Tiny,
+    emptied,
+    on_meta,
+    rows,
+    same,
+    without,
+)
 
 
 def write_shards(model, folder, save=save_file, stem="model", suffix="safetensors"):
@@ -55,6 +63,30 @@ def test_a_file_of_another_dtype(reference):
     assert torch.equal(model.embed.weight, reference.embed.weight.float())
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (23,), (5, 3), (2, 13), (3, 2, 4)])
+def test_any_slice_of_a_safetensors_file_is_read_in_blocks(shape, monkeypatch):
+    monkeypatch.setattr(checkpoint, "BLOCK", 7)
+    values = torch.randn(shape)
+    save_file({"weight": values}, "one.safetensors")
+    stored = checkpoint.open_source("one.safetensors")["weight"]
+    for start in range(values.numel() + 1):
+        with torch.device("meta"):
+            stored.copy_into(out := torch.empty(values.numel() - start, device="cpu"), start)
+        assert torch.equal(out, values.flatten()[start:])
+    strided = torch.empty(*shape, 2, dtype=torch.float64)[..., 0]
+    stored.copy_into(strided, 0)
+    assert torch.equal(strided, values.double())
+
+
+def test_a_file_that_is_replaced_during_the_load_is_named():
+    save_file({"weight": torch.ones(4, 2)}, "one.safetensors")
+    stored = checkpoint.open_source("one.safetensors")["weight"]
+    for other in ({"weight": torch.ones(2, 4)}, {"bias": torch.ones(4, 2)}):
+        save_file(other, "one.safetensors")
+        with pytest.raises(FixkitError, match=r"one\.safetensors .*damaged"):
+            stored.copy_into(torch.empty(4, 2), 0)
+
+
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "model.", "module._orig_mod.net."])
 @pytest.mark.parametrize(
     "nest",
@@ -69,7 +101,7 @@ def test_a_file_of_another_dtype(reference):
 def test_prefixes_and_nesting(reference, prefix, nest):
     torch.save(nest({prefix + key: v for key, v in reference.state_dict().items()}), "saved.pt")
     model = on_meta()
-    assert not said(load_weights(model, "saved.pt"), "warning")
+    assert not rows(load_weights(model, "saved.pt"), "warning")
     assert same(model, reference)
 
 
@@ -86,15 +118,14 @@ def test_two_candidates_are_not_guessed_between():
         load_weights(on_meta(), both.state_dict())
 
 
-def test_old_spellings_stale_keys_and_leftovers(reference):
+def test_old_spellings_obsolete_and_unexpected_keys(reference):
     state = reference.state_dict()
     state["body.1.gamma"] = state.pop("body.1.weight")
     state["body.1.beta"] = state.pop("body.1.bias")
     state |= dict.fromkeys(["body.attn.bias", "rotary.inv_freq", "body.2.weight"], torch.ones(8))
     model = on_meta()
-    assert "1 tensor of the state dict: body.2.weight." in said(
-        load_weights(model, state), "warning"
-    )
+    findings = load_weights(model, state)
+    assert rows(findings, "warning") == [("init.weights", "unexpected keys: body.2.weight")]
     assert same(model, reference)
 
 
@@ -177,7 +208,7 @@ def test_a_source_that_is_none(source, complaint, monkeypatch):
 def test_peak_memory_is_the_model_and_one_tensor():
     script = Path(__file__).parents[3] / "benchmarks" / "load_memory.py"
     command = [sys.executable, script, "--layers", "4", "--json", "--only", "load_weights"]
-    rows = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    assert len(rows) == 2
-    for row in rows:
-        assert row["model"] <= row["peak"] <= row["model"] + row["tensor"]
+    results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert len(results) == 2
+    for result in results:
+        assert result["model"] <= result["peak"] <= result["model"] + result["tensor"]

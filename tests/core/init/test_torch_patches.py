@@ -7,13 +7,22 @@ import torch
 from torch import nn
 
 from fixkit import FixkitError
-from tests.core.init.models import IDS, Forgetful, Tiny, on_meta, said, same, without
-from tests.core.init.test_plugin import run_init
+from tests.core.init.models import (
+    IDS,
+    Forgetful,
+    Tiny,
+    message,
+    on_meta,
+    rows,
+    run_init,
+    same,
+    without,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
 
 
-def test_without_fixkit_the_load_vanishes(reference):
+def test_without_fixkit_the_load_does_nothing(reference):
     model = on_meta()
     assert "All keys matched" in str(model.load_state_dict(reference.state_dict()))
     assert model.embed.weight.is_meta
@@ -49,15 +58,15 @@ def test_the_load_takes_effect(reference, launch, assign, empty, absent):
 
 
 @pytest.mark.parametrize("change", [{"body.0.bias": torch.ones(3)}, {"extra": torch.ones(1)}])
-def test_errors_are_the_stock_ones(reference, launch, change):
+def test_errors_are_torchs_own(reference, launch, change):
     state = reference.state_dict() | change
-    with pytest.raises(RuntimeError) as stock:
+    with pytest.raises(RuntimeError) as unpatched:
         Tiny().load_state_dict(state)
     launch()
     model = on_meta()
     with pytest.raises(RuntimeError) as ours:
         model.load_state_dict(state)
-    assert str(ours.value) == str(stock.value)
+    assert str(ours.value) == str(unpatched.value)
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
@@ -69,7 +78,8 @@ def test_piece_by_piece(reference, launch):
     with pytest.raises(FixkitError, match=r"1 tensor on the meta device.*embed\.weight"):
         run_init(model)
     model.embed.load_state_dict(reference.embed.state_dict())
-    assert "6 tensors" in said(run_init(model), "fixed")
+    findings = run_init(model)
+    assert "6 tensors" in message(findings, "fixed", "init.load_into_meta", "load_state_dict")
     assert same(model, reference)
 
 
@@ -89,7 +99,7 @@ def test_to_empty_after_the_load_keeps_the_weights(reference, launch):
     model.load_state_dict(reference.state_dict())
     model.to_empty(device="cpu")
     assert same(model, reference)
-    assert not said(run_init(model), "warning")
+    assert not rows(run_init(model), "warning")
 
 
 def test_what_the_script_writes_after_to_empty_wins(reference, launch):
@@ -104,11 +114,12 @@ def test_what_to_empty_leaves_is_named(reference, launch):
     launch()
     model = on_meta().to_empty(device="cpu")
     model.load_state_dict(without(reference.state_dict(), "body.1.bias"), strict=False)
-    assert "reached body.1.bias after" in said(run_init(model), "warning")
-    assert "table" in said(run_init(on_meta(Forgetful).to_empty(device="cpu")), "warning")
+    assert rows(run_init(model), "warning") == [("init.repair", "empty: body.1.bias")]
+    findings = run_init(on_meta(Forgetful).to_empty(device="cpu"))
+    assert ("init.repair", "buffers unknown: table") in rows(findings, "warning")
 
 
-def test_a_model_in_memory_gets_the_stock_load(reference, launch):
+def test_a_model_in_memory_gets_the_unpatched_load(reference, launch):
     launch()
     model = Tiny()
     old = model.embed.weight

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from fixkit.common.text import listed
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import ledger
-from fixkit.fixes.init.slots import Slot
-from fixkit.fixes.init.wording import listed
+from fixkit.fixes.init import state
+from fixkit.fixes.init.tensor_refs import TensorRef
 
 _BASE = re.compile(r"(?<![^.])(base_layer|original_module)\.")
 _COPY = re.compile(r"(?<![^.])modules_to_save\.[^.]+\.")
-_OWN = re.compile(r"(?<![^.])lora_(embedding_)?[AB]\.")
+_ADAPTER = re.compile(r"(?<![^.])lora_(embedding_)?[AB]\.")
 _REMEDY = "Load the weights before adding adapters."
 
 
@@ -33,41 +33,43 @@ def original_name(name: str) -> str:
 
 
 def base_names(
-    model: nn.Module, slots: Sequence[Slot], keys: Iterable[str], early: bool
+    model: nn.Module, refs: Sequence[TensorRef], keys: Iterable[str], early: bool
 ) -> dict[str, str]:
-    """Map the name of each slot that the source should fill to its name in that source.
+    """Map the name of each tensor that the source should fill to its name in that source.
 
     Adapters are left out if the source is a base model's. ``early`` is as in ``make_plan``.
     """
-    if not has_adapters(model) or any(_BASE.search(key) or _OWN.search(key) for key in keys):
-        return {slot.name: slot.name for slot in slots}
+    if not has_adapters(model) or any(_BASE.search(key) or _ADAPTER.search(key) for key in keys):
+        return {ref.name: ref.name for ref in refs}
     if (reason := _depends_on_base(model)) is not None:
-        raise FixkitError(f"A base checkpoint cannot go under these adapters: {reason}. {_REMEDY}")
-    if bare := [slot.name for slot in slots if _OWN.search(slot.name) and ledger.is_bare(slot)]:
         raise FixkitError(
-            f"The adapters have no values ({listed(bare)}), and the checkpoint has none for them. "
+            f"A base checkpoint cannot be loaded under these adapters: {reason}. {_REMEDY}"
+        )
+    if empty := [ref.name for ref in refs if _ADAPTER.search(ref.name) and state.lacks_values(ref)]:
+        raise FixkitError(
+            f"The adapters have no values ({listed(empty)}), and the checkpoint has none for them. "
             + _REMEDY
         )
-    by_name = {slot.name: slot for slot in slots}
+    by_name = {ref.name: ref for ref in refs}
     return {
-        slot.name: base_name(_COPY.sub("", slot.name))
-        for slot in slots
-        if not _OWN.search(slot.name)
-        if not _COPY.search(slot.name) or _is_fresh_copy(slot, by_name, early)
+        ref.name: base_name(_COPY.sub("", ref.name))
+        for ref in refs
+        if not _ADAPTER.search(ref.name)
+        if not _COPY.search(ref.name) or _is_untrained_copy(ref, by_name, early)
     }
 
 
-def _is_fresh_copy(slot: Slot, by_name: dict[str, Slot], early: bool) -> bool:
+def _is_untrained_copy(ref: TensorRef, by_name: dict[str, TensorRef], early: bool) -> bool:
     """Whether a ``modules_to_save`` copy still equals its original. If not, it was trained."""
-    original = by_name.get(original_name(slot.name))
-    if ledger.is_bare(slot) or original is None:
+    original = by_name.get(original_name(ref.name))
+    if state.lacks_values(ref) or original is None:
         return True
-    if early or not (slot.whole and original.whole):
+    if early or not (ref.is_plain and original.is_plain):
         raise FixkitError(
-            f"In a sharded model, fixkit cannot tell whether {slot.name} was trained. {_REMEDY}"
+            f"In a sharded model, fixkit cannot tell whether {ref.name} was trained. {_REMEDY}"
         )
     return not original.tensor.is_meta and torch.allclose(
-        slot.local, original.local.to(slot.local), rtol=0, atol=0, equal_nan=True
+        ref.local, original.local.to(ref.local), rtol=0, atol=0, equal_nan=True
     )
 
 

@@ -4,7 +4,9 @@ from torch import distributed, nn
 from torch.distributed._tensor import DeviceMesh, DTensor, Shard
 
 from fixkit import FixkitError, load_weights
-from tests.core.init.models import on_meta
+from tests.core.init.models import (
+    on_meta,
+)
 
 
 @pytest.fixture

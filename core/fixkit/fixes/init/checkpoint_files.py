@@ -1,0 +1,134 @@
+"""Finds the files that a path or a hub id stands for. The config imports this, so no torch."""
+
+import glob
+import importlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from fixkit.common.text import listed
+from fixkit.errors import FixkitError
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_USUAL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def is_hub_id(text: str, folder: Path) -> bool:
+    """Whether ``text``, seen from ``folder``, names a hub repository and not a path.
+
+    ``outputs/typo`` is a path if ``outputs`` exists: a typo must not fetch a stranger's weights.
+    """
+    return (
+        re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", text, re.ASCII) is not None
+        and not text.endswith((*_WEIGHT_SUFFIXES, ".json"))
+        and not (folder / text.partition("/")[0]).exists()
+    )
+
+
+def find_file(source: str | os.PathLike[str]) -> Path:
+    """Return the weight file or shard index that ``source`` names, downloaded if need be."""
+    if isinstance(source, str) and is_hub_id(source, Path()):
+        return _download(source)
+    path = Path(source).expanduser().absolute()
+    return _choose_file(path) if path.is_dir() else path
+
+
+def read_index(index: Path) -> dict[str, list[str]]:
+    """Return the keys of each shard."""
+    try:
+        content = json.loads(index.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise FixkitError(f"Cannot read the index {index} ({error}). Check the file.") from error
+    table = content.get("weight_map") if isinstance(content, dict) else None
+    if not (isinstance(table, dict) and table and all(isinstance(v, str) for v in table.values())):
+        raise FixkitError(
+            f"{index} is not a shard index: it has no 'weight_map' from keys to file names. "
+            "Name the weights, their index or their folder."
+        )
+    shards: dict[str, list[str]] = {}
+    for key, shard in table.items():
+        shards.setdefault(shard, []).append(key)
+    for shard in shards:
+        parsed = PureWindowsPath(shard)  # Splits at either slash, and knows drives.
+        if (
+            parsed.anchor
+            or ".." in parsed.parts
+            or "\0" in shard
+            or _links_out(index.parent, shard)
+        ):
+            raise FixkitError(
+                f"The index {index} points outside its folder, at {shard!r}. "
+                "Put the shards beside the index."
+            )
+    return shards
+
+
+def _download(repo: str) -> Path:
+    """Fetch one set of weights, though the repository may have them in several formats."""
+    for name in _USUAL_FILES:
+        path = _snapshot(repo, [name]) / name
+        if path.is_file():
+            if path.suffix == ".json":
+                _snapshot(repo, read_index(path), revision=path.parent.name)
+            return path
+    raise _no_weights(repo, f"It has none of {listed(_USUAL_FILES)}.")
+
+
+def _snapshot(repo: str, files: Iterable[str], revision: str | None = None) -> Path:
+    try:
+        hub = importlib.import_module("huggingface_hub")
+    except ImportError as error:
+        raise FixkitError(
+            f"There is no file or folder '{repo}', and reading it as a hub id needs "
+            "huggingface_hub. Correct the path, or run `pip install huggingface_hub`."
+        ) from error
+    patterns = [glob.escape(name) for name in files]
+    try:
+        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # The client's transport errors share no base class.
+        raise _no_weights(repo, f"The hub client said: {error}") from error
+
+
+def _no_weights(repo: str, cause: str) -> FixkitError:
+    return FixkitError(
+        f"There is no file or folder '{repo}', and the hub gave no weights for that id. Check the "
+        f"name, your access and the connection. {cause}"
+    )
+
+
+def _choose_file(folder: Path) -> Path:
+    for name in _USUAL_FILES:
+        if (folder / name).is_file():
+            return folder / name
+    for suffixes in (".index.json", ".safetensors", _WEIGHT_SUFFIXES):
+        names = sorted(path.name for path in folder.glob("*") if path.name.endswith(suffixes))
+        if len(names) == 1:
+            return folder / names[0]
+        if names:
+            raise FixkitError(
+                f"{folder} has several weight files ({listed(names)}) and no one index for them. "
+                "Name the file to load."
+            )
+    raise FixkitError(f"{folder} has no safetensors or torch file. Name the folder that has one.")
+
+
+def _links_out(folder: Path, shard: str) -> bool:
+    folder = folder.resolve()
+    path = folder / shard
+    if Path(os.path.realpath(path)).is_relative_to(folder):
+        return False
+    # The hub cache links REPO/snapshots/REVISION/... to REPO/blobs/HASH.
+    if not path.is_symlink():
+        return True
+    home = (path.parent / path.readlink()).parent.resolve()
+    return not any(
+        parent.name == "snapshots" and home == (parent.parent / "blobs").resolve()
+        for parent in folder.parents
+    )
