@@ -10,16 +10,12 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fixkit import FixkitError, load_weights
 from tests.core.init.conftest import launch  # noqa: F401
-from tests.core.init.models import (
-    IDS,
-    OVERWRITE,
-    rows,
-    run_init,
-)
+from tests.core.init.models import OVERWRITE, rows, run_init
 
 IDS = torch.tensor([[3, 9, 4, 17, 25, 6]])
 SIZES = {
@@ -252,7 +248,7 @@ def test_only_one_set_of_weights_is_downloaded(files, fetched, monkeypatch):
             if name.endswith(".json"):
                 path.write_text(json.dumps({"weight_map": dict.fromkeys(weights, files[1])}))
             else:
-                torch.save(weights, path)
+                (torch.save if name.endswith(".bin") else save_file)(weights, path)
         return "snapshot"
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)

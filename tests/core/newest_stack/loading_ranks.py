@@ -185,12 +185,27 @@ def under_fixkit_run():
         yield
 
 
+def in_float64_under_tp(function):
+    """Tensor parallelism sums in another order. After a step, fp32 shows that on some CPUs."""
+
+    @functools.wraps(function)
+    def run(layout, *arguments):
+        torch.set_default_dtype(torch.float64 if "tp" in layout else torch.float32)
+        try:
+            function(layout, *arguments)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    return run
+
+
 FSDP2 = ["fsdp2", "fsdp2 checkpointed", "hsdp", "fsdp2 columns", "tp", "fsdp2 tp"]
 FSDP1 = ["fsdp1", "fsdp1 flat checkpointed"]
 FLOWS = ["fsdp2", "fsdp2 late", "fsdp1", "fsdp1 flat"]
 
 
 @case(*[(layout, "meta") for layout in FSDP2], *[(layout, "memory") for layout in FSDP2 + FSDP1])
+@in_float64_under_tp
 def load_weights_fills(layout, state):
     for tied, name in ((True, "model.safetensors"), (False, "model.pt")):
         reference = normal(tied)
@@ -390,6 +405,7 @@ def resumed_weights_stay(layout, weights):
 
 
 @case("fsdp2", "fsdp1 flat", "fsdp2 columns", "hsdp", "fsdp2 tp")
+@in_float64_under_tp
 def a_reloaded_result_keeps_its_weights(layout):
     config = {"weights": saved(normal(), f"first-{layout}.pt")}
     start(on_meta(), layout, config)

@@ -79,7 +79,7 @@ class _History:
 
 
 _file_histories: dict[str, _History] = {}
-_state_dict_histories = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_state_dict_histories = WeakIdKeyDictionary()
 
 
 def _history_of(source: Source) -> _History:
