@@ -242,7 +242,7 @@ def test_only_one_set_of_weights_is_downloaded(files, fetched, monkeypatch):
     weights = torch.nn.Linear(2, 2).state_dict()
     Path("snapshot").mkdir()
 
-    def snapshot_download(repo, revision, allow_patterns):
+    def snapshot_download(repo, revision, allow_patterns, tqdm_class):
         for name in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
             path = Path("snapshot", name)
             if name.endswith(".json"):

@@ -29,8 +29,8 @@ def test_weights_are_loaded_once_even_under_a_new_wrapper(reference):
     assert LOADED in rows(run_init(model, config), "fixed")
     assert same(model, reference)
     model.embed.weight.data.fill_(2)
-    for target in (model, nn.Sequential(model)):
-        assert LOADED in rows(run_init(target, config), "fixed")
+    for module in (model, nn.Sequential(model)):
+        assert LOADED in rows(run_init(module, config), "fixed")
     findings = run_init(model, {"init": {"weights": "b.pt"}})
     assert rows(findings, "warning") == [("init.weights", f"source: {Path('b.pt').absolute()}")]
     assert (model.embed.weight == 2).all()

@@ -1,5 +1,6 @@
 """Finds the files that a path or a hub id stands for. The config imports this, so no torch."""
 
+import functools
 import glob
 import importlib
 import json
@@ -72,35 +73,45 @@ def read_index(index: Path) -> dict[str, list[str]]:
 
 def _download(repo: str) -> Path:
     """Fetch one set of weights, though the repository may have them in several formats."""
-    for name in _USUAL_FILES:
-        path = _snapshot(repo, [name]) / name
-        if path.is_file():
-            if path.suffix == ".json":
-                _snapshot(repo, read_index(path), revision=path.parent.name)
-            return path
-    raise _no_weights(repo, f"It has none of {listed(_USUAL_FILES)}.")
-
-
-def _snapshot(repo: str, files: Iterable[str], revision: str | None = None) -> Path:
     try:
         hub = importlib.import_module("huggingface_hub")
+        utils = importlib.import_module("huggingface_hub.utils")
     except ImportError as error:
         raise FixkitError(
             f"There is no file or folder '{repo}', and reading it as a hub id needs "
             "huggingface_hub. Correct the path, or run `pip install huggingface_hub`."
         ) from error
-    patterns = [glob.escape(name) for name in files]
-    try:
-        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # The client's transport errors share no base class.
-        raise _no_weights(repo, f"The hub client said: {error}") from error
+    # No progress bar for files that are in the cache already.
+    delayed = functools.partialmethod(utils.tqdm.__init__, delay=2)
+    progress = type("DelayedProgress", (utils.tqdm,), {"__init__": delayed})
 
+    def fetch(files: Iterable[str], revision: str | None = None) -> Path:
+        patterns = [glob.escape(name) for name in files]
+        return Path(
+            hub.snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, tqdm_class=progress
+            )
+        )
 
-def _no_weights(repo: str, cause: str) -> FixkitError:
-    return FixkitError(
+    cause: Exception | None = None
+    for name in _USUAL_FILES:
+        try:
+            if (path := fetch([name]) / name).is_file():
+                if path.suffix == ".json":
+                    fetch(read_index(path), revision=path.parent.name)
+                return path
+        except FixkitError:
+            raise
+        except utils.LocalEntryNotFoundError as error:  # Offline. Another format may be cached.
+            cause = cause or error
+        except Exception as error:  # The client's transport errors share no base class.
+            cause = error
+            break
+    raise FixkitError(
         f"There is no file or folder '{repo}', and the hub gave no weights for that id. Check the "
-        f"name, your access and the connection. {cause}"
-    )
+        "name, your access and the connection. "
+        + (f"The hub client said: {cause}" if cause else f"Looked for {listed(_USUAL_FILES)}.")
+    ) from cause
 
 
 def _choose_file(folder: Path) -> Path:
