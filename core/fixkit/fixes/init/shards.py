@@ -209,8 +209,8 @@ def _box(spec: Any, name: str) -> tuple[range, ...]:
         if dim is None or factors[axis] not in (1, inner):
             raise _unknown_layout(name, placements)
 
-    # torch 2.7 gets uneven shards with a split factor wrong, so it is asked for one mesh axis at a
-    # time, in the order in which they were applied.
+    # What torch makes of a split factor depends on its version, so it is asked about one mesh axis
+    # at a time, in the order in which they were applied.
     order = [a for a in dims if factors[a] == 1] + [a for a in reversed(dims) if factors[a] > 1]
     package = f"torch.distributed.{'tensor' if torch.__version__ >= '2.5' else '_tensor'}"
     api, utils = importlib.import_module(package), importlib.import_module(f"{package}._utils")
