@@ -1,4 +1,4 @@
-"""Builds a model on the meta device, loads its weights, and only then gives it memory.
+"""Builds a model on the meta device, loads its weights, and only then materializes it.
 
 This prints "All keys matched successfully" and loads nothing. Where the new memory is zeros, the
 loss stays at the logarithm of the vocabulary size.

@@ -10,8 +10,11 @@ from tests.processes import ROOT, run
 
 CORE = ROOT / "core" / "fixkit"
 FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
-SHARED = ("common/rng", "errors", "findings", "module_hooks", "origin", "steps", "twins")
-NEEDS_TRITON = "loss/steps/kernels.py"  # Imported only for tensors on a GPU.
+SHARED = [
+    *(CORE / "common").glob("*.py"),
+    *(CORE / name for name in ("errors.py", "steps.py", "report/finding.py")),
+]
+NEEDS_TRITON = "fixes/loss/chunked/triton_kernels.py"  # Imported only for tensors on a GPU.
 
 USES = """
 import importlib, pkgutil, sys
@@ -28,10 +31,10 @@ for fix in sys.argv[1:]:
     for module in pkgutil.walk_packages(package.__path__, f"only_{fix}."):
         importlib.import_module(module.name)
 
-from only_collate.collate.collator import Collator
-from only_init.init.load import load_weights
-from only_loss.loss.functions import linear_cross_entropy
-from only_precision.precision.upcast import upcast_trainable
+from only_collate.fixes.collate.collator import Collator
+from only_init.fixes.init.load import load_weights
+from only_loss.fixes.loss.functional import linear_cross_entropy
+from only_precision.fixes.precision.upcast import upcast_trainable
 
 saved, model = nn.Linear(4, 9, bias=False), nn.Linear(4, 9, bias=False, device="meta")
 load_weights(model, saved.state_dict())
@@ -47,9 +50,9 @@ print("lifted")
 
 
 def working_part(fix):
-    glue = (CORE / fix / "plugin.py", CORE / fix / "config.py")
-    files = [file for file in (CORE / fix).rglob("*.py") if file not in glue]
-    return [*files, *(CORE / f"{name}.py" for name in SHARED)]
+    folder = CORE / "fixes" / fix
+    glue = (folder / "plugin.py", folder / "config.py")
+    return [CORE / "fixes/__init__.py", *({*folder.rglob("*.py")} - {*glue}), *SHARED]
 
 
 @pytest.mark.parametrize("fix", FIXES)
@@ -57,6 +60,7 @@ def test_it_imports_only_torch_the_standard_library_and_itself(fix):
     for file in working_part(fix):
         allowed = {"torch", "fixkit", *sys.stdlib_module_names}
         allowed |= {"triton"} if file == CORE / NEEDS_TRITON else set()
+        allowed |= {"numpy"} if file.is_relative_to(CORE / "fixes/collate") else set()
         for node in ast.parse(file.read_text()).body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]

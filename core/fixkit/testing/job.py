@@ -14,15 +14,16 @@ CHUNKED = {"loss": {"chunk_tokens": 8}, "report": False}
 
 @dataclass
 class Job:
-    """One training run: rows in their order, a constant learning rate, no weight decay.
+    """One training run: samples in their order, a constant learning rate, no weight decay.
 
     Attributes:
-        config: fixkit's config. None asks for the stock framework.
-        rows: Each has input_ids, attention_mask and labels: a masked prompt, then an answer that
-            ends in EOS. A window that reaches their end is short; the next one starts over.
+        config: fixkit's config. None asks for the framework without fixkit.
+        rows: The samples. Each has input_ids, attention_mask and labels: a masked prompt, then an
+            answer that ends in EOS. The update that reaches their end is short; the next starts
+            over.
         collate_fn: The loader's collator.
-        batch_size: Rows in a microbatch, on each rank. Rank r of W takes every W-th microbatch
-            from the r-th, or every W-th row: no check depends on which.
+        batch_size: Samples in a microbatch, on each rank. Rank r of W takes every W-th microbatch
+            from the r-th, or every W-th sample: no check depends on which.
         accumulate: Microbatches in an update.
         steps: Updates in all, counting those before a checkpoint.
         clip: A limit for the norm of the gradients.
@@ -81,6 +82,9 @@ class Outcome:
 
     def statuses(self, fix: str) -> set[str]:
         return {finding.status for finding in self.report.findings if finding.fix == fix}
+
+    def topics(self, fix: str, status: str) -> set[str]:
+        return {f.topic for f in self.report.findings if (f.fix, f.status) == (fix, status)}
 
     def messages(self, status: str) -> str:
         return " ".join(f.message for f in self.report.findings if f.status == status)

@@ -10,7 +10,7 @@ from fixkit.testing.samples import ADAM, mean_loss
 
 
 def unequal_ranks_give_the_update_of_one_batch(train: Train, sharding: str) -> None:
-    for accumulate in (1, 3):  # With three, the last window is short.
+    for accumulate in (1, 3):  # With three, the last update is short.
         settings: dict[str, Any] = {
             "batch_size": 2,
             "accumulate": accumulate,

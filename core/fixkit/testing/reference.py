@@ -8,11 +8,11 @@ from fixkit.testing.job import Job, Outcome
 
 def plain_loop(job: Job, ranks: int = 1) -> Outcome:
     size = job.batch_size * job.accumulate * ranks
-    windows = [job.rows[start : start + size] for start in range(0, len(job.rows), size)]
+    batches = [job.rows[start : start + size] for start in range(0, len(job.rows), size)]
     optimizer = job.make_optimizer(job.model.parameters())
     losses = []
     for step in range(job.steps):
-        batch = samples.pad(windows[step % len(windows)])
+        batch = samples.pad(batches[step % len(batches)])
         loss = job.loss(job.model, batch) if job.loss else job.model(**batch).loss
         loss.backward()
         if job.clip:

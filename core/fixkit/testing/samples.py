@@ -41,7 +41,7 @@ def tokenizer(pad: bool = True) -> Any:
 
 
 def rows(count: int = 16, ragged: bool = False, targets: Sequence[int] = TARGETS) -> list[Row]:
-    """Rows that count upwards. The answer's length, EOS included, goes round ``targets``."""
+    """Samples that count upwards. The answer's length, EOS included, goes round ``targets``."""
     result = []
     for row in range(count):
         answer = targets[row % len(targets)]

@@ -40,3 +40,6 @@ def _without(fields: Any, columns: list[str]) -> Any:
     if not isinstance(fields, dict):
         return fields
     return {name: value for name, value in fields.items() if name not in columns}
+
+
+Unseen = DropColumns  # Its name in a loader that fixkit 0.1 pickled.

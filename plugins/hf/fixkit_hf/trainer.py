@@ -219,3 +219,7 @@ def _builds_own_optimizer(trainer: Any) -> bool:
     methods = (unpatched_method(trainer, name) for name in names if hasattr(trainer, name))
     modules = (getattr(method, "__module__", None) for method in methods)
     return any(module != "transformers.trainer" for module in modules)
+
+
+# The names in a Trainer that fixkit 0.1 pickled.
+_Timetable, _Events = TrainerHooks, StepCallback

@@ -43,9 +43,6 @@ class Loop:
         return summary(self.session.report)
 
 
-
-
-
 def mixed(logits, labels):
     return own_loss(logits, labels) + logits.square().mean()
 

@@ -135,9 +135,9 @@ class LearningChecks:
         """Say what has been verified so far."""
         if self._is_learning():
             topic = "learning"
-            seen = "The weights are finite, gradients arrive and the weights move."
+            seen = "The weights are finite, get gradients and are updated."
         elif self._seen.nonzero_grad:
-            topic, seen = "nonzero gradients", "The weights are finite and gradients arrive."
+            topic, seen = "nonzero gradients", "The weights are finite and get gradients."
         else:
             topic, seen = "finite weights", "The weights are finite."
         return Finding("health", "not_needed", seen, setting="health", topic=topic)
@@ -157,7 +157,7 @@ class LearningChecks:
                 "Look for a learning rate too small for the dtype, a clipping norm of zero, or "
                 "zero_grad() before step()."
             )
-            yield _warning("still", f"Gradients arrive, but no weight moved in {span}.", done)
+            yield _warning("still", f"There are gradients, but no weight changed in {span}.", done)
         not_yet_stepped = set(seen.not_yet_stepped)
         if names := [name for name in self._without_grad() if name not in not_yet_stepped]:
             done = (

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fixkit.common.distributed import all_gather, world_groups
-from fixkit.common.optimizers import optimizer_params, unwrap_optimizer
+from fixkit.common.optimizers import optimizer_params, step_was_skipped, unwrap_optimizer
 from fixkit.fixes.health import model_info, tensors
 from fixkit.steps import Microbatch
 
@@ -196,8 +196,7 @@ class UpdateTracker:
 
     def record_step(self, optimizer: Optimizer) -> None:
         """``optimizer`` is about to step. If it has a closure, the gradients come later."""
-        found_inf = getattr(optimizer, "found_inf", None)  # A fused optimizer skips by itself.
-        if found_inf is None or not bool(found_inf):
+        if not step_was_skipped(optimizer):
             lrs = (group.get("lr") for group in optimizer.param_groups)
             highest = max((1.0 if lr is None else float(lr) for lr in lrs), default=0.0)
             self._lrs[id(optimizer)] = highest

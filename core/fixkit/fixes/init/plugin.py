@@ -50,10 +50,10 @@ def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
 
 
 def _patch_torch(torch: ModuleType) -> None:
-    import fixkit
+    from fixkit.config.load import load_config
     from fixkit.fixes.init import torch_patches
 
-    settings = functools.cache(lambda: fixkit.load_config().init)
+    settings = functools.cache(lambda: load_config().init)
     torch_patches.install(
         load_into_meta=lambda: settings().enabled and settings().load_into_meta,
         repair=lambda: settings().enabled and settings().repair,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fixkit.common.optimizers import optimizer_params
+from fixkit.common.optimizers import optimizer_params, step_was_skipped
 from fixkit.common.tensors import local_shard
 from fixkit.fixes.precision.torchao_adam import BF16_UPDATES, TorchaoStepHooks, has_local_values
 from fixkit.report.finding import Finding, Notify
@@ -103,8 +103,7 @@ class LostUpdateMonitor(StepWatcher):
             self._notify(finding)
 
     def _sample(self, optimizer: Optimizer, *_: Any) -> None:
-        skipped = getattr(optimizer, "found_inf", None)  # A fused optimizer skips by itself.
-        if skipped is not None and bool(skipped):
+        if step_was_skipped(optimizer):
             return
         groups = [group for group in optimizer.param_groups if group.get("lr") != 0]
         lr = max((float(group.get("lr") or math.inf) for group in groups), default=0.0)

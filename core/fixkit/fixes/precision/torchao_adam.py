@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fixkit.common.optimizers import optimizer_params, unwrap_optimizer
+from fixkit.common.optimizers import optimizer_params, step_was_skipped, unwrap_optimizer
 from fixkit.common.rng import preserve_rng_state
 from fixkit.common.tensors import is_dense, is_dtensor, local_shard
 from fixkit.errors import FixkitError
@@ -171,8 +171,7 @@ class TorchaoStepHooks:
     def _update(self, optimizer: Optimizer) -> None:
         self._hidden_grads = []
         # A scaler leaves it to a fused optimizer to unscale, and to skip the step.
-        found_inf, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
-        is_skipped = found_inf is not None and bool(found_inf)
+        is_skipped, scale = step_was_skipped(optimizer), getattr(optimizer, "grad_scale", None)
         self._step += not is_skipped
         affected = [list(self._affected_params(group)) for group in optimizer.param_groups]
         rounded = [p for params in affected for p in params if self.rounds_stochastically(p)]

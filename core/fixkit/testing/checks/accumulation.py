@@ -11,9 +11,9 @@ from fixkit.testing.reference import plain_loop
 from fixkit.testing.samples import Batch, mean_loss
 
 WHOLE = {"report": False}
-WINDOWS: dict[str, dict[str, Any]] = {
-    "single rows": {"batch_size": 1, "accumulate": 4, "steps": 2},
-    "a short last window": {"batch_size": 2, "accumulate": 3, "steps": 4},
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "single samples": {"batch_size": 1, "accumulate": 4, "steps": 2},
+    "a short last update": {"batch_size": 2, "accumulate": 3, "steps": 4},
     "a short last microbatch": {"batch_size": 3, "accumulate": 2, "steps": 4},
     "clipping": {"batch_size": 2, "accumulate": 2, "steps": 3, "clip": 1.5},
 }
@@ -25,18 +25,18 @@ def mixed_loss(model: Any, batch: Batch) -> Any:
 
 class AccumulationChecks(Checks):
     @pytest.mark.parametrize("config", [WHOLE, CHUNKED], ids=["whole", "chunked"])
-    @pytest.mark.parametrize("name", WINDOWS)
+    @pytest.mark.parametrize("name", SCHEDULES)
     def test_microbatches_give_the_update_of_one_batch(self, name: str, config: Any) -> None:
-        fixed = self.train(Job(config, **WINDOWS[name]))
-        assert_same_weights(fixed, plain_loop(Job(**WINDOWS[name])))
+        fixed = self.train(Job(config, **SCHEDULES[name]))
+        assert_same_weights(fixed, plain_loop(Job(**SCHEDULES[name])))
         assert not fixed.messages("warning")
 
 
 class OwnStepAccumulationChecks(Checks):
-    @pytest.mark.parametrize("name", WINDOWS)
+    @pytest.mark.parametrize("name", SCHEDULES)
     def test_a_mean_of_means_is_wrong(self, name: str) -> None:
         def job(config: Any = None) -> Job:
-            return Job(config, loss=mean_loss, **WINDOWS[name])
+            return Job(config, loss=mean_loss, **SCHEDULES[name])
 
         right, fixed = plain_loop(job()), self.train(job(WHOLE))
         assert differ(self.train(job()), right)
@@ -45,24 +45,24 @@ class OwnStepAccumulationChecks(Checks):
 
     def test_the_weighting_has_a_switch(self) -> None:
         config = {"loss": {"weigh_by_tokens": False}, "report": False}
-        runs = (Job(c, loss=mean_loss, **WINDOWS["single rows"]) for c in (None, config))
+        runs = (Job(c, loss=mean_loss, **SCHEDULES["single samples"]) for c in (None, config))
         assert_same_weights(*map(self.train, runs))
 
     @pytest.mark.parametrize("config", [WHOLE, CHUNKED], ids=["whole", "chunked"])
     @pytest.mark.parametrize("empty", [0, 3])
-    def test_a_microbatch_with_no_target_adds_nothing(self, empty: int, config: Any) -> None:
+    def test_a_microbatch_with_no_label_token_adds_nothing(self, empty: int, config: Any) -> None:
         def job(config: Any = None) -> Job:
             rows = samples.rows()
             rows[empty]["labels"] = [-100] * samples.LENGTH
-            return Job(config, rows=rows, loss=mean_loss, **WINDOWS["single rows"])
+            return Job(config, rows=rows, loss=mean_loss, **SCHEDULES["single samples"])
 
         assert_same_weights(self.train(job(config)), plain_loop(job()))
 
     @pytest.mark.parametrize("config", [WHOLE, CHUNKED], ids=["whole", "chunked"])
     def test_a_mixed_loss_is_left_alone_with_a_warning(self, config: Any) -> None:
-        stock, fixed = (
-            self.train(Job(c, loss=mixed_loss, **WINDOWS["a short last window"], lr=0.1))
+        unpatched, fixed = (
+            self.train(Job(c, loss=mixed_loss, **SCHEDULES["a short last update"], lr=0.1))
             for c in (None, config)
         )
-        assert_same_weights(fixed, stock)
-        assert "not a plain mean cross-entropy" in fixed.messages("warning")
+        assert_same_weights(fixed, unpatched)
+        assert fixed.topics("loss", "warning") == {"accumulation warning"}

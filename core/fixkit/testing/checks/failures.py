@@ -1,4 +1,4 @@
-"""Each failure in the stock framework, and then its end."""
+"""Each failure in the unpatched framework, and then with fixkit."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ LOGITS = 4 * (samples.LENGTH - 1) * samples.VOCAB
 
 
 def emptied(**changes: Any) -> Any:
-    """A model that was loaded on the meta device, and then given memory and an initialiser."""
+    """A model that was loaded on the meta device, and then materialized and initialized."""
     with torch.device("meta"):
         model = samples.llama(**changes)
     with pytest.warns(UserWarning, match="no-op"):
@@ -32,12 +32,14 @@ def emptied(**changes: Any) -> Any:
 
 class FailureChecks(Checks):
     immune: tuple[str, ...] = ()
-    """The fixes whose failure the stock framework cannot have."""
+    """The fixes whose failure the unpatched framework cannot have."""
 
     def test_the_loss_holds_all_the_logits(self) -> None:
-        (stock, before), (fixed, after) = (self.metered(Job(c, steps=2)) for c in (None, CHUNKED))
+        (unpatched, before), (fixed, after) = (
+            self.metered(Job(c, steps=2)) for c in (None, CHUNKED)
+        )
         assert before >= LOGITS > 2 * after
-        assert_same_run(fixed, stock)
+        assert_same_run(fixed, unpatched)
 
     def test_fp16_weights_meet_a_scaler(self) -> None:
         def job(config: Any) -> Job:
@@ -54,7 +56,7 @@ class FailureChecks(Checks):
         assert sum(fixed.losses[-4:]) < sum(fixed.losses[:4])
 
     @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-    def test_weights_loaded_on_meta_vanish(self, tied: bool) -> None:
+    def test_a_load_into_meta_tensors_does_nothing(self, tied: bool) -> None:
         samples.llama(tie_word_embeddings=tied).save_pretrained("weights")
         right = plain_loop(Job(model=samples.llama(tie_word_embeddings=tied)))
         assert differ(self.train(Job(None, emptied(tie_word_embeddings=tied))), right)
@@ -103,6 +105,6 @@ class OwnStepFailureChecks(Checks):
 
             return Job(config, loss=distil, steps=2)
 
-        (stock, before), (fixed, after) = (self.metered(job(c)) for c in (None, CHUNKED))
+        (unpatched, before), (fixed, after) = (self.metered(job(c)) for c in (None, CHUNKED))
         assert before >= LOGITS > 2 * after
-        assert_same_weights(fixed, stock)
+        assert_same_weights(fixed, unpatched)

@@ -1,8 +1,10 @@
 """The health check's alarms, the cases that raise none, and what is done about bf16 updates."""
 
+import contextlib
 import importlib.util
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
@@ -44,33 +46,42 @@ class NeverMoved(nn.Linear):
         return self
 
 
-def is_calm(outcome: Outcome) -> bool:
+@contextlib.contextmanager
+def stops(topic: str, naming: str | None = None) -> Iterator[None]:
+    with pytest.raises(FixkitError, match=naming) as stop:
+        yield
+    assert stop.value.topic == topic
+
+
+def has_no_alarm(outcome: Outcome) -> bool:
     return outcome.statuses("health") == {"not_needed"}
 
 
 class HealthChecks(Checks):
     def test_nan_weights_stop_the_run_and_the_first_is_named(self) -> None:
-        with pytest.raises(FixkitError, match=r"NaN.*before training: \S*embed_tokens\.weight"):
+        with stops("non-finite initial weights", r"embed_tokens\.weight"):
             self.train(Job(QUIET, filled(math.nan)))
 
     def test_weights_of_zero_give_no_gradient_and_stop_the_run(self) -> None:
-        stock = self.train(Job(None, filled(0)))
-        assert stock.losses == pytest.approx([math.log(samples.VOCAB)] * 4)
-        with pytest.raises(FixkitError, match="Every gradient was zero"):
+        unpatched = self.train(Job(None, filled(0)))
+        assert unpatched.losses == pytest.approx([math.log(samples.VOCAB)] * 4)
+        with stops("zero gradients"):
             self.train(Job(QUIET, filled(0)))
 
     def test_a_pretrained_model_that_only_guesses_is_suspect(self) -> None:
         filled(0, "lm_head").save_pretrained("guesser")
         model = transformers.AutoModelForCausalLM.from_pretrained("guesser").train()
-        assert "ln(vocabulary) = 5.545" in self.train(Job(QUIET, model)).messages("warning")
+        outcome = self.train(Job(QUIET, model))
+        assert "guessing" in outcome.topics("health", "warning")
+        assert "5.545" in outcome.messages("warning")
 
     def test_weights_that_do_not_move_are_reported(self) -> None:
-        assert "no weight moved" in self.train(Job(QUIET, lr=1e-30)).messages("warning")
+        assert "still" in self.train(Job(QUIET, lr=1e-30)).topics("health", "warning")
 
-    def test_a_learning_rate_of_zero_is_innocent(self) -> None:
-        assert is_calm(self.train(Job(QUIET, lr=0.0)))
+    def test_a_learning_rate_of_zero_raises_no_alarm(self) -> None:
+        assert has_no_alarm(self.train(Job(QUIET, lr=0.0)))
 
-    def test_idle_experts_are_innocent(self) -> None:
+    def test_idle_experts_raise_no_alarm(self) -> None:
         settings: dict[str, Any] = {
             **samples.llama().config.to_diff_dict(),
             "num_key_value_heads": 2,
@@ -80,7 +91,7 @@ class HealthChecks(Checks):
         model = transformers.MixtralForCausalLM(config)
         router = next(p for name, p in model.named_parameters() if name.endswith("gate.weight"))
         router.data.zero_()  # Every token goes to the same two.
-        assert is_calm(self.train(Job(QUIET, model, steps=1)))
+        assert has_no_alarm(self.train(Job(QUIET, model, steps=1)))
 
     def test_8_bit_state_trains_alike_and_resumes_without_fixkit(self) -> None:
         config = {**QUIET, "precision": {"optimizer_state": "8bit"}}
@@ -89,10 +100,11 @@ class HealthChecks(Checks):
                 self.train(Job(config, **ADAM))
             return
         first = self.train(Job(config, save_to="saved", **ADAM))
-        assert "Those of 8,192 are in 8 bits" in first.messages("fixed")
+        assert "8bit" in first.topics("precision", "fixed")
+        assert "8,192" in first.messages("fixed")
         resumed = self.train(Job(None, steps=8, resume_from=first.checkpoint, **ADAM))
-        stock, start = self.train(Job(None, steps=8, **ADAM)), samples.llama().state_dict()
-        for name, weight in stock.weights.items():
+        unpatched, start = self.train(Job(None, steps=8, **ADAM)), samples.llama().state_dict()
+        for name, weight in unpatched.weights.items():
             assert (resumed.weights[name] - weight).norm() < 0.1 * (weight - start[name]).norm()
 
 
@@ -100,23 +112,23 @@ class OwnStepHealthChecks(Checks):
     def test_a_meta_tensor_stops_the_run(self) -> None:
         model = samples.llama()
         model.extra = NeverMoved(2, 2, device="meta")
-        with pytest.raises(FixkitError, match=r"Tensors are on the meta device.*extra\.weight"):
+        with stops("meta tensors", r"extra\.weight"):
             self.train(Job({**QUIET, "init": False}, model))
 
     def test_an_orphaned_optimizer_stops_the_run(self) -> None:
         def job(config: Any) -> Job:
             return Job(config, held=list(samples.llama().parameters()))
 
-        stock = self.train(job(None))
-        torch.testing.assert_close(stock.weights, samples.llama().state_dict(), rtol=0, atol=0)
-        with pytest.raises(FixkitError, match="holds none of the parameters that get gradients"):
+        unpatched = self.train(job(None))
+        torch.testing.assert_close(unpatched.weights, samples.llama().state_dict(), rtol=0, atol=0)
+        with stops("stale optimizer"):
             self.train(job({**QUIET, "init": False}))
 
     def test_missing_gradients_stop_the_run(self) -> None:
         def cut(model: Any, batch: Batch) -> torch.Tensor:
             return mean_loss(model, batch).detach().requires_grad_() * 1
 
-        with pytest.raises(FixkitError, match="No parameter got a gradient"):
+        with stops("no gradients"):
             self.train(Job(QUIET, loss=cut))
 
     @pytest.mark.filterwarnings("ignore:None of the inputs")
@@ -126,12 +138,12 @@ class OwnStepHealthChecks(Checks):
             model = with_lora()
             model.lm_head.requires_grad_(head_trains)
             model.gradient_checkpointing_enable({"use_reentrant": True})
-            model.get_input_embeddings()._forward_hooks.clear()  # transformers 5 adds a cure.
+            model.get_input_embeddings()._forward_hooks.clear()  # transformers 5 adds a workaround.
             return Job(config, model, steps=1)
 
         if head_trains:
             assert not self.train(job(None)).weights["model.layers.0.mlp.lora.1.weight"].any()
-        with pytest.raises(FixkitError, match=r"lora\.0\.weight.*use_reentrant=False"):
+        with stops("reentrant checkpointing", r"lora\.0\.weight.*use_reentrant=False"):
             self.train(job(QUIET))
 
     def test_a_model_in_eval_mode_is_named_unless_the_trainer_wakes_it(self) -> None:
@@ -144,34 +156,36 @@ class OwnStepHealthChecks(Checks):
         for step in (noting, lambda model, batch: noting(model.eval(), batch)):
             model = samples.llama(attention_dropout=0.1).eval()
             model.gradient_checkpointing_enable()
-            said = self.train(Job(QUIET, model, loss=step, steps=1)).messages("warning")
-            assert ("turns off dropout and activation checkpointing" in said) != modes[-1]
+            warned = self.train(Job(QUIET, model, loss=step, steps=1)).topics("health", "warning")
+            assert ("eval mode" in warned) != modes[-1]
 
     def test_a_late_loss_that_is_not_finite_is_reported(self) -> None:
         extras = iter([0.0] * 5 + [math.inf])
         job = Job(QUIET, loss=lambda *both: mean_loss(*both) + next(extras), steps=6)
-        assert "loss was not finite" in self.train(job).messages("warning")
+        assert "non-finite loss" in self.train(job).topics("health", "warning")
 
-    def test_steps_that_a_scaler_skips_are_innocent(self) -> None:
+    def test_steps_that_a_scaler_skips_raise_no_alarm(self) -> None:
         model, factors = samples.llama(), iter([math.inf] * 4)
         model.lm_head.weight.register_hook(lambda gradient: gradient * next(factors, 1))
         outcome = self.train(Job(QUIET, model, scaler=True, steps=6, lr=0.1))
-        assert is_calm(outcome)
+        assert has_no_alarm(outcome)
         assert differ(outcome, self.train(Job(None, steps=1, lr=0.0)))
 
-    def test_loras_zero_matrix_is_innocent(self) -> None:
-        stock, watched = (self.train(Job(config, with_lora(), steps=1)) for config in (None, QUIET))
-        assert is_calm(watched)
-        assert_same_weights(watched, stock)
+    def test_loras_zero_matrix_raises_no_alarm(self) -> None:
+        unpatched, watched = (
+            self.train(Job(config, with_lora(), steps=1)) for config in (None, QUIET)
+        )
+        assert has_no_alarm(watched)
+        assert_same_weights(watched, unpatched)
 
-    def test_training_from_scratch_is_innocent(self) -> None:
+    def test_training_from_scratch_raises_no_alarm(self) -> None:
         outcome = self.train(Job(QUIET, filled(0, "lm_head")))
         assert outcome.losses[0] == pytest.approx(math.log(samples.VOCAB))
-        assert is_calm(outcome)
+        assert has_no_alarm(outcome)
 
-    def test_lost_bf16_updates_are_measured_and_cured(self) -> None:
-        def run(cure: str) -> Outcome:
-            config = {**QUIET, "precision": {"bf16_updates": cure}}
+    def test_lost_bf16_updates_are_measured_and_kept(self) -> None:
+        def run(choice: str) -> Outcome:
+            config = {**QUIET, "precision": {"bf16_updates": choice}}
             return self.train(Job(config, samples.llama().bfloat16(), optimizer="adamw", lr=2e-5))
 
         def moved(outcome: Outcome) -> torch.Tensor:
@@ -179,7 +193,7 @@ class OwnStepHealthChecks(Checks):
             return torch.cat([(outcome.weights[k].float() - start[k]).flatten() for k in start])
 
         kept, wide = run("keep"), run("fp32")
-        (lost,) = re.findall(r"lost (\d+)% of", kept.messages("warning"))
+        lost, *_ = re.findall(r"(\d+)%", kept.messages("warning"))
         assert int(lost) > 90
         assert wide.statuses("precision") == {"fixed"}
         exact = moved(wide)

@@ -25,8 +25,8 @@ class HealthyChecks(Checks):
     """Whether the framework itself writes the name of each plugin into a checkpoint."""
 
     def test_with_nothing_to_fix_nothing_changes(self) -> None:
-        stock, fixed = (self.train(Job(config, **ADAM)) for config in (None, {"report": False}))
-        assert_same_run(fixed, stock)
+        unpatched, fixed = (self.train(Job(config, **ADAM)) for config in (None, {"report": False}))
+        assert_same_run(fixed, unpatched)
         assert {fix: fixed.statuses(fix) for fix in FIXES} == {f: {"not_needed"} for f in FIXES}
 
     @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])

@@ -44,9 +44,9 @@ def no_mask(model: Any, batch: Batch) -> torch.Tensor:
 
 def mean_of_each_sample(model: Any, batch: Batch) -> torch.Tensor:
     logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-    targets = batch["labels"][:, 1:]
-    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, targets, reduction="none")
-    return (losses.sum(1) / (targets != -100).sum(1)).mean()
+    labels = batch["labels"][:, 1:]
+    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels, reduction="none")
+    return (losses.sum(1) / (labels != -100).sum(1)).mean()
 
 
 def packed_ranks_give_the_update_of_one_batch(train: Train, sharding: str) -> None:
@@ -54,7 +54,7 @@ def packed_ranks_give_the_update_of_one_batch(train: Train, sharding: str) -> No
     settings: dict[str, Any] = {"batch_size": 4, "accumulate": 2, "steps": 2, "sharding": sharding}
     fixed = train(ragged(PACKED, **settings))
     assert_same_weights(fixed, plain_loop(ragged(**settings), ranks=2))
-    assert "They are packed" in fixed.messages("fixed")
+    assert "packing" in fixed.topics("collate", "fixed")
 
 
 class PackingChecks(Checks):
@@ -62,7 +62,7 @@ class PackingChecks(Checks):
     def test_packing_gives_the_update_of_padded_samples(self, accumulate: int) -> None:
         fixed = self.train(ragged(PACKED, accumulate=accumulate))
         assert_same_weights(fixed, plain_loop(ragged(accumulate=accumulate)))
-        assert "They are packed" in fixed.messages("fixed")
+        assert "packing" in fixed.topics("collate", "fixed")
         assert not fixed.messages("warning")
 
 
@@ -79,12 +79,12 @@ class OwnStepPackingChecks(Checks):
     def test_a_step_that_passes_no_mask_is_not_packed(self) -> None:
         fixed = self.train(ragged(PACKED, loss=no_mask))
         assert_same_run(fixed, plain_loop(ragged(loss=no_mask)))
-        assert "not packed" in fixed.messages("warning")
+        assert "packing: no 2D attention_mask" in fixed.topics("collate", "warning")
 
     def test_a_model_that_leaks_is_not_packed(self) -> None:
         job = ragged(PACKED, loss=three_keys)
         job.model.model.norm.register_forward_hook(lambda _, args, out: out + out.roll(1, 1))
-        with pytest.raises(FixkitError, match="leaks into the next"):
+        with pytest.raises(FixkitError, match="leaks"):
             self.train(job)
 
     def test_a_completion_mask_reaches_the_labels(self) -> None:
@@ -94,7 +94,7 @@ class OwnStepPackingChecks(Checks):
         ]
         assert_same_run(self.train(ragged(CHUNKED, rows=rows)), plain_loop(ragged()))
 
-    def test_data_with_no_target_stops(self) -> None:
+    def test_data_with_no_label_token_stops(self) -> None:
         rows = [{**row, "labels": [-100] * samples.LENGTH} for row in samples.rows()]
-        with pytest.raises(FixkitError, match="training data has no target"):
+        with pytest.raises(FixkitError, match="no label tokens"):
             self.train(Job(CHUNKED, rows=rows))

@@ -150,9 +150,8 @@ class _Pack(_PackingHook):
             raise
 
     def _skip(self, reason: _Unsupported) -> None:
-        if (
-            torch.is_grad_enabled() and reason.seen not in self._reported
-        ):  # Generation is not reported.
+        # Generation is not reported.
+        if torch.is_grad_enabled() and reason.seen not in self._reported:
             self._reported.add(reason.seen)
             done, topic = "Such a call is not packed.", f"{TOPIC}: {reason.topic}"
             self.notify(Finding("collate", "warning", reason.seen, done, SETTING, topic))
