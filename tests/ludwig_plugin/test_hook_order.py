@@ -1,7 +1,6 @@
 """The order of the hooks' first calls, on the paths that the conformance suite does not take."""
 
 import pytest
-from ludwig.api import LudwigModel
 
 import fixkit
 import fixkit_ludwig
@@ -45,12 +44,12 @@ def test_in_online_training(base, monkeypatch, fixes):
 
 
 def test_before_ludwig_generates_by_itself(base, monkeypatch):
-    """Shim: a stub for ``LudwigModel.generate``, which refuses to run without a GPU."""
-    monkeypatch.setattr(LudwigModel, "generate", lambda model, text: recorder.first_calls)
     folder = saved(tiny.build(tiny.config(base("healthy")))[0])
     recorder = recording(monkeypatch)
     model = fixkit_ludwig.load(folder, QUIET)
-    assert model.generate("Sky?") == PREDICTING
+    with pytest.raises(ValueError, match="quantiz|GPU"):  # Ludwig refuses, after the hooks.
+        model.generate("Sky?")
+    assert recorder.first_calls == PREDICTING
     assert "LudwigModel.generate" in tiny.topics(fixkit.apply(model), "warning", "collate")
 
 

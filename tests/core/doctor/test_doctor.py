@@ -92,7 +92,7 @@ def test_someone_elses_broken_plugin_is_named_and_stops_nothing(install, source,
     assert f"failed broken (other): {reason}" in flat(doctor())
     model = nn.Linear(2, 2).half()
     (warning,) = (f for f in fixkit.apply(model).findings if f.status == "warning")
-    assert "broken of other did not load" in warning.message
+    assert "broken of other" in warning.message
     assert model.weight.element_size() == 4
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from fixkit.common import meta_replica
 from fixkit.common.distributed import Groups, all_gather
 from fixkit.common.modules import wrapped_module
+from fixkit.common.rng import preserve_rng_state
 from fixkit.fixes.init import shards
 from fixkit.fixes.init.tensor_refs import TensorRef, by_tensor, tensor_refs
 
@@ -148,7 +149,7 @@ def first_rank_rng(groups: Groups) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _rng_state(state: torch.Tensor) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
+    with preserve_rng_state():
         torch.set_rng_state(state)
         yield
 
