@@ -47,7 +47,7 @@ def test_before_ludwig_generates_by_itself(base, monkeypatch):
     folder = saved(tiny.build(tiny.config(base("healthy")))[0])
     recorder = recording(monkeypatch)
     model = fixkit_ludwig.load(folder, QUIET)
-    with pytest.raises(ValueError, match="quantiz|GPU"):  # Ludwig refuses, after the hooks.
+    with pytest.raises(ValueError, match=r"quantiz|GPU"):  # Ludwig refuses, after the hooks.
         model.generate("Sky?")
     assert recorder.first_calls == PREDICTING
     assert "LudwigModel.generate" in tiny.topics(fixkit.apply(model), "warning", "collate")
