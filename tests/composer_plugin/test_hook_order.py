@@ -1,5 +1,7 @@
 """The order of the hooks' first calls, on the paths that the conformance suite does not take."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from composer import Trainer
@@ -87,3 +89,12 @@ def test_when_a_meta_model_is_loaded_in_the_constructor(recorder, patched_classe
     config = {"report": False, "init": {"weights": samples.llama().state_dict()}}
     fit(trainer_for(wrap(scenarios.on_meta()), config))
     assert recorder.first_calls == ORDER
+
+
+@pytest.mark.usefixtures("patched_classes")
+def test_init_module_starts_at_the_wrapper_when_its_constructor_loads_the_weights():
+    source, model = samples.llama(1), samples.llama(2)
+    source.save_pretrained("base")
+    Path("fixkit.yaml").write_text("init: {weights: base, module: model}\nreport: false")
+    HuggingFaceModel(model, with_added_token())
+    assert torch.equal(model.lm_head.weight[: samples.VOCAB], source.lm_head.weight)

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fixkit import FixkitError, load_weights
+from fixkit.testing import samples
 from tests.core.init.conftest import launch  # noqa: F401
 from tests.core.init.models import OVERWRITE, rows, run_init
 
@@ -274,3 +275,12 @@ def test_a_sharded_hub_repository_is_read_from_the_cache(tmp_path, monkeypatch):
             load_weights(model, "nobody/absent")
     finally:
         getattr(huggingface_hub.utils, "reset_sessions", lambda: None)()
+
+
+def test_a_submodule_is_loaded_under_adapters_that_wrap_its_parent():
+    source = samples.llama(1)
+    parent = torch.nn.ModuleDict({"student": samples.llama(2), "teacher": samples.llama(3)})
+    model = peft.get_peft_model(parent, peft.LoraConfig(target_modules=["q_proj"]))
+    settings = {"weights": source.state_dict(), "module": "base_model.model.student"}
+    assert not rows(run_init(model, {"init": settings}), "warning")
+    torch.testing.assert_close(model.unload().student.state_dict(), source.state_dict())

@@ -54,8 +54,18 @@ def before_hugging_face_model(arguments: dict[str, Any]) -> None:
             rank=dist.get_global_rank(),
             called_again=[] if loads_now else ["init"],
         )
+        run.config = _for_inner_model(run.config)
         session.fix(run, "init", "tokenizer")
         session.adopt(arguments["self"])
+
+
+def _for_inner_model(config: Any) -> Any:
+    """``init.module`` starts at the ``HuggingFaceModel``, which keeps this model as ``model``."""
+    first, _, rest = (config.init.module or "").partition(".")
+    if first != "model":
+        return config
+    init = config.init.model_copy(update={"module": rest or None})
+    return config.model_copy(update={"init": init})
 
 
 def _call_before_init(cls: Any, handler: Callable[[dict[str, Any]], None]) -> None:

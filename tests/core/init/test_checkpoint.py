@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import save_file, save_model
 from torch import nn
@@ -212,3 +213,14 @@ def test_peak_memory_is_the_model_and_one_tensor():
     assert len(results) == 2
     for result in results:
         assert result["model"] <= result["peak"] <= result["model"] + result["tensor"]
+
+
+def test_small_tensors_are_read_without_opening_the_file_for_each(monkeypatch):
+    saved = nn.ParameterList(torch.rand(4) for _ in range(50))
+    safetensors.torch.save_file(saved.state_dict(), "many.safetensors")
+    opened, real = [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *a, **k: opened.append(1) or real(*a, **k))
+    model = nn.ParameterList(torch.zeros(4) for _ in range(50))
+    load_weights(model, "many.safetensors")
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    assert len(opened) == 2

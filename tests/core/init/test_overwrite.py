@@ -61,6 +61,11 @@ def cast_to_bf16(model):
     model.bfloat16()
 
 
+def decay(model):
+    for parameter in model.parameters():
+        parameter.data = 0.7 * parameter + 0.1 * parameter.std() * torch.randn_like(parameter)
+
+
 def merge_lora(model):
     for layer in model[1:4]:
         layer.weight.data += torch.randn(64, 2) @ torch.randn(2, 64) / 10
@@ -81,7 +86,15 @@ def grow_the_embeddings(model):
 
 @pytest.mark.parametrize(
     "change",
-    [trained_far, cast_to_bf16, merge_lora, replace_the_head, train_one_token, grow_the_embeddings],
+    [
+        trained_far,
+        decay,
+        cast_to_bf16,
+        merge_lora,
+        replace_the_head,
+        train_one_token,
+        grow_the_embeddings,
+    ],
 )
 @pytest.mark.parametrize("first", [0, 1], ids=["from the source", "from other values"])
 def test_every_kind_of_result_is_kept(change, first):
@@ -102,6 +115,25 @@ def test_each_trial_of_a_sweep_is_loaded_with_no_warning(seeds):
         assert {finding.status for finding in findings} == {"fixed"}
         assert_close(model.state_dict(), wide(0).state_dict(), rtol=0, atol=0)
         trained_far(model)
+
+
+def test_a_trial_with_the_seed_that_the_source_was_pretrained_from_is_loaded():
+    trained_far(source := wide(42))
+    torch.save(source.state_dict(), "base.pt")
+    for seed in (41, 42, 43):
+        findings = run_init(model := wide(seed), {"init": {"weights": "base.pt"}}, training=True)
+        assert rows(findings, "warning") == [OVERWRITE] * (seed == 42)
+        assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_trained_head_on_the_sources_body_is_kept_in_any_dtype(dtype):
+    torch.save(wide(0).state_dict(), "base.pt")
+    config = {"init": {"weights": "base.pt", "initialize": "5.*"}}
+    run_init(model := wide(0).append(nn.Linear(100, 2)).to(dtype), config, training=True)
+    model[5].weight.data += 1
+    run_init(result := copy.deepcopy(model), config, training=True)
+    assert_close(result.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_state_dict_is_one_source_for_as_long_as_it_lives(reference):

@@ -77,9 +77,20 @@ def test_wrappers_are_ignored(reference, config, name):
 def test_the_source_may_be_the_whole_models(reference, prefix):
     torch.save(pair(reference).state_dict(prefix=prefix), "base.pt")
     before = copy.deepcopy(model := pair(Tiny()))
-    run_init(model, naming("student"))
+    assert not rows(run_init(model, naming("student")), "warning")
     assert same(model.student, reference)
     assert same(model.teacher, before.teacher)
+
+
+@pytest.mark.parametrize("training", [False, None])
+def test_a_later_model_that_is_not_trained_needs_no_such_submodule(config, training):
+    before = copy.deepcopy(other := Tiny().eval())
+    with pytest.raises(FixkitError, match=r"init\.module"):
+        run_init(other, naming("student"), training=training)
+    run_init(pair(Tiny()), naming("student"), training=True)
+    findings = run_init(other, naming("student"), training=training)
+    assert rows(findings, "warning") == [("init.module", "weights left")]
+    assert same(other, before)
 
 
 @pytest.mark.parametrize("pattern", ["score.*", "student.score.*"])

@@ -145,3 +145,13 @@ def test_no_model_is_kept_alive(reference, launch):
     del model
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_tensor_that_no_load_reached_is_named_in_any_layout(launch, layout):
+    launch()
+    layers = (nn.Conv2d(4, 4, 3, bias=False, device="meta") for _ in range(2))
+    model = nn.Sequential(*layers).to(memory_format=layout).to_empty(device="cpu")
+    model.load_state_dict({"0.weight": torch.rand(4, 4, 3, 3)}, strict=False)
+    (warning,) = (found for found in run_init(model) if found.status == "warning")
+    assert "1.weight" in warning.seen

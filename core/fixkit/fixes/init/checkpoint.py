@@ -221,21 +221,44 @@ def _load_torch_file(path: Path, zipped: bool) -> object:
         raise _damaged(path, error) from error
 
 
-@contextlib.contextmanager
-def _safe_open(path: Path) -> Iterator[Any]:
-    """Map a safetensors file. The library checks every offset against the file's size."""
-    from safetensors import SafetensorError, safe_open
+class _SafetensorsFile:
+    """Maps a file anew every few MiB, since the pages that were read stay resident until then."""
 
-    try:
-        with torch.device("cpu"), safe_open(str(path), framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise _damaged(path, error) from error
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._handle: Any = None
+        self._values_read = 0
+
+    @contextlib.contextmanager
+    def reading(self, count: int) -> Iterator[Any]:
+        """Yield the ``safe_open`` handle, from which ``count`` values will be read."""
+        from safetensors import SafetensorError
+
+        try:
+            with torch.device("cpu"):
+                self._handle = self._handle or self._open()
+                yield self._handle
+        except (SafetensorError, OSError) as error:  # It checks each offset against the size.
+            raise _damaged(self._path, error) from error
+        self._values_read += count
+        if self._values_read >= BLOCK // 8:
+            self._handle, self._values_read = None, 0
+
+    def _open(self) -> Any:
+        from safetensors import safe_open
+
+        try:
+            return safe_open(str(self._path), framework="pt")
+        except (RuntimeError, MemoryError) as error:
+            raise FixkitError(
+                f"Cannot map {self._path} into memory ({error}). If it is larger than this "
+                "machine's memory and swap, save it in smaller shards."
+            ) from error
 
 
 def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
-    found = {}
-    with _safe_open(path) as file:
+    found, source = {}, _SafetensorsFile(path)
+    with source.reading(BLOCK) as file:
         metadata = file.metadata() or {}
         for key in file.keys():  # noqa: SIM118
             header = file.get_slice(key)
@@ -245,7 +268,7 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
                     "Load this file with the library that wrote it."
                 )
             shape = tuple(header.get_shape())
-            copy = partial(_copy_from_safetensors, path, key, shape)
+            copy = partial(_copy_from_safetensors, source, key, shape)
             found[key] = LazyTensor(key, shape, dtype, (path, key), copy)
     # safetensors' save_model drops all names of a tensor but one, and lists them in the metadata.
     dropped = {name: found[kept] for name, kept in sorted(metadata.items()) if kept in found}
@@ -253,22 +276,21 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
 
 
 def _copy_from_safetensors(
-    path: Path, key: str, shape: tuple[int, ...], out: torch.Tensor, start: int
+    source: _SafetensorsFile, key: str, shape: tuple[int, ...], out: torch.Tensor, start: int
 ) -> None:
     if out.numel() == 0:
         return
     row = math.prod(shape[1:])
     with _flat_view(out) as flat:
         for block in flat.split(BLOCK):
-            # Opened anew for each block: the pages that were read stay resident while it is mapped.
-            with _safe_open(path) as file:
+            with source.reading(len(block)) as file:
                 stored = file.get_slice(key)
                 if tuple(stored.get_shape()) != shape:
                     raise OSError("it changed while it was being read")
                 rows = slice(start // row, -(-(start + len(block)) // row))
                 values = stored[rows] if shape else file.get_tensor(key)
                 block.copy_(values.reshape(-1).narrow(0, start % row, len(block)))
-            del stored, values
+            del file, stored, values
             start += len(block)
 
 

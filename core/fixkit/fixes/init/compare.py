@@ -41,7 +41,7 @@ class Relation(enum.Enum):
     """They are not correlated."""
 
     UNKNOWN = enum.auto()
-    """There are too few values to tell."""
+    """There are too few values to tell, or the source may derive from them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +210,19 @@ def _correlation(ours: Tensor, theirs: Tensor) -> tuple[int, float]:
     if not (theirs != theirs[:1]).any():
         return 0, 0.0
     ours, theirs = ours - ours.mean(), theirs - theirs.mean()
-    return len(ours), float((ours @ theirs / (ours.norm() * theirs.norm())).nan_to_num(0, 0, 0))
+    correlation = float((ours @ theirs / (ours.norm() * theirs.norm())).nan_to_num(0, 0, 0))
+    if _evidence(len(ours), correlation) > _CERTAIN and _may_be_the_start(ours, theirs):
+        return 0, 0.0
+    return len(ours), correlation
+
+
+def _may_be_the_start(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether the source looks trained from these values, as from a build with the same seed.
+
+    Training adds to what it starts from, so the start is smaller, and far from the end.
+    """
+    norm = theirs.norm()
+    return bool(ours.norm() < 0.85 * norm and (ours - theirs).norm() > 0.5 * norm)
 
 
 def _equal(ours: Tensor, theirs: Tensor) -> bool:

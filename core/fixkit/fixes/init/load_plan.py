@@ -1,20 +1,20 @@
 """Decides where each tensor of a model gets its values, and finds every fault before any write."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import torch
 
-from fixkit.common.modules import is_trainable, wrapped_module
+from fixkit.common.modules import is_trainable, unwrapped_name, wrapped_module
 from fixkit.common.text import listed, plural
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import buffers, key_matching, lora, state, tied_weights
 from fixkit.fixes.init.checkpoint import LazyTensor
 from fixkit.fixes.init.replica import Replica
 from fixkit.fixes.init.state import TensorState
-from fixkit.fixes.init.tensor_refs import Submodule, TensorRef, by_tensor
+from fixkit.fixes.init.tensor_refs import Submodule, TensorRef, by_tensor, tensor_refs
 from fixkit.report.finding import Finding, Status
 
 Group = list[TensorRef]
@@ -104,7 +104,7 @@ class _Planner:
 
     def plan(self, refs: Sequence[TensorRef]) -> LoadPlan:
         plan, origin, model = self._plan, self._origin, self._part.module
-        base_names = lora.base_names(model, refs, self._source, self._early)
+        base_names = lora.base_names(self._part, refs, self._source, self._early)
         refs = [ref for ref in refs if ref.name in base_names]
         self._match_keys(refs, base_names)
         missing = self._plan_loads(refs, base_names)
@@ -146,13 +146,24 @@ class _Planner:
         _check_shapes(pairs, self._origin)
         if not self._early:
             _check_fp16_range(pairs, self._origin)
-        used = set(keys.values())
+        used = {*keys.values(), *self._keys_of_other_parts(keys)}
         ignored = getattr(self._part.module, "_keys_to_ignore_on_load_unexpected", None) or ()
         self._plan.unexpected = [
             key
             for key in self._source
             if key not in used and not key_matching.is_obsolete(key, ignored)
         ]
+
+    def _keys_of_other_parts(self, keys: Mapping[str, str]) -> Iterable[str]:
+        """Return the keys for the rest of the root, if the source is the whole model's."""
+        part = self._part
+        if not part.prefix or not all(part.prefix in unwrapped_name(k) for k in keys.values()):
+            return ()
+        names = [ref.name for ref in tensor_refs(part.root)]
+        try:
+            return key_matching.match_keys(self._source, names, self._origin).values()
+        except FixkitError:  # Ambiguous, which is no reason to refuse the part that fits.
+            return ()
 
     def _plan_loads(self, refs: Sequence[TensorRef], base_names: Mapping[str, str]) -> list[Group]:
         """Plan the persistent tensors that the source has, with their ties. Return the others."""

@@ -9,7 +9,7 @@ from torch import nn
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import state
-from fixkit.fixes.init.tensor_refs import TensorRef
+from fixkit.fixes.init.tensor_refs import Submodule, TensorRef
 
 _BASE = re.compile(r"(?<![^.])(base_layer|original_module)\.")
 _COPY = re.compile(r"(?<![^.])modules_to_save\.[^.]+\.")
@@ -33,15 +33,16 @@ def original_name(name: str) -> str:
 
 
 def base_names(
-    model: nn.Module, refs: Sequence[TensorRef], keys: Iterable[str], early: bool
+    part: Submodule, refs: Sequence[TensorRef], keys: Iterable[str], early: bool
 ) -> dict[str, str]:
     """Map the name of each tensor that the source should fill to its name in that source.
 
     Adapters are left out if the source is a base model's. ``early`` is as in ``make_plan``.
     """
-    if not has_adapters(model) or any(_BASE.search(key) or _ADAPTER.search(key) for key in keys):
+    keys_have_adapters = any(_BASE.search(key) or _ADAPTER.search(key) for key in keys)
+    if keys_have_adapters or not has_adapters(part.module):
         return {ref.name: ref.name for ref in refs}
-    if (reason := _depends_on_base(model)) is not None:
+    if (reason := _depends_on_base(part)) is not None:
         raise FixkitError(
             f"A base checkpoint cannot be loaded under these adapters: {reason}. {_REMEDY}"
         )
@@ -73,8 +74,11 @@ def _is_untrained_copy(ref: TensorRef, by_name: dict[str, TensorRef], early: boo
     )
 
 
-def _depends_on_base(model: nn.Module) -> str | None:
-    configs = [c for m in model.modules() for c in vars(m).get("peft_config", {}).values()]
+def _depends_on_base(part: Submodule) -> str | None:
+    # PEFT keeps its config at the top of what it wraps, which may be more than this part.
+    holders = [m for m in part.root.modules() if part.module in m.modules()] if part.prefix else []
+    modules = (*holders, *part.module.modules())
+    configs = [c for m in modules for c in vars(m).get("peft_config", {}).values()]
     for config in configs:
         start = getattr(config, "init_lora_weights", None)
         if type(config).__name__ != "LoraConfig":
@@ -84,6 +88,6 @@ def _depends_on_base(model: nn.Module) -> str | None:
         for option in ("use_dora", "trainable_token_indices", "layer_replication"):
             if getattr(config, option, None):
                 return f"{option} made them from the weights that were there"
-    if any(vars(module).get("merged_adapters") for module in model.modules()):
+    if any(vars(module).get("merged_adapters") for module in part.module.modules()):
         return "they are merged into the weights"
     return None if configs else "their config is not on the model"

@@ -108,6 +108,11 @@ def part_to_load(run: Run, last_call: bool = False) -> Submodule | None:
         unbuilt = _awaits_student(run) or next(model.parameters(), None) is None
         if wrapped_since or (unbuilt and not last_call):
             return None
+        if _history_of(settings.weights).replaced and not _will_train(run):  # So it is no typo.
+            seen = f"This model has no {settings.module}, and is not being trained."
+            done = "Kept its weights, as a teacher's or a result's."
+            run.report.add(Finding("init", "warning", seen, done, "init.module", _TOPIC))
+            return None
         raise
 
 
@@ -160,10 +165,10 @@ def _decide(run: Run, part: Submodule, groups: Groups, just_materialized: bool) 
     settings = run.config.init
     origin, history = source_name(settings.weights), _history_of(settings.weights)
     comparison = compare(part, settings.weights, groups, history.replaced)
-    situation = _situation(run, part.root, comparison, history, groups)
+    situation = _situation(run, comparison, history, groups)
     if not should_load(settings.overwrite, situation):
         if settings.overwrite is None:
-            run.report.add(_kept(origin, situation))
+            run.report.add(_kept(run, origin, situation))
         # One that was kept only because it is not being trained is looked at again if it is.
         if settings.overwrite is False or situation.derived:
             _set_source(part.module, origin)
@@ -187,34 +192,39 @@ def _decide(run: Run, part: Submodule, groups: Groups, just_materialized: bool) 
         run.report.add(Finding("init", status, seen, done, "init.weights", f"copy: {origin}"))
 
 
-def _situation(
-    run: Run, model: nn.Module, comparison: Comparison, history: _History, groups: Groups
-) -> Situation:
+def _will_train(run: Run) -> bool:
+    """Only its mode and ``requires_grad`` can tell of a module that no trainer has."""
+    if run.training is None:
+        return run.model.training and is_trainable(run.model)
+    return run.training
+
+
+def _situation(run: Run, comparison: Comparison, history: _History, groups: Groups) -> Situation:
     is_source = comparison.relation is Relation.SAME
     # Where only a new head was trained, everything that the source has is still the same.
     has_new_head = is_source and bool(run.config.init.initialize)
-    # fixkit sees no training of a bare module. Its mode tells of its own, and others' is assumed.
-    is_bare_module = run.training is None
-    will_train = model.training and is_trainable(model) if is_bare_module else bool(run.training)
     # One rank may have loaded or evaluated a model alone.
-    facts = all_gather(groups, (bool(history.replaced), history.trained, will_train)).values()
+    facts = all_gather(groups, (bool(history.replaced), history.trained, _will_train(run))).values()
     loaded, trained, will_train = map(any, zip(*facts, strict=True))
     return Situation(
         has_any_values=comparison.has_any_values,
         has_all_values=comparison.has_all_values,
         source_loaded=loaded,
-        source_trained=trained or (is_bare_module and loaded),
-        disposable=comparison.seen_before or (is_source and not has_new_head),
+        source_trained=trained or (run.training is None and loaded),  # A bare loop is not seen.
+        disposable=not has_new_head if is_source else comparison.seen_before,
         derived=comparison.relation is Relation.DERIVED or has_new_head,
         will_train=will_train or run.resuming,
     )
 
 
-def _kept(origin: str, model: Situation) -> Finding:
+def _kept(run: Run, origin: str, model: Situation) -> Finding:
     remedy = "To load it all the same, set `init.overwrite: true`."
     if model.derived:
         seen = f"{origin} was loaded before, and this model's weights derive from it."
         done = f"Kept them, as they may be a trained result. {remedy}"
+    elif run.training is None:
+        seen = f"{origin} went into another model, and this one is frozen or in eval mode."
+        done = f"Kept its weights. If it is to be trained, call train() before apply. {remedy}"
     else:
         seen = f"{origin} went into another model, and this one is not being trained."
         done = f"Kept its weights, as a teacher's or a result's, until it is trained. {remedy}"
@@ -227,7 +237,7 @@ def _doubt(origin: str, model: Situation, comparison: Comparison) -> str | None:
         return f"The model's weights were related to {origin}: one was trained from the other."
     untested = comparison.relation is Relation.UNKNOWN and model.has_all_values
     if untested and model.source_trained and not model.disposable:
-        return f"{origin} was loaded before, and too few values compare to rule out its result."
+        return f"{origin} was loaded before, and this model may be its result."
     return None
 
 

@@ -159,7 +159,7 @@ def is_unwritten(ref: TensorRef) -> bool:
     """Whether this rank can see that nothing has written to a tensor since ``to_empty()``."""
     if state_of(ref) not in (TensorState.EMPTY, TensorState.INITIALIZED) or not ref.loadable:
         return False
-    if not ref.tensor.is_floating_point():
+    if not (ref.tensor.is_floating_point() and ref.local.is_contiguous()):
         # It cannot hold the sentinel. Its version counter can tell, unless it has been replaced,
         # as sharding and frameworks do.
         counts = state_of(ref) is TensorState.EMPTY and ref.is_plain
