@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -107,8 +108,13 @@ def config_sections(manager: pluggy.PluginManager) -> dict[str, tuple[object, ty
 
     sections: dict[str, tuple[object, type[Section]]] = {}
     for impl in manager.hook.fixkit_add_config.get_hookimpls():
-        offered = None if impl.wrapper or impl.hookwrapper else impl.function()
-        for name, kind in offered.items() if offered else ():  # type: ignore[attr-defined]
+        try:
+            offered: Any = None if impl.wrapper or impl.hookwrapper else impl.function()
+        except Exception as error:  # One plugin's fault must not refuse every config.
+            message = f"fixkit: the plugin {impl.plugin_name} gave no config section ({error!r})."
+            warnings.warn(f"{message} Repair or uninstall its package.", stacklevel=1)
+            continue
+        for name, kind in offered.items() if offered else ():
             if canonical(name) not in sections or name == impl.plugin_name:
                 sections[canonical(name)] = impl.plugin, kind
     return sections

@@ -41,8 +41,8 @@ class Run:
         rank: This process's global rank.
         resuming: Whether a checkpoint will replace the weights.
         train_data: While the collate hook is called for a training loader, its data set.
-        called_again: The stages that the adapter will call again before the first step, once it
-            knows more, such as the optimizers. A fix that needs to know may wait for that call.
+        called_again: The stages whose fixes should do nothing in this call. The adapter calls them
+            again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
 
     model: nn.Module

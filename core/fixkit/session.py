@@ -137,7 +137,8 @@ class Session:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "config" in state:  # Pickle format 1.
-            state = {"_config": state.pop("config"), "config_given": True, **state}
+            config = state.pop("config")
+            state = {**state, "_config": config, "config_given": config != Config()}
         stored = state.get("_extra_plugins", ())
         extra = [importlib.import_module(p) if isinstance(p, str) else p for p in stored]
         vars(self).update(state, _extra_plugins=extra, plugins=load_plugins(extra))

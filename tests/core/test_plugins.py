@@ -1,5 +1,6 @@
 """Built-in fixes are plugins like any other."""
 
+import copy
 import importlib.metadata
 import pickle
 import sys
@@ -115,6 +116,31 @@ def test_a_section_with_a_required_key_does_not_refuse_a_config_without_it():
     assert fixkit.Session({"required": {"key": 1}}, plugins=[Plugin()]).config.required.key == 1
 
 
+def test_a_plugin_that_cannot_offer_its_section_refuses_no_config():
+    class Plugin:
+        @fixkit.hookimpl
+        def fixkit_add_config(self):
+            raise ModuleNotFoundError("absent")
+
+    with pytest.warns(UserWarning, match="absent"):
+        assert fixkit.Session(QUIET, plugins=[Plugin()]).config == fixkit.Config(**QUIET)
+
+
+def test_a_pickled_config_holds_no_section_that_nobody_set():
+    config = fixkit.Session({"loss": False}, plugins=[Scale()]).config
+    assert config.model_fields_set == {"loss"}
+    assert b"Scale" not in pickle.dumps(config)
+    assert pickle.loads(pickle.dumps(config)) == fixkit.Config(loss=False)
+
+
+def test_a_subclass_of_config_can_declare_a_section():
+    class Own(fixkit.Config):
+        scale: ScaleConfig = ScaleConfig()
+
+    config = copy.deepcopy(Own(scale={"factor": 3}, loss=False))
+    assert (config.scale.factor, config.loss.enabled, Own().scale.factor) == (3, False, 2)
+
+
 def test_a_misspelt_hook_of_a_handed_plugin_is_refused():
     class Plugin:
         @fixkit.hookimpl
@@ -127,10 +153,10 @@ def test_a_misspelt_hook_of_a_handed_plugin_is_refused():
 
 def test_handed_plugins_go_with_a_pickled_session():
     session = fixkit.Session({"scale": {"factor": 3}}, plugins=[Scale(), sys.modules[__name__]])
-    copy = pickle.loads(pickle.dumps(session))
-    copy.fix(copy.describe(nn.Linear(2, 2)), "precision")
-    assert [p.seen for p in copy.plugins.get_plugins() if isinstance(p, Scale)] == [[3.0]]
-    assert copy.plugins.is_registered(sys.modules[__name__])
+    restored = pickle.loads(pickle.dumps(session))
+    restored.fix(restored.describe(nn.Linear(2, 2)), "precision")
+    assert [p.seen for p in restored.plugins.get_plugins() if isinstance(p, Scale)] == [[3.0]]
+    assert restored.plugins.is_registered(sys.modules[__name__])
 
 
 def test_stages_run_in_their_order_however_they_are_named():

@@ -61,6 +61,23 @@ class Freezes(nn.Linear):
         return super().forward(x)
 
 
+class Quantises(nn.Linear):
+    def forward(self, x):
+        if not self.training and self.weight.is_floating_point():
+            self.weight.requires_grad_(False).data = (self.weight.data * 100).to(torch.int8)
+        return F.linear(x, self.weight if self.weight.is_floating_point() else self.weight / 100)
+
+
+class HasAGenerator(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        noise = torch.rand((), generator=self.generator)
+        return super().forward(x) * (noise if self.training else 1)
+
+
 class ReplacesItsParameter(nn.Linear):
     def forward(self, x):
         if not self.training:
@@ -116,6 +133,8 @@ def probe(model, pack):
         MergesInPlace,
         SwapsItsData,
         Freezes,
+        Quantises,
+        HasAGenerator,
         ReplacesItsParameter,
         CountsAndDraws,
     ],
@@ -134,3 +153,29 @@ def test_lazy_parameters_wait_for_the_first_real_batch():
     tokenizer.padding_side = "left"
     fixkit.Collator(tokenizer, model=model)
     assert lazy.has_uninitialized_params()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_gets_its_mode_back():
+    model = samples.llama()
+    model.model.layers[0].mlp.act_fn = scripted = torch.jit.script(nn.Dropout(0.5))
+    probe(model, pack=True)
+    assert scripted.training
+
+
+def test_a_model_with_a_higher_order_operator_is_packed():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > -1e9, torch.sin, torch.cos, (x,))
+
+    model = samples.llama()
+    model.model.layers[0].mlp.act_fn = Branches()
+    assert fixkit.Collator(model=model, pack=True)(samples.rows(2, True))["input_ids"].shape[0] == 1
+
+
+def test_deferred_logits_on_the_model_are_not_read():
+    model = samples.llama()
+    report = fixkit.apply(model, {"loss": {"chunk_tokens": 2}, "report": False})
+    model.last_logits = model(IDS).logits
+    probe(model, pack=True)
+    assert [found for found in report.findings if found.status == "warning"] == []

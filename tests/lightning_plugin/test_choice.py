@@ -8,6 +8,7 @@ import pytest
 
 import fixkit
 from fixkit.testing import Job
+from fixkit.testing.checks.hooks import ORDER, Recorder
 from fixkit_lightning import FixKit
 from tests.lightning_plugin import driver, test_fabric
 
@@ -86,3 +87,10 @@ def test_a_callback_with_the_released_fields_keeps_its_config():
     callback = FixKit(**config(8))
     callback._request.__dict__ = {"session": callback._request.session, "explicit": True}
     assert fit(trainer_with(pickle.loads(pickle.dumps(callback))), driver.Module(Job())) == 8
+
+
+def test_a_plugin_that_the_model_was_handed_goes_to_the_chosen_session():
+    module, recorder = driver.Module(Job()), Recorder()
+    fixkit.Session(plugins=[recorder]).adopt(module)
+    assert fit(trainer_with(FixKit(**config(8))), module) == 8
+    assert recorder.first_calls == ORDER

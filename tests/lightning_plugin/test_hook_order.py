@@ -98,3 +98,12 @@ def test_a_fabric_that_is_attached_late(config, recorder, monkeypatch):
     monkeypatch.setattr(private_api, "fabric_under_construction", lambda: (None, []))
     test_fabric.loop(test_fabric.make(callbacks=FixKit(**config)), half_job())
     assert recorder.first_calls == ORDER
+
+
+def test_fabric_casts_no_teacher(config, recorder):
+    fabric, first = test_fabric.make(callbacks=FixKit(**config)), half_job()
+    _kept = fabric.setup(first.model, first.make_optimizer(first.model.parameters()))
+    recorder.calls.clear()
+    fabric.setup_module(samples.llama().eval())
+    assert "fixkit_chunk_loss" in recorder.calls
+    assert "fixkit_set_precision" not in recorder.calls

@@ -1,7 +1,9 @@
 """Undoes what a forward pass does to a model: layers cache, merge and repack their weights."""
 
 import contextlib
+import functools
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -39,17 +41,35 @@ def restoring(model: nn.Module, *, sharded: bool = False) -> Iterator[None]:
         held = list(_reachable([*modules, *tensors]))
         tensors = [item for item in held if isinstance(item, Tensor)]
     with contextlib.ExitStack() as undo:
+        for module in model.modules():  # A scripted one keeps its mode outside its attributes.
+            undo.callback(setattr, module, "training", module.training)
         for item in held:
-            if isinstance(item, dict | list | set):
+            if isinstance(item, dict | list | set | deque):
                 undo.callback(_refill, item, _contents(item))
             if _has_attributes(item):
                 undo.callback(_refill, vars(item), _contents(vars(item)))
-            if isinstance(item, Tensor) and type(item.data) is Tensor:
-                undo.callback(setattr, item, "data", item.data)
-            if isinstance(item, nn.Parameter):
-                undo.callback(item.requires_grad_, item.requires_grad)
+            if isinstance(item, torch.Generator):
+                undo.callback(item.set_state, item.get_state())
+            if isinstance(item, Tensor) and _owns_storage(item) and item.is_leaf:
+                undo.callback(_reset_data, item, item.data, item.requires_grad)
         with _eager(), _CopyOnWrite(tensors, undo.callback):
             yield
+
+
+def _owns_storage(tensor: Tensor) -> bool:
+    """False for a lazy tensor, and for a subclass that computes its values or wraps others."""
+    if nn.parameter.is_lazy(tensor):
+        return False
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return not is_wrapper and tensor.layout == torch.strided
+
+
+def _reset_data(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
+    if tensor.is_inference():
+        return
+    tensor.requires_grad_(False)  # An integer tensor cannot require a gradient.
+    tensor.data = data
+    tensor.requires_grad_(requires_grad)
 
 
 def _reachable(roots: list[Any]) -> Iterator[Any]:
@@ -62,7 +82,7 @@ def _reachable(roots: list[Any]) -> Iterator[Any]:
         if isinstance(item, dict | list | tuple) and len(item) <= _MAX_ITEMS:
             inner += dict.values(item) if isinstance(item, dict) else item
         for other in inner if depth < _MAX_DEPTH else ():
-            if id(other) not in seen:
+            if id(other) not in seen and type(other) not in weakref.ProxyTypes:
                 seen[id(other)] = other
                 queue.append((other, depth + 1))
 
@@ -85,7 +105,7 @@ def _refill(container: Any, before: list[Any]) -> None:
     if isinstance(container, dict):
         for key, value in zip(before[::2], before[1::2], strict=True):
             container[key] = value
-    elif isinstance(container, list):
+    elif isinstance(container, list | deque):
         container.extend(before)
     else:
         container.update(before)
@@ -105,6 +125,10 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __init__(self, tensors: list[Tensor], on_exit: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # Before torch 2.8.
+            for op in torch._ops._higher_order_ops.values():
+                with contextlib.suppress(AssertionError, RuntimeError):  # It has the rule already.
+                    op.py_impl(_CopyOnWrite)(functools.partial(_pass_through, op))
         storages = (storage for tensor in tensors for storage in _storages(tensor))
         self._unwritten = {storage._cdata: storage for storage in storages if storage.nbytes()}
         self._on_exit = on_exit
@@ -125,12 +149,16 @@ class _CopyOnWrite(TorchDispatchMode):
                     self._on_exit(_write_back, storage, storage.clone())
 
 
+def _pass_through(op: Any, mode: TorchDispatchMode, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
 def _storages(tensor: Tensor) -> Iterator[torch.UntypedStorage]:
     if hasattr(tensor, "__tensor_flatten__"):  # A DTensor, or one of torchao's.
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from _storages(inner)
-    elif tensor.layout == torch.strided:
+    elif _owns_storage(tensor):
         yield tensor.untyped_storage()
 
 

@@ -75,8 +75,12 @@ else:
         model_copy = pydantic.BaseModel.copy
 
         @classmethod
-        def model_construct(cls, **values: Any) -> Any:
-            return cls.construct(**values)
+        def model_construct(cls, _fields_set: Any = None, **values: Any) -> Any:
+            return cls.construct(_fields_set, **values)
+
+        @property
+        def model_fields_set(self) -> set[str]:
+            return self.__fields_set__
 
         @classmethod
         def model_validate(cls, data: Any) -> Any:

@@ -26,31 +26,53 @@ class Config(Sections):
     """
 
     def __init__(self, /, **sections: Any) -> None:
-        self.__setstate__(validate_config(sections, "The config").__getstate__())
+        made = validate_config(sections, "The config", kind=type(self))
+        Sections.__setstate__(self, Sections.__getstate__(made))
 
     # Without this mark pydantic would validate through __init__.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def _read(cls, data: Any) -> Any:
-        return _read_sections(data, None) if isinstance(data, Mapping) else data
+        if not isinstance(data, Mapping):
+            return data
+        defaults, given = _read_sections(data, None, cls)
+        return {**defaults, **given}
+
+    def __getstate__(self) -> dict[Any, Any]:
+        # Without the sections that nobody set, a pickle does not depend on every installed plugin.
+        state = dict(super().__getstate__())
+        table = "__pydantic_extra__" if "__pydantic_extra__" in state else "__dict__"
+        state[table] = {k: v for k, v in state[table].items() if k in self.model_fields_set}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        made = self.model_construct(self.model_fields_set, **{**dict(Config()), **dict(self)})
+        Sections.__setstate__(self, Sections.__getstate__(made))
 
 
 def validate_config(
-    data: Mapping[Any, Any], origin: str, plugins: pluggy.PluginManager | None = None
+    data: Mapping[Any, Any],
+    origin: str,
+    plugins: pluggy.PluginManager | None = None,
+    kind: type[Config] = Config,
 ) -> Config:
     """Return the config in ``data``. ``plugins`` may offer sections beside the installed ones."""
     try:
-        return Config.model_construct(**_read_sections(data, plugins))
+        defaults, given = _read_sections(data, plugins, kind)
     except ConfigError as error:
         raise ConfigError(printable(f"{origin}: {error}")) from None
+    return kind.model_construct(set(given), **{**defaults, **given})
 
 
 def with_defaults(config: Config, plugins: pluggy.PluginManager) -> Config:
     """Return ``config`` with a section for each plugin that has joined since it was read."""
     given = dict(config)
     missing = _defaults({name: kind for name, kind in _kinds(plugins).items() if name not in given})
-    return config.model_copy(update=missing) if missing else config
+    if not missing:
+        return config
+    return config.model_construct(config.model_fields_set, **given, **missing)
 
 
 def valid_keys(kinds: Kinds) -> list[str]:
@@ -71,9 +93,15 @@ def _defaults(kinds: Kinds) -> dict[str, Section]:
     return sections
 
 
-def _read_sections(data: Mapping[Any, Any], plugins: pluggy.PluginManager | None) -> dict[str, Any]:
+def _read_sections(
+    data: Mapping[Any, Any], plugins: pluggy.PluginManager | None, config: type[Config]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the default of every section, and the sections that ``data`` gives."""
     installed, entries = find_plugins()
-    kinds: Kinds = {**_kinds(installed), **_kinds(plugins or installed), "report": ReportConfig}
+    kinds = {**_kinds(installed), **_kinds(plugins or installed)}
+    kinds["report"] = ReportConfig
+    declared = {name: type(field.default) for name, field in fields_of(config).items()}
+    kinds |= {name: kind for name, kind in declared.items() if issubclass(kind, Section)}
     failures = {canonical(e.name): e.reason for e in entries if e.error is not None}
     read: dict[str, Section] = {}
     problems: list[Problem] = []
@@ -96,7 +124,7 @@ def _read_sections(data: Mapping[Any, Any], plugins: pluggy.PluginManager | None
             problems.append(Problem("unknown", (str(key),), ""))
     if problems:
         raise ConfigError(describe_problems(problems, data, valid_keys(kinds)))
-    return {**_defaults(kinds), **read}
+    return _defaults(kinds), read
 
 
 def _read_section(kind: type[Section], name: str, value: Any, problems: list[Problem]) -> Section:

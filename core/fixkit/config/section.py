@@ -71,8 +71,10 @@ class Sections(Model, extra="allow"):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "__pydantic_extra__" in state:  # In pickle format 1 the built-in sections are fields.
-            sections = {**state["__dict__"], **(state["__pydantic_extra__"] or {})}
-            state = {**state, "__dict__": {}, "__pydantic_extra__": sections}
+            fields, stored = fields_of(type(self)), dict(state["__dict__"])
+            moved = {name: stored.pop(name) for name in list(stored) if name not in fields}
+            extra = {**moved, **(state["__pydantic_extra__"] or {})}
+            state = {**state, "__dict__": stored, "__pydantic_extra__": extra}
         super().__setstate__(state)
 
 

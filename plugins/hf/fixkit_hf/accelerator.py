@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -111,10 +110,6 @@ class AcceleratorHooks:
             companions=self._companions(main),
             **known,
         )
-        for name, model in run.companions:
-            if Session.of(model) is None:  # An optimizer may yet make it the main model.
-                other = dataclasses.replace(run, model=model, name=name, companions=())
-                session.fix(postpone(other, *_EARLY_STAGES), *_EARLY_STAGES)
         waiting = [stage for stage in _EARLY_STAGES if not parts.is_due(stage, run)]
         session.fix(postpone(run, *waiting))
         new = [item for item in objects if isinstance(item, Optimizer)]

@@ -59,6 +59,10 @@ def choose(requests: Sequence[Request], model: Request) -> Session:
     for session in sessions:
         if chosen.tokenizer is None:
             chosen.tokenizer = session.tokenizer
+        for name, plugin in session.plugins.list_name_plugin():
+            is_installed = name != session.plugins.get_canonical_name(plugin)
+            if not (is_installed or chosen.plugins.is_registered(plugin)):
+                chosen.plugins.register(plugin)
     if model.session and is_among(model, requests):
         chosen.report.add(*(f for f in model.session.report.findings if f.status == "fixed"))
     return chosen

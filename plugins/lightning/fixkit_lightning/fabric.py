@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fixkit import Finding, FixkitError, Run, Session, Steps
-from fixkit.adapting import Method, Parts, Wrapped, on_meta, postpone, tokenizer_of, unwrap_model
+from fixkit.adapting import (
+    Method,
+    Parts,
+    Wrapped,
+    is_trainable,
+    on_meta,
+    postpone,
+    tokenizer_of,
+    unwrap_model,
+)
 from fixkit_lightning import describe, private_api
 from fixkit_lightning.choice import Request, choose, is_among, share_findings
 
@@ -139,8 +148,12 @@ class FabricHooks:
         not_due = [
             stage for stage in stages if stage in waiting or not self._parts.is_due(stage, run)
         ]
+        # A teacher gets only the stages that are due. Another model may yet get an optimizer.
+        if run.name and not (model.training and is_trainable(model)):
+            stages = tuple(stage for stage in stages if stage not in not_due)
         try:
-            self._session().fix(postpone(run, *not_due), *stages)
+            if stages:
+                self._session().fix(postpone(run, *not_due), *stages)
         except FixkitError:
             self._share_findings()
             raise
