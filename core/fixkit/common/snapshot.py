@@ -125,7 +125,7 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __init__(self, tensors: list[Tensor], on_exit: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # Before torch 2.8.
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # As in torch 2.7.
             for op in torch._ops._higher_order_ops.values():
                 with contextlib.suppress(AssertionError, RuntimeError):  # It has the rule already.
                     op.py_impl(_CopyOnWrite)(functools.partial(_pass_through, op))
