@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fixkit.fixes.tokenizer.normalize import normalize_tokenizer as normalize_tokenizer
     from fixkit.hookspecs import hookimpl as hookimpl
     from fixkit.report.finding import Finding as Finding
+    from fixkit.report.policy import Policy as Policy
     from fixkit.report.report import Report as Report
     from fixkit.run import Run as Run
     from fixkit.session import Session as Session
@@ -43,6 +44,7 @@ _HOMES = {
     "Finding": "report.finding",
     "FixkitError": "errors",
     "Microbatch": "steps",
+    "Policy": "report.policy",
     "Report": "report.report",
     "Run": "run",
     "Section": "config.section",

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from fixkit.report.policy import Policy
+
 if TYPE_CHECKING:
     import torch
     from torch import nn
@@ -41,6 +43,8 @@ class Run:
         rank: This process's global rank.
         resuming: Whether a checkpoint will replace the weights.
         train_data: While the collate hook is called for a training loader, its data set.
+        runs_apart: While the collate hook is called, whether the adapter can run the parts of a
+            ``SplitBatch`` from this loader one after another.
         called_again: The stages whose fixes should do nothing in this call. The adapter calls them
             again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
@@ -62,4 +66,10 @@ class Run:
     rank: int = 0
     resuming: bool = False
     train_data: Any = None
+    runs_apart: bool = False
     called_again: Sequence[str] = ()
+
+    @property
+    def policy(self) -> Policy:
+        """What the fixes may do to this run."""
+        return Policy.of(self.config)

@@ -20,6 +20,7 @@ from fixkit.config.schema import Config, with_defaults
 from fixkit.errors import FixkitError
 from fixkit.plugins import config_sections, load_plugins
 from fixkit.report.finding import Finding
+from fixkit.report.policy import Policy
 from fixkit.report.report import Report
 from fixkit.run import Run
 from fixkit.stages import COLLATE, HEALTH, LOSS, MODEL_STAGES, PRECISION, STAGES, stage_index
@@ -63,6 +64,7 @@ class Session:
         self._config = read_config(source, self.plugins)
         self.config_given = source is not None
         self.report.settings = self._config.report
+        self.report.policy = Policy.of(self._config)
 
     @staticmethod
     def of(target: object) -> Session | None:
@@ -107,10 +109,13 @@ class Session:
                 self.plugins.hook.fixkit_fix_model(run=run)
             self._fix_companions(run)
 
-    def wrap_loader(self, run: Run, loader: object, *, training: bool = False) -> None:
+    def wrap_loader(
+        self, run: Run, loader: object, *, training: bool = False, runs_apart: bool = False
+    ) -> None:
         """Call ``fixkit_wrap_collator``, and give its result to ``loader`` as its ``collate_fn``.
 
-        ``training`` says that the model will be trained on this loader's batches.
+        ``training`` says that the model will be trained on this loader's batches. ``runs_apart``
+        says that whatever reads them can handle a ``SplitBatch``.
         """
         if not self._hook(COLLATE, run).get_hookimpls():
             return
@@ -120,15 +125,17 @@ class Session:
         elif loader.batch_sampler is None:
             run.report.add(Finding(COLLATE, "not_needed", "The data set makes its own batches."))
         else:
-            run = dataclasses.replace(run, train_data=loader.dataset) if training else run
+            data = loader.dataset if training else run.train_data
+            run = dataclasses.replace(run, train_data=data, runs_apart=runs_apart)
             wrapped = self._call(COLLATE, run, collate_fn=loader.collate_fn)
             loader.collate_fn = loader.collate_fn if wrapped is None else wrapped
 
     def watch_steps(self, run: Run) -> Steps:
         """Call the hooks that follow training, as it starts. The result does not pickle."""
+        watchers = []
         with stopping(self.report, "config"):
             watchers = self.plugins.hook.fixkit_watch_steps(run=run)
-        return Steps([*watchers, *self._call(HEALTH, run)], self.report)
+        return Steps([*watchers, *(self._call(HEALTH, run) or ())], self.report)
 
     def __getstate__(self) -> dict[str, Any]:
         # A trainer can be pickled for another process; a module, and so a manager, cannot.
@@ -146,6 +153,7 @@ class Session:
     def _call(self, stage: str, run: Run, **arguments: Any) -> Any:
         with stopping(self.report, stage):
             return self._hook(stage, run)(run=run, **arguments)
+        return None
 
     def _hook(self, stage: str, run: Run) -> Any:
         """Return a stage's hook without the plugins that have all their sections turned off."""

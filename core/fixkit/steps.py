@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fixkit.errors import FixkitError
+from fixkit.faults import safety_net
 from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
@@ -54,9 +55,12 @@ class StepWatcher:
 
     Attributes:
         fix: The name under which the report shows a ``FixkitError`` that it raises.
+        checks: If the watcher only looks, and no other rank waits for it, what it checks, as in
+            "the overflow check". An unexpected error in it is then a warning, and ends only it.
     """
 
     fix = ""
+    checks = ""
 
     def begin_window(self, tokens: int | None) -> None:
         """Gradient accumulation starts, or restarts with cleared gradients. See ``Steps``."""
@@ -81,7 +85,7 @@ class Steps:
     """What ``Session.watch_steps`` returns. An adapter calls its methods in the order given."""
 
     def __init__(self, watchers: Sequence[StepWatcher], report: Report) -> None:
-        self._watchers = watchers
+        self._watchers = list(watchers)
         self._report = report
         self._microbatch: Microbatch | None = None
 
@@ -122,27 +126,45 @@ class Steps:
 
     def on_error(self, error: BaseException) -> None:
         """Call when training fails, and then let the error go on."""
-        for watcher in self._watchers:
-            watcher.on_error(error)
+        for watcher in list(self._watchers):
+            self._call(watcher, lambda watcher: watcher.on_error(error))
 
     def close(self) -> None:
         """Call when training ends, in whatever way."""
-        for watcher in self._watchers:
-            watcher.close()
+        for watcher in list(self._watchers):
+            self._call(watcher, lambda watcher: watcher.close())
         self._report.publish()
 
     def _for_each_watcher(self, call: Callable[[StepWatcher], None]) -> None:
-        for watcher in self._watchers:
+        for watcher in list(self._watchers):
             with stopping(self._report, watcher.fix):
-                call(watcher)
+                self._call(watcher, call)
+
+    def _call(self, watcher: StepWatcher, call: Callable[[StepWatcher], None]) -> None:
+        if not (checks := getattr(watcher, "checks", "")):
+            call(watcher)
+            return
+        with safety_net(self._report.add, watcher.fix, checks) as attempt:
+            call(watcher)
+        if attempt.failed:
+            self._watchers.remove(watcher)
+            with contextlib.suppress(Exception):  # Its first fault is the one to report.
+                watcher.close()
 
 
 @contextlib.contextmanager
 def stopping(report: Report, fix: str) -> Iterator[None]:
-    """Record a ``FixkitError`` as the outcome of ``fix``, and print the report."""
+    """Record a ``FixkitError`` as the outcome of ``fix``, and print the report.
+
+    Under ``mode: observe`` the error becomes a warning, and the run goes on after the block.
+    """
     try:
         yield
     except FixkitError as error:
+        if report.policy.observes:
+            done = "`mode: observe` stops nothing. `mode: fix` would stop the run here."
+            report.add(Finding(fix, "warning", str(error), done, fix, error.topic or "would stop"))
+            return
         # A fix may have recorded it already, under its own name.
         if not any((f.status, f.seen) == ("stopped", str(error)) for f in report.findings):
             report.add(Finding(fix, "stopped", str(error), setting=fix, topic=error.topic))

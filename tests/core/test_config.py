@@ -6,13 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fixkit import Config, ConfigError, load_config
+from fixkit import Config, ConfigError, Section, load_config
 from fixkit.config.schema import valid_keys
 from tests.processes import ROOT
 
 YAML = "loss:\n  chunk_tokens: 512\nprecision: false\n"
 EXPECTED = Config.model_validate({"loss": {"chunk_tokens": 512}, "precision": False})
-KEYS = valid_keys({name: type(section) for name, section in Config()})
+KEYS = valid_keys(
+    {name: type(section) for name, section in Config() if isinstance(section, Section)}
+)
 
 
 def write(name, content):

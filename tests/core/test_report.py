@@ -65,6 +65,8 @@ def test_the_json_file_follows_the_run(capsys, tmp_path):
         "done": "Done.",
         "setting": "loss.chunk_tokens",
         "topic": "",
+        "effect": "none",
+        "saved_bytes": 0,
         "message": "Seen. Done.",
     }
 

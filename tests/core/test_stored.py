@@ -32,8 +32,10 @@ def test_a_json_report():
     report = fixkit.Report()
     for row in stored["findings"]:
         report.add(fixkit.Finding(**{key: row[key] for key in row.keys() - {"message"}}))
-    assert report.to_dict() == stored
-    assert unpickled("report").to_dict() == stored
+    for now in (report.to_dict(), unpickled("report").to_dict()):
+        rows = zip(now["findings"], stored["findings"], strict=True)
+        assert all(old.items() <= new.items() for new, old in rows)
+        assert now["format_version"] == stored["format_version"]
 
 
 def test_a_pickled_finding():

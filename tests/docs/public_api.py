@@ -24,7 +24,8 @@ BY_NAME = ("fixkit_composer.FixKit", "fixkit_lightning.FixKit", "fixkit_ludwig.l
 def settings():
     """Return the default of each config key."""
     sections = fixkit.Config().model_dump()
-    return {f"{name}.{key}": v for name, each in sections.items() for key, v in each.items()}
+    top = {key: sections.pop(key) for key in ("mode", "strict")}
+    return top | {f"{name}.{key}": v for name, each in sections.items() for key, v in each.items()}
 
 
 def hooks():

@@ -12,7 +12,8 @@ CORE = ROOT / "core" / "fixkit"
 FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
 SHARED = [
     *(CORE / "common").glob("*.py"),
-    *(CORE / name for name in ("errors.py", "steps.py", "report/finding.py")),
+    *(CORE / name for name in ("errors.py", "faults.py", "steps.py")),
+    *(CORE / "report" / name for name in ("finding.py", "policy.py")),
 ]
 NEEDS_TRITON = "fixes/loss/chunked/triton_kernels.py"  # Imported only for tensors on a GPU.
 

@@ -24,7 +24,9 @@ def anchors(page):
 
 
 def test_the_config_reference_has_every_key_with_its_default():
-    rows = re.findall(r"^\| `(\w+\.\w+)` \| (\S+) \|", text_of("config.md"), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+\.\w+|mode|strict)` \| (\S+) \|", text_of("config.md"), re.MULTILINE
+    )
     settings = public_api.settings().items()
     assert dict(rows) == {key: spelt(v) for key, v in settings if not key.endswith(".enabled")}
 

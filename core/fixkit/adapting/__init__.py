@@ -4,26 +4,30 @@ from fixkit._moved import add_old_modules
 from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
 from fixkit.adapting.manual_loop import Parts, postpone
 from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
-from fixkit.common.collators import without_guard
+from fixkit.common.collators import SplitBatch, without_guard
 from fixkit.common.hooks import TransientHook
 from fixkit.common.loss_graph import may_be_offloaded
 from fixkit.common.modules import is_trainable, on_meta, unwrap_model
 from fixkit.common.optimizers import holds, optimizer_params, unwrap_optimizer
+from fixkit.faults import no_safety_net, safety_net
 
 __all__ = [
     "Method",
     "Overrides",
     "Parts",
+    "SplitBatch",
     "TransientHook",
     "Wrapped",
     "holds",
     "is_spawning",
     "is_trainable",
     "may_be_offloaded",
+    "no_safety_net",
     "on_meta",
     "optimizer_params",
     "postpone",
     "rereading_if_cast",
+    "safety_net",
     "tokenizer_of",
     "unwrap_model",
     "unwrap_optimizer",

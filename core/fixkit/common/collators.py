@@ -1,7 +1,22 @@
-"""Lets an adapter find the user's collator under a fix's wrapper."""
+"""What an adapter must know of the collate fix: its wrapper, and a batch that is in parts."""
 
 from collections.abc import Callable
 from typing import Any
+
+
+class SplitBatch:
+    """Samples that will not stack, collated in parts, which are run apart and weighed as one batch.
+
+    Attributes:
+        parts: What the user's collator made of each group of samples.
+        indices: For each part, the places of its samples in the batch.
+        cause: The error that the collator raised on the whole batch, as ``Type: text``.
+    """
+
+    def __init__(self, parts: list[Any], indices: list[list[int]], cause: str) -> None:
+        self.parts = parts
+        self.indices = indices
+        self.cause = cause
 
 
 class CollatorWrapper:

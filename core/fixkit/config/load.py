@@ -16,19 +16,30 @@ from fixkit.errors import ConfigError
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 ENV_VARIABLE = "FIXKIT_CONFIG"
+OVERRIDE_VARIABLES = {"mode": "FIXKIT_MODE", "strict": "FIXKIT_STRICT"}
 
 
 def load_config(source: ConfigSource = None) -> Config:
     """Return the config that ``source`` gives: a ``Config``, a mapping or the path of a file.
 
     With no source, use the file that ``FIXKIT_CONFIG`` names, else ``fixkit.yaml``, else
-    ``[tool.fixkit]`` in ``pyproject.toml``, else the defaults. Sources are never merged.
+    ``[tool.fixkit]`` in ``pyproject.toml``, else the defaults. Sources are never merged, but
+    ``FIXKIT_MODE`` and ``FIXKIT_STRICT``, which ``fixkit run`` sets, outrank any of them.
     """
     return read_config(source, None)
 
 
 def read_config(source: ConfigSource, plugins: pluggy.PluginManager | None) -> Config:
     """Do as ``load_config``, with the sections of ``plugins`` beside the installed ones."""
+    config = _read_source(source, plugins)
+    for key, variable in OVERRIDE_VARIABLES.items():
+        if typed := os.environ.get(variable, "").strip():
+            value = getattr(validate_config({key: typed}, variable), key)
+            config = config.model_copy(update={key: value})
+    return config
+
+
+def _read_source(source: ConfigSource, plugins: pluggy.PluginManager | None) -> Config:
     if source is None:
         source = find_config_file() or {}
     if isinstance(source, Config):

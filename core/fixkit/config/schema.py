@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pluggy
 from pydantic import ValidationError
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from fixkit.common.text import printable
 from fixkit.config.problems import describe_problems
 from fixkit.config.pydantic_compat import Problem, fields_of, problems_in
-from fixkit.config.section import Section, Sections, canonical
+from fixkit.config.section import Section, Sections, Settings, canonical
 from fixkit.errors import ConfigError
 from fixkit.plugins import NOT_INSTALLED, config_sections, find_plugins
 from fixkit.report.config import ReportConfig
@@ -19,11 +19,27 @@ from fixkit.stages import stage_index
 Kinds = Mapping[str, type[Section]]
 
 
+Mode = Literal["fix", "exact", "observe"]
+
+
+class _TopLevel(Settings):
+    """The keys that are in no section."""
+
+    mode: Mode = "fix"
+    strict: bool = False
+
+
 class Config(Sections):
     """Every setting. The defaults need no file; ``fixkit.load_config`` reads one.
 
     Each plugin's section is an attribute, whether the plugin is built in or not.
     """
+
+    mode: Mode = "fix"
+    """``exact`` never changes the result of a run that works; ``observe`` changes nothing."""
+
+    strict: bool = False
+    """Whether a warning stops the run."""
 
     def __init__(self, /, **sections: Any) -> None:
         made = validate_config(sections, "The config", kind=type(self))
@@ -77,7 +93,8 @@ def with_defaults(config: Config, plugins: pluggy.PluginManager) -> Config:
 
 def valid_keys(kinds: Kinds) -> list[str]:
     """Return every section and every dotted key."""
-    return [key for n, kind in kinds.items() for key in (n, *(f"{n}.{f}" for f in fields_of(kind)))]
+    keys = [key for n, kind in kinds.items() for key in (n, *(f"{n}.{f}" for f in fields_of(kind)))]
+    return [*keys, *fields_of(_TopLevel)]
 
 
 def _kinds(plugins: pluggy.PluginManager) -> dict[str, type[Section]]:
@@ -103,12 +120,14 @@ def _read_sections(
     declared = {name: type(field.default) for name, field in fields_of(config).items()}
     kinds |= {name: kind for name, kind in declared.items() if issubclass(kind, Section)}
     failures = {canonical(e.name): e.reason for e in entries if e.error is not None}
-    read: dict[str, Section] = {}
+    read: dict[str, Any] = {}
     problems: list[Problem] = []
     for key, value in data.items():
         name = canonical(key)
         if name in read:
             problems.append(Problem("ours", (), f"the key '{name}' is given twice; keep one"))
+        elif name in fields_of(_TopLevel):
+            read[name] = _read_top_level(name, value, problems)
         elif name in kinds:
             read[name] = _read_section(kinds[name], name, value, problems)
         elif name in failures:
@@ -125,6 +144,14 @@ def _read_sections(
     if problems:
         raise ConfigError(describe_problems(problems, data, valid_keys(kinds)))
     return _defaults(kinds), read
+
+
+def _read_top_level(name: str, value: Any, problems: list[Problem]) -> Any:
+    try:
+        return getattr(_TopLevel.model_validate({} if value is None else {name: value}), name)
+    except ValidationError as error:
+        problems += problems_in(error)
+        return None
 
 
 def _read_section(kind: type[Section], name: str, value: Any, problems: list[Problem]) -> Section:

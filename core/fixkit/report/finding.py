@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["fixed", "not_needed", "warning", "stopped"]
+Effect = Literal["none", "same_result", "rescued", "changed_result"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Finding:
         done: What was done about it or, for a warning, what the user can do.
         setting: The config key that controls it, such as ``loss.chunk_tokens``.
         topic: If not empty, a later finding of this fix on the same topic replaces this one.
+        effect: What it did to the run. ``same_result``: the run works without it, and gives the
+            same values to rounding. ``rescued``: it would raise, or give NaN. ``changed_result``:
+            it would run, with another result. ``none``: nothing was done.
+        saved_bytes: The size of the largest tensor that it kept a training step from storing.
     """
 
     fix: str
@@ -26,6 +31,8 @@ class Finding:
     done: str = ""
     setting: str = ""
     topic: str = ""
+    effect: Effect = "none"
+    saved_bytes: int = 0
 
     @property
     def message(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from fixkit.errors import FixkitError
 from fixkit.report.config import ReportConfig
 from fixkit.report.finding import Finding, Notify
+from fixkit.report.policy import Policy
 from fixkit.report.terminal import print_findings
 from fixkit.report.workers import Relay
 from fixkit.stages import stage_index
@@ -20,6 +21,9 @@ FORMAT_VERSION = 1
 
 class Report:
     """What each fix saw and did. It stays live: findings arrive for as long as the run goes on."""
+
+    policy = Policy()
+    """That of the run's config."""
 
     def __init__(self, settings: ReportConfig | None = None) -> None:
         self.settings = settings or ReportConfig()
@@ -116,11 +120,16 @@ def _merged(findings: Iterable[Finding], new: Finding) -> list[Finding]:
     if new in findings:
         return findings
     kept = [f for f in findings if not (new.topic and (f.fix, f.topic) == (new.fix, new.topic))]
-    if new.status == "not_needed" and any(
-        f.fix == new.fix and f.status != "not_needed" for f in kept
-    ):
+    if any(_yields(new, other) for other in kept if other.status != "not_needed"):
         return kept
-    return [f for f in kept if (f.fix, f.status) != (new.fix, "not_needed")] + [new]
+    return [f for f in kept if not _yields(f, new)] + [new]
+
+
+def _yields(finding: Finding, other: Finding) -> bool:
+    """Whether ``other`` makes a ``not_needed`` idle. One about a key yields only on that key."""
+    if finding.status != "not_needed" or finding.fix != other.fix:
+        return False
+    return "." not in finding.setting or finding.setting == other.setting
 
 
 def _rank() -> int:

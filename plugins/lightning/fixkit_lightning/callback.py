@@ -35,6 +35,8 @@ class FixKit(_Callback, Requester):
     def __init__(
         self,
         *,
+        mode: str | None = None,
+        strict: bool | None = None,
         init: Any = None,
         tokenizer: Any = None,
         precision: Any = None,
@@ -45,7 +47,7 @@ class FixKit(_Callback, Requester):
         **sections: Any,
     ) -> None:
         sections.update(init=init, tokenizer=tokenizer, precision=precision, loss=loss)
-        sections.update(collate=collate, health=health, report=report)
+        sections.update(collate=collate, health=health, report=report, mode=mode, strict=strict)
         config = {name: value for name, value in sections.items() if value is not None}
         self._request = Request(Session(config or None), is_callback=True)
 
