@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import importlib
 import weakref
@@ -213,6 +214,7 @@ def _adapt(target: object, session: Session) -> None:
         seen = "A module has no data loader."
         session.report.add(Finding(COLLATE, "not_needed", seen, "See fixkit.Collator.", COLLATE))
         session.report.publish()
+        _summarize_at_exit(session.report)
     else:
         kind = type(target)
         raise FixkitError(
@@ -220,6 +222,16 @@ def _adapt(target: object, session: Session) -> None:
             "Pass a torch.nn.Module, a transformers or Lightning Trainer, or a LudwigModel. "
             "For Composer, add fixkit_composer.FixKit() to the algorithms."
         )
+
+
+def _summarize_at_exit(report: Report) -> None:
+    """Nothing says when a bare module's training ends. Only the newest one gets a summary."""
+    atexit.unregister(_close_report)
+    atexit.register(_close_report, report)
+
+
+def _close_report(report: Report) -> None:
+    report.close()
 
 
 def _is_turned_off(run: Run, section: str) -> bool:

@@ -87,6 +87,7 @@ class Steps:
     def __init__(self, watchers: Sequence[StepWatcher], report: Report) -> None:
         self._watchers = list(watchers)
         self._report = report
+        report.has_steps = True
         self._microbatch: Microbatch | None = None
 
     def begin_window(self, tokens: int | None = None) -> None:
@@ -130,15 +131,16 @@ class Steps:
             self._call(watcher, lambda watcher: watcher.on_error(error))
 
     def close(self) -> None:
-        """Call when training ends, in whatever way."""
+        """Call when training ends, in whatever way. It prints the summary."""
         for watcher in list(self._watchers):
             self._call(watcher, lambda watcher: watcher.close())
-        self._report.publish()
+        self._report.close()
 
     def _for_each_watcher(self, call: Callable[[StepWatcher], None]) -> None:
         for watcher in list(self._watchers):
             with stopping(self._report, watcher.fix):
                 self._call(watcher, call)
+        self._report.enforce()
 
     def _call(self, watcher: StepWatcher, call: Callable[[StepWatcher], None]) -> None:
         if not (checks := getattr(watcher, "checks", "")):

@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+from xml.etree import ElementTree
 
 import pytest
 
@@ -87,3 +88,51 @@ def test_findings_come_back_from_a_worker(method):
     worker.start()
     worker.join()
     assert report.findings == [WARNING]
+
+
+def test_a_not_needed_about_one_key_stays_beside_a_finding_on_another():
+    unchunked = Finding("loss", "not_needed", "Not chunked.", setting="loss.head")
+    for order in ([unchunked, FIXED], [FIXED, unchunked]):
+        report = Report()
+        report.add(*order)
+        assert report.findings == order
+
+
+def test_the_summary_sorts_findings_by_effect_and_prints_once(capsys):
+    report = Report()
+    report.add(
+        Finding("loss", "fixed", "Large.", setting="loss", effect="same_result", saved_bytes=2**21),
+        Finding("precision", "fixed", "It was fp16. More.", effect="rescued"),
+        Finding("collate", "fixed", "No EOS.", "", "collate.restore_eos", effect="changed_result"),
+        Finding("theirs", "fixed", "Something."),
+        WARNING,
+    )
+    report.close()
+    report.close()
+    summary = json.loads(report.to_json())["summary"]
+    lines = summary.pop("text").splitlines()
+    assert summary == {
+        "mode": "fix",
+        "changed_result": ["collate.restore_eos"],
+        "rescued": ["precision"],
+        "saved_bytes": 2**21,
+        "needs_attention": ["init"],
+    }
+    signs = ["No EOS.", "fp16. [precision]", "[theirs]", "2.0 MiB", "[init]"]
+    assert all(sign in line for sign, line in zip(signs, lines, strict=True))
+    printed = capsys.readouterr().err
+    assert printed.count("fixkit summary") == 1
+    assert "\x1b" not in printed
+
+
+def test_a_notebook_gets_a_table_in_which_text_stays_text():
+    report = Report()
+    text = "<script>alert(1)</script> & <s> cost $1 or $2"
+    report.add(
+        Finding("<b>", "warning", text), Finding("collate", "not_needed", text, topic="sample")
+    )
+    table = ElementTree.fromstring(report._repr_html_())
+    assert {node.tag for node in table.iter()} == {"div", "table", "tr", "th", "td", "pre", "span"}
+    cells = ["".join(cell.itertext()) for cell in table.iter("td")]
+    assert cells == ["<b>", "warning", "none", text, ""]
+    assert "".join(table.find("pre").itertext()) == text

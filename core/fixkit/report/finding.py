@@ -41,3 +41,6 @@ class Finding:
 
 
 Notify = Callable[[Finding], None]
+
+SAMPLE_TOPIC = "sample"
+"""A collate finding on this topic is no row. Its ``seen`` becomes ``Report.sample``."""

@@ -8,22 +8,34 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fixkit.common.text import printable
 from fixkit.errors import FixkitError
 from fixkit.report.config import ReportConfig
-from fixkit.report.finding import Finding, Notify
+from fixkit.report.finding import SAMPLE_TOPIC, Finding, Notify
+from fixkit.report.notebook import to_html
 from fixkit.report.policy import Policy
-from fixkit.report.terminal import print_findings
+from fixkit.report.summary import summarize
+from fixkit.report.terminal import print_findings, print_paragraph
 from fixkit.report.workers import Relay
-from fixkit.stages import stage_index
+from fixkit.stages import COLLATE, stage_index
 
 FORMAT_VERSION = 1
 
 
 class Report:
-    """What each fix saw and did. It stays live: findings arrive for as long as the run goes on."""
+    """What each fix saw and did. It stays live: findings arrive for as long as the run goes on.
 
+    Attributes:
+        policy: That of the run's config.
+        sample: A decoded training sample with its trained tokens marked, once there is one.
+        has_steps: Whether an adapter reports the steps, between which ``strict`` is enforced.
+    """
+
+    # Defaults of the class, since pickles of format 1 lack these.
     policy = Policy()
-    """That of the run's config."""
+    sample = ""
+    has_steps = False
+    _summary_shown = ""
 
     def __init__(self, settings: ReportConfig | None = None) -> None:
         self.settings = settings or ReportConfig()
@@ -37,13 +49,17 @@ class Report:
         self.collect()
         return self._sorted()
 
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What changed a result, what was rescued, the memory saved, and what needs attention."""
+        return summarize(self.findings, self.policy.mode)
+
     def add(self, *findings: Finding) -> None:
-        """Record findings. A repeat is dropped, and ``not_needed`` yields to any other outcome."""
-        before = self._findings
-        for finding in findings:
-            self._findings = _merged(self._findings, finding)
-        if self._shown is not None and self._findings != before:
-            self._emit()
+        """Record findings. A repeat is dropped, and ``not_needed`` yields to another outcome."""
+        self._record(findings)
+        is_live = self._shown is not None and not self.has_steps
+        if is_live and any(finding.status == "warning" for finding in findings):
+            self._enforce_unless_failing()
 
     def relay(self) -> Notify:
         """Return a picklable ``add`` that also works in data-loader workers."""
@@ -54,7 +70,19 @@ class Report:
     def collect(self) -> None:
         """Take in what data-loader workers have found."""
         if self._relay is not None:
-            self.add(*self._relay.collect())
+            self._record(self._relay.collect())
+
+    def enforce(self) -> None:
+        """Under ``strict``, stop the run if there is a warning."""
+        if not self.policy.strict:
+            return
+        if warnings := [f for f in self.findings if f.status == "warning"]:
+            found = " ".join(f"{f.message} [{f.setting or f.fix}]" for f in warnings)
+            seen, done = "`strict` is on, and there is a warning.", "Resolve it, or turn that off."
+            self._record([Finding(warnings[0].fix, "stopped", seen, done, "strict", "strict")])
+            if self._shown is None:
+                self._emit()
+            raise FixkitError(f"`strict` stops the run on a warning: {found}")
 
     def publish(self) -> None:
         """On rank 0, print the report and write its JSON file, as the config asks.
@@ -64,11 +92,23 @@ class Report:
         self.collect()
         if self._shown is None:
             self._emit()
+            self._enforce_unless_failing()
+
+    def close(self) -> None:
+        """Publish the report, and print the summary unless that has been printed as it stands."""
+        self.collect()
+        if self._shown is None:
+            self._emit()
+        summary = self.summary
+        if summary["text"] != self._summary_shown and self.settings.enabled and _rank() == 0:
+            self._summary_shown = summary["text"]
+            print_paragraph(summary["text"], title=f"fixkit summary (mode: {summary['mode']})")
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report in its JSON format."""
         rows = [{**dataclasses.asdict(found), "message": found.message} for found in self.findings]
-        return {"format_version": FORMAT_VERSION, "findings": rows}
+        added = {"summary": self.summary, "sample": self.sample}
+        return {"format_version": FORMAT_VERSION, "findings": rows, **added}
 
     def to_json(self) -> str:
         """Return the report as JSON text."""
@@ -88,6 +128,26 @@ class Report:
     def __str__(self) -> str:
         return "\n".join(f"{f.fix}: {f.status}: {f.message}" for f in self.findings)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(printable(str(self)))
+
+    def _repr_html_(self) -> str:
+        return to_html(self.findings, filter(None, [self.sample, self.summary["text"]]))
+
+    def _record(self, findings: Iterable[Finding]) -> None:
+        before = self._findings
+        for finding in findings:
+            if (finding.fix, finding.topic) == (COLLATE, SAMPLE_TOPIC):
+                self.sample = self.sample or finding.seen
+            else:
+                self._findings = _merged(self._findings, finding)
+        if self._shown is not None and self._findings != before:
+            self._emit()
+
+    def _enforce_unless_failing(self) -> None:
+        if sys.exc_info()[1] is None:  # The error that is on its way out says more.
+            self.enforce()
+
     def _sorted(self) -> list[Finding]:
         return sorted(self._findings, key=lambda finding: stage_index(finding.fix))
 
@@ -104,6 +164,8 @@ class Report:
             return
         if self.settings.enabled and news:
             print_findings(news, title="fixkit report" if first else "fixkit update")
+        if self.settings.enabled and first and self.sample:
+            print_paragraph(self.sample, title="A training sample")
         if self.settings.path is not None:
             try:
                 self.write_json(self.settings.path)

@@ -21,6 +21,8 @@ def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = Tr
         message = finding.message
         if finding.setting and finding.status != "not_needed":
             message += f" [{finding.setting}]"
+        if finding.effect != "none":
+            message += f" ({finding.effect})"
         lines = textwrap.wrap(
             printable(message),
             max(console.width - _INDENT, 30),
@@ -30,3 +32,12 @@ def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = Tr
         fix = (f"{printable(finding.fix):10} ", "bold")
         status = (f"{finding.status:12}", _STYLES[finding.status])
         console.print(Text.assemble(fix, status, ("\n" + " " * _INDENT).join(lines)))
+
+
+def print_paragraph(text: str, *, title: str) -> None:
+    """Print a title and lines of text to standard error. Neither is read as markup."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    console.print(Text.assemble((f"\n{printable(title)}\n", "bold"), printable(text)))

@@ -43,6 +43,8 @@ class Relay:
     def collect(self) -> list[Finding]:
         """Return the findings that other processes have sent since the last call."""
         try:
+            if os.stat(self._path).st_size == self._read_to:
+                return []
             with self._path.open("rb") as file:
                 file.seek(self._read_to)
                 text = file.read()
