@@ -26,6 +26,7 @@ TESTING = ["pytest", "pytest-xdist", "hypothesis", "hatchling"]
 HF_TESTING = [*TESTING, "peft", "trl", "datasets"]
 # The slow tests run on the newest stack. To repeat them on an older one, pass -m "".
 NOT_AGAIN = ["-m", "not slow"]
+LITGPT = "tests/no_harm/litgpt_recipes"
 LIGHTNING = ["pytorch-lightning", "jsonargparse[signatures]"]
 
 
@@ -63,9 +64,10 @@ def pytest(session: nox.Session, *options: str) -> None:
 
 def newest(session: nox.Session, *options: str) -> None:
     extras = ".[hf,lightning,optim]"
-    install(session, "hf", "-e", extras, *HF_TESTING, *LIGHTNING, "bitsandbytes", "triton")
-    folders = ["tests/core", "tests/hf", "tests/lightning_plugin", "tests/docs"]
-    pytest(session, "-n2", "--dist=loadfile", *folders, *options)
+    more = ["bitsandbytes", "triton", "ipykernel", "pillow"]
+    install(session, "hf", "-e", extras, *HF_TESTING, *LIGHTNING, *more)
+    folders = ["tests/core", "tests/hf", "tests/lightning_plugin", "tests/docs", "tests/no_harm"]
+    pytest(session, "-n2", "--dist=loadfile", *folders, f"--ignore={LITGPT}", *options)
 
 
 @nox.session(python=NEW)
@@ -85,7 +87,7 @@ def composer(session: nox.Session) -> None:
 @nox.session(python=LUDWIG)
 def ludwig(session: nox.Session) -> None:
     """The Ludwig plugin on 0.17."""
-    install(session, "ludwig", "-e", ".[ludwig]", *TESTING, "bitsandbytes")
+    install(session, "ludwig", "-e", ".[ludwig]", *TESTING, "bitsandbytes", "ipykernel")
     pytest(session, "tests/ludwig_plugin")
 
 
@@ -129,6 +131,14 @@ def foundry(session: nox.Session) -> None:
     """The Composer plugin in llm-foundry, which needs another transformers."""
     session.install("-e", ".", "llm-foundry==0.22.0", "setuptools<81", "pytest")
     pytest(session, "tests/composer_plugin/foundry")
+
+
+@nox.session(python=NEW)
+def litgpt(session: nox.Session) -> None:
+    """litgpt's recipes, which need an older huggingface_hub than transformers does."""
+    undeclared = ["requests", "tokenizers<1"]  # It does not start without these.
+    install(session, "hf", "-e", ".", "litgpt==0.5.13", *undeclared, "pytest")
+    pytest(session, LITGPT)
 
 
 @nox.session(python=NEW)

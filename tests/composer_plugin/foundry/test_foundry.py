@@ -82,8 +82,7 @@ python_log_level: error
 """
 
 
-def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch(monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # It would count the download.
+def write_model_and_data():
     tokenizer = samples.tokenizer()
     tokenizer.save_pretrained("model")
     samples.llama().save_pretrained("model")
@@ -93,6 +92,12 @@ def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch(monkeypatch
         for row in samples.rows(8, ragged=True, targets=[3, 17, 5])
     ]
     Path("data/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return tokenizer
+
+
+def test_a_whole_run_gives_the_update_and_metrics_of_one_large_batch(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # It would count the download.
+    write_model_and_data()
     ours = {"algorithms": {"fixkit": {"loss": {"chunk_tokens": 8}}}}
     unpatched, fixed = (
         train(OmegaConf.merge(OmegaConf.create(RUN), changes))
