@@ -45,6 +45,8 @@ class Run:
         train_data: While the collate hook is called for a training loader, its data set.
         runs_apart: While the collate hook is called, whether the adapter can run the parts of a
             ``SplitBatch`` from this loader one after another.
+        own_loss: Whether each batch goes unchanged to the transformers model's ``forward``, and the
+            loss that it returns is the one trained.
         called_again: The stages whose fixes should do nothing in this call. The adapter calls them
             again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
@@ -67,6 +69,7 @@ class Run:
     resuming: bool = False
     train_data: Any = None
     runs_apart: bool = False
+    own_loss: bool = False
     called_again: Sequence[str] = ()
 
     @property

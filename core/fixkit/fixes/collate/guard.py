@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from fixkit.common.collators import CollatorWrapper
+from fixkit.common.collators import CollatorWrapper, SplitBatch
 from fixkit.errors import FixkitError
 from fixkit.fixes.collate.fields import IGNORE, LABELS, LOSS_MASKS, MASK
 from fixkit.fixes.collate.labels.bos import doubled_bos_in_batch, with_one_bos
@@ -33,6 +33,8 @@ class Guard(CollatorWrapper, RenamedAttributes):
         collate_fn: The user's collator. Its public attributes can be read on the guard too.
     """
 
+    _runs_apart = False
+
     def __init__(
         self,
         collate_fn: Callable[[Any], Any],
@@ -45,7 +47,9 @@ class Guard(CollatorWrapper, RenamedAttributes):
         apply_masks: bool = True,
         single_bos: bool = True,
         train_data: Any = None,
+        runs_apart: bool = False,
     ) -> None:
+        self._runs_apart = runs_apart
         self.collate_fn = collate_fn
         self._info = info
         self._notify = NotifyOnce(notify)
@@ -76,6 +80,8 @@ class Guard(CollatorWrapper, RenamedAttributes):
             except FixkitError as error:
                 self._add_finding("stopped", str(error), "", "collate")
                 raise
+            if isinstance(batch, SplitBatch):
+                return batch
             try:
                 self._search(batch, len(samples), self._collate)
             except FixkitError as error:
@@ -94,7 +100,10 @@ class Guard(CollatorWrapper, RenamedAttributes):
         first = shapes_of(samples[0])
         uneven = any(shapes_of(sample) != first for sample in samples[1:])
         before = [copied(sample, arrays=uneven) for sample in samples]
-        batch = self._with_eos(self._naming_missing_keys(samples, before), before)
+        batch = self._naming_missing_keys(samples, before)
+        if isinstance(batch, SplitBatch):
+            return batch
+        batch = self._with_eos(batch, before)
         return self._with_one_bos(self._with_masks(batch, before))
 
     def _naming_missing_keys(self, samples: Any, before: list[Any]) -> Any:
@@ -113,6 +122,10 @@ class Guard(CollatorWrapper, RenamedAttributes):
         try:
             batch = self.collate_fn(samples)
         except Exception as error:
+            if self._runs_apart and self._pad_ragged and len(samples) > 1:
+                parts = [self.collate_fn([sample]) for sample in before]
+                indices = [[index] for index in range(len(parts))]
+                return SplitBatch(parts, indices, f"{type(error).__name__}: {error}")
             plan = cache(lambda: PaddingPlan(before, self._info))
             if is_shape_error(error, plan) and self._may_pad(plan()):
                 batch = self._retry(plan(), before)

@@ -81,6 +81,7 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
         apply_masks=settings.apply_masks,
         single_bos=settings.single_bos,
         train_data=run.train_data if settings.require_targets else None,
+        runs_apart=run.runs_apart and not run.policy.observes,
     )
 
 
