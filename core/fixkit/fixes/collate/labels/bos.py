@@ -1,6 +1,6 @@
 """Drops the second BOS of text that got one from its chat template and one from its tokenizer.
 
-The guard does so in a padded batch, and ``Collator`` in columns before it pads them.
+``LabelRepair`` does so in a padded batch, and ``Collator`` in columns before it pads them.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import torch
 from fixkit.fixes.collate.columns import Columns, is_per_token, per_token_keys, slice_samples
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, MASK, POSITIONS, fill_for
 from fixkit.fixes.collate.model_info import ModelInfo
-from fixkit.fixes.collate.samples import as_matrix, first_leaf, with_members
+from fixkit.fixes.collate.samples import as_matrix, as_tensor, first_leaf, is_integer, with_members
 
 
 def doubled_bos_in_batch(batch: Any, info: ModelInfo) -> dict[int, int]:
@@ -26,6 +26,8 @@ def doubled_bos_in_batch(batch: Any, info: ModelInfo) -> dict[int, int]:
     real = mask != 0
     bos = real & (ids == info.bos_id)
     doubled = (real.cumsum(1) == 1)[:, :-1] & bos[:, :-1] & bos[:, 1:]
+    if info.bos_id in info.eos_ids:  # In joined texts, one's EOS is followed by the next one's BOS.
+        doubled &= ~(bos[:, 1:] & bos[:, :-1] & ~doubled).any(1, keepdim=True)
     return dict(doubled.nonzero().tolist())
 
 
@@ -41,6 +43,8 @@ def with_one_bos(batch: Mapping[Any, Any], doubled: dict[int, int], info: ModelI
     # Any other field may hold token offsets, such as the span of an answer.
     others = [key for key, value in batch.items() if key not in fields and value is not None]
     if IDS not in fields or POSITIONS in batch or set(others) - {LABELS}:
+        return None
+    if others and not info.encoder_decoder and is_integer(as_tensor(batch[LABELS])):
         return None
     if info.encoder_decoder:
         fields = {k: v for k, v in fields.items() if k != LABELS and not k.startswith("decoder_")}
@@ -85,7 +89,13 @@ def doubled_bos_in_columns(columns: Columns, bos: int) -> list[int]:
 def without_first_token(columns: Columns, doubled: list[int]) -> Columns | None:
     """Drop the first token of the ``doubled`` samples. None if another field may hold offsets."""
     keys = per_token_keys(columns)
-    others = [key for key in columns if key not in (*keys, LABELS, "label")]
-    if POSITIONS in columns or any(not isinstance(first_leaf(columns[k]), str) for k in others):
+    others = {key: first_leaf(columns[key]) for key in columns if key not in keys}
+    if POSITIONS in columns or any(_may_be_offset(*other) for other in others.items()):
         return None
     return slice_samples(columns, dict.fromkeys(doubled, slice(1, None)), keys)
+
+
+def _may_be_offset(key: Any, value: Any) -> bool:
+    if key in (LABELS, "label"):
+        return is_integer(as_tensor(value))
+    return not isinstance(value, str)

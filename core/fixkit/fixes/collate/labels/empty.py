@@ -1,74 +1,110 @@
-"""Stops a run whose training data has no label tokens."""
+"""Finds training data that has no label tokens."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
-from fixkit.common.rng import preserve_rng_state
-from fixkit.errors import FixkitError
-from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS
+from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, LOSS_MASKS
+from fixkit.fixes.collate.model_info import nested_collators
+from fixkit.fixes.collate.samples import as_tensor
+from fixkit.report.finding import Finding
 
-_MAX_SAMPLES = 1024
-"""The samples that are looked at before a data set is assumed to have no label tokens."""
+SETTING = "collate.require_targets"
+
+_TOPIC = "no label tokens"
+_PATIENCE = 1024
+"""The samples in a row without a label token that get a warning."""
+_ADVICE = (
+    "Check that truncation keeps the answers, and that the loss mask or the chat template marks "
+    "them."
+)
+_LIBRARIES = ("transformers.", "trl.", "torch.", "fixkit.", "fixkit_hf.")
 
 
 class LabelTokenCheck:
     """Checks the batches of a training loader until one has a label token.
 
-    One batch without any is harmless. If the first has none, the data set itself is searched, or,
-    where it cannot be indexed, the batches that follow are counted.
+    Args:
+        data: The loader's data set. It is read only if it is stored as it is, in a list or a table.
+        collate_fn: The loader's collator, which is never called.
+        can_stop: Whether the labels of this data are all that the run could learn from.
     """
 
-    def __init__(self, data: Any) -> None:
-        self._done = data is None
-        indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-        self._data = data if indexed and not isinstance(data, IterableDataset) else None
+    done = True  # For one that an earlier release pickled.
+
+    def __init__(self, data: Any, collate_fn: object, *, can_stop: bool) -> None:
+        self.done = False
         self._seen = 0
+        self._size = None
+        if not isinstance(data, IterableDataset):
+            with contextlib.suppress(TypeError, NotImplementedError):
+                self._size = len(data)
+        empty = _leading_empty_samples(data) if _is_stored(data) else 0
+        self._certain = can_stop and 0 < empty == self._size and _only_pads(collate_fn)
+        self._patience = min(self._size or _PATIENCE, _PATIENCE)
+        if empty and self._size:  # Some samples have no labels. Those of the others will come.
+            self._patience = self._patience if empty == self._size else self._size
 
-    def __call__(self, batch: Any, size: int, collate: Callable[[list[Any]], Any]) -> None:
-        if self._done or not _lacks_label_tokens(batch):
-            self._done, self._data = True, None
-            return
+    def __call__(self, batch: Any, size: int) -> Finding | None:
+        """Count a batch of ``size`` samples. Return what there is to report, or to stop for."""
+        warned = self._seen >= self._patience
+        if not _lacks_label_tokens(batch):
+            self.done = True
+            seen = f"The first label token came after {self._seen:,} samples."
+            return Finding("collate", "not_needed", seen, "", SETTING, _TOPIC) if warned else None
+        if self._certain:
+            seen = f"The training data has no label tokens in any of its {self._size:,} samples."
+            return Finding("collate", "stopped", f"{seen} {_ADVICE}", "", SETTING, _TOPIC)
         self._seen += size
-        if self._data is not None:
-            data, self._data = self._data, None
-            count = min(len(data), _MAX_SAMPLES)
-            places = [place * len(data) // count for place in range(count)]
-            chunks = (places[start : start + size] for start in range(0, count, size))
-            try:
-                with preserve_rng_state():
-                    empty = all(
-                        _lacks_label_tokens(collate([data[at] for at in c])) for c in chunks
-                    )
-            except Exception:  # The data set takes other keys, or has a bad sample.
-                return
-            self._done = not empty
-            if empty:
-                self._data = data
-                raise _no_labels_error(
-                    f"the {count:,} samples that were looked at, of {len(data):,},"
-                )
-        elif self._seen >= _MAX_SAMPLES:
-            raise _no_labels_error(f"the first {self._seen:,} samples")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_data": None}
+        if warned or self._seen < self._patience:
+            return None
+        seen = f"The first {self._patience:,} training samples have no label tokens."
+        return Finding("collate", "warning", seen, _ADVICE, SETTING, _TOPIC)
 
 
-def _no_labels_error(samples: str) -> FixkitError:
-    return FixkitError(
-        f"The training data has no label tokens: in {samples} every label is -100. Check that "
-        "truncation keeps the answers, and that the loss mask or the chat template marks them."
+def _is_stored(data: Any) -> bool:
+    """Whether reading a sample runs none of the user's code."""
+    kind = type(data)
+    if kind is Subset:
+        return _is_stored(data.dataset)
+    if (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset"):
+        return bool(data.format["type"] != "custom")
+    return kind in (list, tuple)
+
+
+def _only_pads(collate_fn: object) -> bool:
+    """Whether the collator is a library's, which makes no labels at random or on a schedule."""
+    return all(
+        str(getattr(layer, "__module__", "")).startswith(_LIBRARIES) and not hasattr(layer, "mlm")
+        for layer in nested_collators(collate_fn)
     )
+
+
+def _leading_empty_samples(data: Any) -> int:
+    """Count the samples before the first that has, or may get, a label token."""
+    return next((at for at in range(len(data)) if not _is_empty(data[at])), len(data))
+
+
+def _is_empty(sample: Any) -> bool:
+    if not isinstance(sample, Mapping):
+        return False
+    if LABELS in sample:
+        return _lacks_label_tokens({key: as_tensor(sample.get(key)) for key in (IDS, LABELS)})
+    masks = [as_tensor(sample[key]) for key in LOSS_MASKS if key in sample]
+    return bool(masks) and all(mask is not None and not mask.any() for mask in masks)
 
 
 def _lacks_label_tokens(batch: Any) -> bool:
     labels = batch.get(LABELS) if isinstance(batch, Mapping) else None
-    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.is_nested:
         return False
     trained, ids = labels != IGNORE, batch.get(IDS)
-    if isinstance(ids, torch.Tensor) and ids.shape == labels.shape and ids.ndim == 2:
-        trained[:, :1] &= labels[:, :1] != ids[:, :1]  # Nothing predicts the first token.
+    if isinstance(ids, torch.Tensor) and ids.shape == labels.shape and ids.ndim:
+        # Nothing predicts the first token, but a tag may equal it by chance.
+        trained[..., :1] &= (labels[..., :1] != ids[..., :1]) | (labels.shape[-1] == 1)
     return not trained.any()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,14 @@ import torch
 from torch.nn.functional import pad
 
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, MASK, POSITIONS, Role, field_role
+from fixkit.fixes.collate.labels.shift import label_shift
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
 from fixkit.fixes.collate.samples import (
     as_matrix,
     as_tensor,
     from_first,
+    is_sequence,
     masked_fill,
     members,
     same,
@@ -51,33 +53,40 @@ class MaskedEos:
 
 
 class MaskedEosFinder(RenamedAttributes):
-    """Finds masked EOS tokens in the batches of one collator."""
+    """Finds the masked EOS tokens of a batch in which no EOS is trained.
 
-    def __init__(self, info: ModelInfo) -> None:
+    Args:
+        info: What is known of the model.
+        any_eos: Whether to look for an EOS that is not used for padding too.
+    """
+
+    _any_eos = False
+
+    def __init__(self, info: ModelInfo, *, any_eos: bool = False) -> None:
         self._info = info
-        self._eos = info.pad_id if info.pad_id in info.eos_ids else None
+        self._any_eos = any_eos
 
-    def __call__(self, batch: Any, samples: list[Any]) -> MaskedEos | None:
-        """Return the masked EOS tokens of ``batch``, which was made from ``samples``."""
+    def __call__(
+        self, batch: Mapping[Any, Any], samples: Sequence[Any], *, thorough: bool = True
+    ) -> MaskedEos | None:
+        """Return the masked EOS tokens of ``batch``, which was made from ``samples``.
+
+        Unless ``thorough``, it returns None as soon as it is clear that none can be restored.
+        """
         info = self._info
-        if not info.eos_ids or info.masked_lm or not isinstance(batch, Mapping):
-            return None
-        ids, labels, mask = (as_matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
+        ids, labels, mask = (_matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
         if ids is None or labels is None or len(ids) != len(labels):
             return None
         mask = mask if mask is not None and mask.shape == ids.shape else None
-        if self._eos is None and mask is not None:
-            # A collator may pad with EOS whatever the tokenizer says.
-            padding = ids[mask == 0]
-            if len(padding) and int(padding[-1]) in info.eos_ids and (padding == padding[-1]).all():
-                self._eos = int(padding[-1])
-        eos = self._eos
-        if eos is None or (labels == eos).any():
+        eos = self._masked_id(ids, mask)
+        if eos is None or not (thorough or info.encoder_decoder or _holds(eos, ids, mask, samples)):
+            return None
+        if any((labels.numpy() == stop).any() for stop in info.eos_ids):
             return None
         own = [Sample(sample) for sample in samples] if len(samples) == len(ids) else []
         if info.encoder_decoder:
             return _in_decoder_labels(labels, own, eos)
-        if ids.shape != labels.shape:
+        if (shift := label_shift(ids, labels)) is None:
             return None
 
         positions = as_matrix(batch.get(POSITIONS))
@@ -85,10 +94,8 @@ class MaskedEosFinder(RenamedAttributes):
         if positions is not None and positions.shape == ids.shape:
             starts = positions == 0
         ignored = labels == IGNORE
-        if ((labels == ids) | ignored).all():
+        if not shift:
             return _in_causal_labels(ids, ~ignored, mask, starts, own, eos)
-        if not ((labels[:, :-1] == ids[:, 1:]) | ignored[:, :-1]).all():
-            return None
         # The collator shifted the labels. Undo that, with the token that the ids lost.
         width = ids.shape[1]
         lost = [int(s.ids[width]) if s.ids is not None and len(s.ids) > width else -1 for s in own]
@@ -105,6 +112,41 @@ class MaskedEosFinder(RenamedAttributes):
         # There the mask may end one short of the text, which does no harm.
         found.attention &= found.labels.any()
         return found
+
+    def _masked_id(self, ids: torch.Tensor, mask: torch.Tensor | None) -> int | None:
+        """Return the EOS that is also the pad token, or that this batch is padded with."""
+        info = self._info
+        if info.pad_id in info.eos_ids:
+            return info.pad_id
+        if mask is not None:
+            padding = ids[mask == 0].unique().tolist()
+            if len(padding) == 1 and padding[0] in info.eos_ids:
+                return int(padding[0])
+        if not self._any_eos:
+            return None
+        return next((eos for eos in sorted(info.eos_ids) if (ids == eos).any()), None)
+
+
+def _matrix(value: Any) -> torch.Tensor | None:
+    """Return a field, ``[B, S]``, that holds whole numbers."""
+    if type(value) is torch.Tensor and value.dtype == torch.int64 and value.is_cpu:
+        return value if value.ndim == 2 and not value.is_nested and value.numel() else None
+    matrix = as_matrix(value)
+    return None if matrix is None else matrix.long()
+
+
+def _holds(eos: int, ids: torch.Tensor, mask: torch.Tensor | None, samples: Sequence[Any]) -> bool:
+    """Whether a sample has an EOS, or the mask keeps one. Numpy is faster at these sizes."""
+    is_eos = ids.numpy() == eos
+    if mask is not None and mask.numpy()[is_eos].any():
+        return True
+    for sample in samples:
+        own = (members(sample) or {IDS: sample}).get(IDS)
+        if isinstance(own, torch.Tensor):
+            own = own.numpy(force=True)
+        if is_sequence(own) and (eos in own or (len(own) and is_sequence(own[0]))):
+            return True
+    return False
 
 
 class Sample:

@@ -1,6 +1,6 @@
 """Applies a loss mask, such as ``assistant_masks``, to labels that were made without it.
 
-The guard does so in a padded batch, and ``Collator`` in columns before it pads them.
+``LabelRepair`` does so in a padded batch, and ``Collator`` in columns before it pads them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from fixkit.fixes.collate.columns import Columns, is_per_token, token_tensor
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, LOSS_MASKS, MASK
 from fixkit.fixes.collate.labels.eos import Sample
+from fixkit.fixes.collate.labels.shift import label_shift
 from fixkit.fixes.collate.model_info import ModelInfo
-from fixkit.fixes.collate.reporting import Reporter, in_trainer
+from fixkit.fixes.collate.reporting import Reporter
 from fixkit.fixes.collate.samples import as_matrix, like, members, same
 
 
@@ -35,8 +37,7 @@ def wrongly_trained(
     if len(excluded) != len(own):
         return None
     ignored = labels == IGNORE
-    shift = 0 if ((labels == ids) | ignored).all() else 1
-    if shift and not ((labels[:, :-1] == ids[:, 1:]) | ignored[:, :-1]).all():
+    if (shift := label_shift(ids, labels)) is None:
         return None
     # With shifted labels, a token's mask applies to the label before it.
     marks = [pad(flags[shift:], (0, shift)) for flags in excluded]
@@ -99,7 +100,11 @@ def with_labels(columns: Columns, info: ModelInfo, reporter: Reporter, *, always
     pairs = [
         (token_tensor(columns, IDS, n), token_tensor(columns, LABELS, n)) for n in range(len(own))
     ]
-    shift = next((by for by in (0, 1) if all(_copies(*pair, by) for pair in pairs)), None)
+    ids, given = zip(*pairs, strict=True)
+    real = pad_sequence([torch.ones_like(tokens) for tokens in ids], True)
+    shift = label_shift(
+        pad_sequence(list(ids), True), pad_sequence(list(given), True, IGNORE), real
+    )
     if shift is None:
         _unapplied(masks[0], "marks tokens that cannot be found in the labels", reporter)
         return columns
@@ -112,14 +117,5 @@ def with_labels(columns: Columns, info: ModelInfo, reporter: Reporter, *, always
     return {**columns, LABELS: labels}
 
 
-def _copies(ids: torch.Tensor, labels: torch.Tensor, shift: int) -> bool:
-    """Whether each label token equals the input id that is ``shift`` positions later."""
-    labels = labels[: len(labels) - shift]
-    return bool(((labels == ids[shift:]) | (labels == IGNORE)).all())
-
-
 def _unapplied(key: str, reason: str, reporter: Reporter) -> None:
-    if not in_trainer():  # In a trainer, the guard reports it.
-        reporter.warn(
-            f"{key!r} {reason}, so it is not applied.", "Put -100 in the labels yourself."
-        )
+    reporter.warn(f"{key!r} {reason}, so it is not applied.", "Put -100 in the labels yourself.")
