@@ -38,7 +38,7 @@ MOVED: dict[str, dict[str, str]] = {
         "Way": "fixes.collate.packing.layout:PackingMethod",
     },
     "collate.probe": {"Tolerance": "fixes.collate.probe:PaddingSupport"},
-    "collate.retry": {"Retry": "fixes.collate.retry"},
+    "collate.retry": {"Retry": "fixes.collate.pickle_compat:Retired"},
     "collate.tally": {
         "Counts": "fixes.collate.truncation",
         "Tally": "fixes.collate.truncation:SampleCounter",

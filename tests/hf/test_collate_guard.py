@@ -1,7 +1,9 @@
 """The guard around the collators of transformers and TRL."""
 
+import contextlib
 import copy
 import pickle
+import random
 
 import pytest
 import torch
@@ -11,7 +13,9 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
 import fixkit
-from tests.core.collate.helpers import through_loader
+from fixkit.adapting import SplitBatch
+from fixkit.fixes.collate.own_loss import DECODER_CLASSIFIERS, ENCODER_DECODERS, ENCODERS
+from tests.core.collate.rescuing import outcomes, rescuing
 
 X = -100
 
@@ -34,10 +38,30 @@ def make_model():
     return tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
 
 
-def guarded(collate_fn, tokenizer=None, model=None):
-    session = fixkit.Session({})
-    run = session.describe(model or make_model(), tokenizer=tokenizer)
-    return through_loader(session, run, collate_fn), session.report
+def guarded(collate_fn, tokenizer=None, model=None, config=None):
+    model = model or make_model()
+    return rescuing(collate_fn, config, model=model, tokenizer=tokenizer, own_loss=True)
+
+
+def tiny(family, head, **changes):
+    config = tf.AutoConfig.for_model(family)
+    small = {"vocab_size": 16, "decoder_vocab_size": 16, "pad_token_id": 0, "eos_token_id": 2}
+    small |= {"bos_token_id": 1, "decoder_start_token_id": 1, "num_labels": 12}
+    for names, size in [
+        ("hidden_size intermediate_size embedding_size hidden_dim d_ff", 16),
+        ("encoder_ffn_dim decoder_ffn_dim", 16),
+        ("head_dim d_kv", 8),
+        ("num_attention_heads num_key_value_heads decoder_attention_heads", 2),
+        ("num_hidden_layers decoder_layers num_decoder_layers", 1),
+    ]:
+        small |= {name: size for name in names.split() if hasattr(config, name)}
+    for name, value in {**small, **changes}.items():
+        with contextlib.suppress(AttributeError):  # Some are derived from the others.
+            setattr(config, name, value)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:1]
+    torch.manual_seed(0)
+    return getattr(tf, f"AutoModelFor{head}").from_config(config).eval()
 
 
 def statuses(report):
@@ -128,7 +152,8 @@ def test_class_labels_beside_token_labels():
     collator = tf.DataCollatorWithPadding(make_tokenizer())
     with pytest.raises(ValueError, match="same length"):
         collator(copy.deepcopy(samples))
-    batch = guarded(collator)[0](samples)
+    model = tiny("llama", "SequenceClassification")
+    batch = guarded(collator, model=model)[0](samples)
     assert batch["labels"].tolist() == [1, 1]
     assert batch["tags"][1].tolist() == [9, 10, 2, X, X]
 
@@ -186,3 +211,127 @@ def test_a_missing_pad_token_is_the_collators_own_error():
     guard, _ = guarded(tf.DataCollatorWithPadding(make_tokenizer(pad=None)))
     with pytest.raises(ValueError, match="does not have a padding token"):
         guard(make_samples())
+
+
+HEADS = [
+    *((family, "CausalLM") for family in ("llama", "gpt2", "mamba")),
+    *((family, "Seq2SeqLM") for family in sorted(ENCODER_DECODERS)),
+    *((family, "MaskedLM") for family in sorted(ENCODERS)),
+    *(
+        (family, head)
+        for family in sorted(ENCODERS | DECODER_CLASSIFIERS)
+        for head in ("TokenClassification", "SequenceClassification")
+    ),
+]
+
+
+def samples_for(head, rng):
+    samples = []
+    for length in rng.sample(range(2, 9), 3):
+        ids = rng.choices(range(3, 12), k=length)
+        labels = rng.choices(range(3, 12), k=rng.randint(2, 6) if head == "Seq2SeqLM" else length)
+        samples.append({"input_ids": ids, "labels": labels[0] if "Sequence" in head else labels})
+    return samples
+
+
+@pytest.mark.parametrize(("family", "head"), HEADS)
+def test_padding_gives_the_gradients_of_the_samples_one_at_a_time(family, head):
+    if family not in tf.CONFIG_MAPPING:
+        pytest.skip("This version of transformers does not have the model.")
+    model, samples = tiny(family, head), samples_for(head, random.Random(family))
+
+    def gradient(batches):
+        shift = head == "CausalLM"
+        counts = [(batch["labels"][..., shift:] != X).sum() for batch in batches]
+        loss = sum(model(**batch).loss * n for batch, n in zip(batches, counts, strict=True))
+        return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+
+    guard, report = guarded(tf.default_data_collator, model=model)
+    expected = gradient([tf.default_data_collator([sample]) for sample in samples])
+    torch.testing.assert_close(gradient([guard(samples)]), expected, rtol=1e-3, atol=1e-4)
+    assert outcomes(report) == {("fixed", "rescued", "collate.pad_ragged")}
+
+
+class Pooling(tf.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        return {"loss": super().forward(input_ids, attention_mask).logits.mean()}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Pooling(make_model().config),
+        lambda: tiny("bert", "QuestionAnswering"),
+        lambda: tiny("convbert", "TokenClassification"),
+        lambda: tiny("fnet", "MaskedLM"),
+        lambda: tiny("mixtral", "CausalLM", output_router_logits=True),
+        lambda: tiny("llama", "SequenceClassification", pad_token_id=None),
+    ],
+)
+def test_a_model_that_may_read_the_padding_gets_none(make):
+    guard, _ = guarded(tf.default_data_collator, model=make())
+    assert isinstance(guard(make_samples()), SplitBatch)
+
+
+def test_packed_samples_get_no_mask_that_would_join_their_texts():
+    samples = [
+        {"input_ids": [5] * len(at), "labels": [5] * len(at), "position_ids": at}
+        for at in ([0, 1, 0, 1], [0, 1, 2])
+    ]
+    assert isinstance(guarded(tf.default_data_collator)[0](samples), SplitBatch)
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize("fill", [None, {"input_ids": 0, "attention_mask": 0, "labels": X}])
+def test_tags_by_word_and_ids_by_subword_stop(own_loss, fill):
+    samples = [{"input_ids": [5] * t, "labels": [1] * n} for t, n in ((6, 6), (5, 3), (4, 2))]
+    model = tiny("bert", "TokenClassification")
+    collator = tf.DataCollatorWithPadding(make_tokenizer())
+    guard, _ = rescuing(collator, {"collate": {"fill": fill}}, model=model, own_loss=own_loss)
+    with pytest.raises(fixkit.FixkitError, match=r"Sample 1 .* 'labels', has 3 values for 5"):
+        guard(samples)
+    with pytest.raises(fixkit.FixkitError, match=r"Sample 1 .* 'labels', has 3 values for 5"):
+        guarded(fixkit.Collator(), model=model)[0](samples)
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize("mlm", [False, True])
+def test_a_collator_that_discards_a_prompt_mask_stops(own_loss, mlm):
+    samples = [{"input_ids": [10] * 4 + [11] * n, "labels": [X] * 4 + [11] * n} for n in (2, 3)]
+    more = {"mlm_probability": 0.9} if mlm else {"mlm": False}
+    collator = tf.DataCollatorForLanguageModeling(make_tokenizer("<pad>"), **more)
+    torch.manual_seed(0)
+    with pytest.raises(fixkit.FixkitError, match=r"Sample 0 .* 'labels', which the collator disc"):
+        rescuing(collator, model=make_model(), own_loss=own_loss)[0](samples)
+
+
+def test_labels_that_the_model_cannot_take_are_left_under_observe():
+    collator = tf.DataCollatorWithPadding(make_tokenizer(), pad_to_multiple_of=4)
+    guard, report = guarded(collator, config={"mode": "observe"})
+    assert guard(make_samples()[1:])["labels"].shape == (1, 3)
+    assert outcomes(report) == {("warning", "none", "collate.pad_ragged")}
+
+
+class OwnStep(tf.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).logits.mean()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "more", "pads"),
+    [
+        (tf.Trainer, {}, {}, True),
+        (tf.Seq2SeqTrainer, {}, {}, True),
+        (tf.Seq2SeqTrainer, {"predict_with_generate": True}, {}, False),
+        (OwnStep, {}, {}, False),
+        (tf.Trainer, {"label_smoothing_factor": 0.1}, {}, False),
+        (tf.Trainer, {}, {"compute_loss_func": print}, False),
+    ],
+)
+def test_only_a_trainer_of_the_models_own_loss_pads(tmp_path, kind, settings, more, pads):
+    args = tf.Seq2SeqTrainingArguments(tmp_path, report_to=[], use_cpu=True, **settings)
+    trainer = kind(make_model(), args, train_dataset=make_samples(), **more)
+    report = fixkit.apply(trainer, {"report": False})
+    with contextlib.suppress(fixkit.FixkitError):
+        next(iter(trainer.get_train_dataloader()))
+    assert (("fixed", "rescued", "collate.pad_ragged") in outcomes(report)) == pads

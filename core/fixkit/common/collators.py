@@ -24,9 +24,13 @@ class CollatorWrapper:
 
     collate_fn: Callable[[Any], Any]
 
+    @property
+    def __wrapped__(self) -> Any:
+        return self.collate_fn
+
 
 def without_guard(collate_fn: Any) -> Any:
     """Return the user's own collator, from under whatever the collate fix has put around it."""
     while isinstance(collate_fn, CollatorWrapper):
-        collate_fn = collate_fn.collate_fn
+        collate_fn = collate_fn.__wrapped__
     return collate_fn

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from fixkit import Session, adapting
 from fixkit.adapting import is_trainable, unwrap_model
 
 _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
+# Other algorithms may change the batch or the loss.
+_KEEP_THE_LOSS = ("FixKit", "EMA", "SWA", "GradientClipping", "LowPrecisionLayerNorm")
 
 
 def run_fields(state: State) -> dict[str, Any]:
@@ -30,6 +33,7 @@ def run_fields(state: State) -> dict[str, Any]:
         "sharding": without_fsdp if state.fsdp_config is None else "fsdp",
         "wrapped": state.fsdp_enabled,
         "rank": dist.get_global_rank(),
+        "own_loss": _trains_own_loss(state),
         "companions": [
             (name, value)
             for holder in (*state.algorithms, *state.callbacks)
@@ -38,6 +42,18 @@ def run_fields(state: State) -> dict[str, Any]:
             if isinstance(value, nn.Module)
         ],
     }
+
+
+def _trains_own_loss(state: State) -> bool:
+    """Whether batches go unchanged to a transformers model, and its loss is the one trained."""
+    model = unwrap_model(state.model)
+    if not isinstance(model, HuggingFaceModel):
+        return False
+    for name in ("forward", "loss", "eval_forward"):
+        method = inspect.unwrap(getattr(model, name))
+        if getattr(method, "__func__", method) is not getattr(HuggingFaceModel, name):
+            return False
+    return all(type(algorithm).__name__ in _KEEP_THE_LOSS for algorithm in state.algorithms)
 
 
 def will_train(state: State, arguments: Mapping[str, Any]) -> bool:

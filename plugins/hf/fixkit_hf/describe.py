@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fixkit.adapting import tokenizer_of, unwrap_optimizer
+from fixkit.adapting import tokenizer_of, unwrap_model, unwrap_optimizer
+from fixkit_hf.overrides import unpatched_method
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARDING = {"FSDP": "fsdp", "DEEPSPEED": "deepspeed"}
@@ -18,6 +19,8 @@ _OPTIMIZERS = {
     "adamw_torch": torch.optim.AdamW,
     "adamw_torch_fused": torch.optim.AdamW,
 }
+_STEP = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "get_batch_samples")
+_TRAINERS = ("transformers.trainer", "transformers.trainer_seq2seq")
 
 
 def of_accelerator(accelerator: Any, optimizers: Iterable[Any]) -> dict[str, Any]:
@@ -51,4 +54,19 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
             if isinstance(value, nn.Module) and name not in ("model", "model_wrapped", "deepspeed")
         ],
         "tokenizer": tokenizer,
+        "own_loss": _trains_own_loss(trainer, model),
     }
+
+
+def _trains_own_loss(trainer: Any, model: nn.Module) -> bool:
+    """Whether batches go unchanged to a transformers model, and its loss is the one trained."""
+    model = unwrap_model(model)
+    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    if not any(kind.__name__ == "PreTrainedModel" for kind in type(base).__mro__):
+        return False
+    if any(getattr(trainer, name, None) for name in ("compute_loss_func", "label_smoother")):
+        return False
+    if getattr(trainer.args, "predict_with_generate", False):
+        return False
+    methods = (unpatched_method(trainer, name) for name in _STEP if hasattr(trainer, name))
+    return all(getattr(method, "__module__", None) in _TRAINERS for method in methods)

@@ -13,6 +13,8 @@ from torch.utils.data import default_collate
 from fixkit import Collator, FixkitError
 from tests.core.collate.helpers import Bag, Maskless, tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:fixkit.*is a guess")
+
 
 def listed(batch):
     return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
@@ -138,6 +140,15 @@ def test_a_model_that_ignores_the_mask_is_named_once():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         collator([[5], [6, 7]])
+
+
+def test_a_pad_value_that_is_a_guess_is_named():
+    samples = [([1], [0.5]), ([2, 3], [0.5, 1.0])]
+    with pytest.warns(UserWarning, match=r"'1' is padded with 0.*fill="):
+        assert Collator(fill={0: 9})(samples)["0"].tolist() == [[1, 9], [2, 3]]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert Collator(fill={0: 9, "1": -1})(samples)["1"][0].tolist() == [0.5, -1]
 
 
 def test_the_model_is_neither_kept_nor_disturbed():

@@ -1,242 +1,217 @@
-import pickle
-import random
+"""The guard on batches that stack, and on errors that are not about shapes."""
 
-import numpy as np
+import copy
+import functools
+import inspect
+import pickle
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
 import fixkit
 from fixkit import Collator, FixkitError
+from fixkit.adapting import SplitBatch, without_guard
+from fixkit.faults import RAISE_VARIABLE
+from fixkit.fixes.collate import rescue
 from tests.core.collate.helpers import Bag, Maskless, findings, guarded, messages, through_loader
+from tests.core.collate.rescuing import outcomes, rescuing
 
-LABELS = [[5, 6, 7, 2], [8, 2, -100, -100]]
-MASK = [[1, 1, 1, 1], [1, 1, 0, 0]]
+
+class Cutting:
+    def __init__(self):
+        self.length, self._calls = 2, 0
+
+    def __call__(self, samples, scale=1):
+        self._calls += 1
+        return torch.tensor([sample[: self.length] for sample in samples]) * scale
 
 
 def ragged():
     return [{"input_ids": [5, 6, 7, 2]}, {"input_ids": [8, 2]}]
 
 
-def stack(samples, key="input_ids"):
-    return torch.tensor([sample[key] for sample in samples])
-
-
-def item(entries, size, labels):
-    return {
-        "input_ids": [torch.full((size,), 10 + entry) for entry in range(entries)],
-        "attention_mask": torch.ones(size, dtype=torch.long),
-        "labels": labels,
-    }
+def stack(samples):
+    return {"input_ids": torch.tensor([sample["input_ids"] for sample in samples])}
 
 
 def test_a_good_batch_passes_through_untouched():
     calls = []
 
     def collate(samples):
-        calls.append((samples, {"input_ids": stack(samples), "noise": torch.rand(1)}))
-        return calls[-1][1]
+        calls.append((samples, list(samples), {**stack(samples), "noise": torch.rand(1)}))
+        return calls[-1][2]
 
     guard, report = guarded(collate)
     samples = [{"input_ids": [5, 2]}, {"input_ids": [6, 2]}]
-    torch.manual_seed(0)
-    batch, after = guard(samples), torch.rand(1)
-    assert len(calls) == 1
-    assert calls[0][0] is samples
-    assert calls[0][1] is batch
-    torch.manual_seed(0)
-    assert torch.equal(torch.rand(1), batch["noise"])
-    assert torch.equal(torch.rand(1), after)
+    for count in range(1, 7):
+        torch.manual_seed(0)
+        batch, after = guard(samples), torch.rand(1)
+        assert len(calls) == count
+        given, members, made = calls[-1]
+        assert given is samples
+        assert members[0] is samples[0]
+        assert made is batch
+        torch.manual_seed(0)
+        assert torch.equal(torch.rand(1), batch["noise"])
+        assert torch.equal(torch.rand(1), after)
     assert [found.status for found in report.findings] == ["not_needed"]
 
 
+def test_nested_values_are_never_read():
+    class Unread(list):
+        def __iter__(self):
+            raise AssertionError
+
+        __getitem__ = __len__ = __iter__
+
+    guard, report = guarded(len)
+    for _ in range(6):
+        assert guard([{"tree": [Unread()] * 20, "other": Unread()}] * 2) == 2
+    assert [found.status for found in report.findings] == ["not_needed"]
+
+
+def test_attributes_are_the_collators():
+    collator = Cutting()
+    guard, _ = guarded(collator)
+    guard.length, guard._note, guard.collate_fn = 3, "private", "its own"
+    assert guard([[1, 2, 3, 4]], scale=2).tolist() == [[2, 4, 6]]
+    assert (collator._note, guard._calls, guard.collate_fn) == ("private", 1, "its own")
+    assert vars(guard) is vars(collator)
+    assert "length" in dir(guard)
+    assert without_guard(guard) is collator
+    del guard.length
+    assert not hasattr(collator, "length")
+    assert not hasattr(guard, "length")
+
+
+@pytest.mark.parametrize("collator", [Cutting(), default_collate, functools.partial(stack)])
+def test_it_looks_like_the_collator(collator):
+    guard, _ = guarded(collator)
+    assert isinstance(guard, type(collator))
+    assert guard == collator
+    assert guard in {collator}
+    assert repr(guard) == repr(collator)
+    assert inspect.signature(guard) == inspect.signature(collator)
+
+
 @pytest.mark.parametrize(
-    "wrapped", [torch.tensor([[3, 4, 5]]), [torch.tensor([3, 4, 5])], [[3, 4, 5]]]
+    "clone", [copy.copy, copy.deepcopy, lambda guard: pickle.loads(pickle.dumps(guard))]
 )
-@pytest.mark.parametrize("order", [1, -1])
-def test_lists_of_entries_are_padded_at_the_front(wrapped, order):
-    samples = [item(3, 2, wrapped), item(2, 4, torch.tensor([6]))][::order]
-    with pytest.raises(RuntimeError, match="each element in list of batch should be of equal size"):
-        default_collate(samples)
-    guard, report = guarded(default_collate)
-    before = repr(samples)
-    batch = guard(samples)
-    assert repr(samples) == before
-    assert list(batch) == ["input_ids", "attention_mask", "labels"]
-    assert [entry.tolist()[::order] for entry in batch["input_ids"]] == [
-        [[10, 10, 2, 2], [10, 10, 10, 10]],
-        [[11, 11, 2, 2], [10, 10, 10, 10]],
-        [[12, 12, 2, 2], [11, 11, 11, 11]],
-    ]
-    assert batch["attention_mask"].tolist()[::order] == [[1, 1, 0, 0], [1, 1, 1, 1]]
-    assert batch["labels"].tolist()[::order] == [[3, 4, 5], [6, -100, -100]]
-    assert ("collate.repeat_entries", "repeated entries in 'input_ids'") in findings(
-        report, "warning"
-    )
-    assert findings(report, "fixed") == {("collate.pad_ragged", "")}
+def test_a_copy_is_guarded_and_has_its_own_collator(clone):
+    guard, _ = rescuing(Cutting())
+    other = clone(guard)
+    other.length = 3
+    assert guard.length == 2
+    assert isinstance(other([[1], [1, 2, 3]]), SplitBatch)
 
 
-@pytest.mark.parametrize("wrap", [list, tuple, np.array, torch.tensor])
-def test_the_structure_is_that_of_an_even_batch(wrap):
-    def sample(ids, mask, labels):
-        return {"input_ids": wrap(ids), "attention_mask": wrap(mask), "labels": wrap(labels)}
-
-    long = sample([5, 6], [1, 1], [5, 6])
-    batch = guarded(default_collate)[0]([long, sample([7], [1], [7])])
-    assert repr(batch) == repr(default_collate([long, sample([7, 2], [1, 0], [7, -100])]))
+def test_a_collator_that_holds_its_loader_pickles():
+    collator = Cutting()
+    collator.guard, _ = guarded(collator)
+    for again in (pickle.loads(pickle.dumps(collator.guard)), copy.deepcopy(collator.guard)):
+        assert again.guard is again
 
 
-def test_a_repeated_entry_is_not_trained_twice():
-    samples = [{"labels": [torch.tensor([4])]}, {"labels": [torch.tensor([5]), torch.tensor([6])]}]
-    batch = guarded(default_collate)[0](samples)
-    assert [entry.tolist() for entry in batch["labels"]] == [[[-100], [5]], [[4], [6]]]
+@pytest.mark.parametrize("error", [KeyError("x"), ValueError("not of equal size"), TypeError("no")])
+def test_an_error_of_every_sample_goes_on(error):
+    def collate(samples):
+        raise error
+
+    guard, report = rescuing(collate)
+    with pytest.raises(type(error)) as caught:
+        guard(ragged())
+    assert caught.value is error
+    assert not outcomes(report)
 
 
-def aliased(samples):
-    ids = stack(samples)
-    return {"input_ids": ids, "labels": ids}
+@pytest.mark.parametrize("lengths", [(2, 2), (2, 3)])
+def test_a_collators_own_check_of_the_batch_is_not_bypassed(lengths):
+    def collate(samples):
+        if len({sample["task"] for sample in samples}) > 1:
+            raise ValueError("stack expects each tensor to be equal size")
+        return stack(samples)
+
+    samples = [{"input_ids": [5] * n, "task": task} for n, task in zip(lengths, "ab", strict=True)]
+    with pytest.raises(ValueError, match="equal size"):
+        rescuing(collate)[0](samples)
 
 
-def all_ones(samples):
-    ids = stack(samples)
-    return {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids)}
+def test_the_text_of_a_shape_error_does_not_matter():
+    def collate(samples):
+        assert len({len(sample["input_ids"]) for sample in samples}) == 1
+        return stack(samples)
 
-
-def by_id(samples):
-    ids = stack(samples)
-    labels = ids.masked_fill(ids == 2, -100)
-    return {"input_ids": ids, "labels": labels, "attention_mask": (ids != 2).long()}
-
-
-def labels_by_id(samples):
-    ids = stack(samples)
-    return {"input_ids": ids, "labels": ids.masked_fill(ids == 2, -100)}
+    batch = rescuing(collate)[0](ragged())
+    assert [part["input_ids"].tolist() for part in batch.parts] == [[[5, 6, 7, 2]], [[8, 2]]]
+    assert batch.indices == [[0], [1]]
+    assert batch.cause.startswith("AssertionError")
 
 
 def popping(samples):
-    return aliased([{"input_ids": sample.pop("input_ids")} for sample in samples])
+    return stack([{"input_ids": [*sample.pop("input_ids"), 9]} for sample in samples])
 
 
-@pytest.mark.parametrize("collate", [aliased, all_ones, by_id, labels_by_id, popping])
-def test_padding_is_neither_trained_on_nor_attended_to(collate):
+def reassigning(samples):
+    for sample in samples:
+        sample["input_ids"] = [*sample["input_ids"], 9]
+    return stack(samples)
+
+
+def appending(samples):
+    for sample in samples:
+        sample["input_ids"].append(9)
+    return stack(samples)
+
+
+def emptying(samples):
+    return reassigning([dict(samples.pop(0)) for _ in range(len(samples))])
+
+
+@pytest.mark.parametrize("collate", [popping, reassigning, appending, emptying])
+@pytest.mark.parametrize("good_batches", [0, 8])
+def test_a_change_in_place_is_made_once(collate, good_batches):
+    guard, _ = rescuing(collate)
+    for _ in range(good_batches):
+        guard([{"input_ids": [5]}, {"input_ids": [6]}])
+    for _ in range(2):
+        parts = [part["input_ids"].tolist() for part in guard(ragged()).parts]
+        assert parts == [[[5, 6, 7, 2, 9]], [[8, 2, 9]]]
+
+
+def test_a_tensor_is_changed_in_place_once():
+    guard, _ = rescuing(lambda samples: torch.stack([sample.mul_(2) for sample in samples]))
+    parts = guard([torch.tensor([1, 2]), torch.tensor([3])]).parts
+    assert [part.tolist() for part in parts] == [[[2, 4]], [[6]]]
+
+
+def test_a_change_that_cannot_be_undone_stops():
+    guard, _ = rescuing(lambda samples: appending([sample["inner"] for sample in samples]))
+    with pytest.raises(FixkitError, match="changed its samples in place"):
+        guard([{"inner": sample} for sample in ragged()])
+
+
+@pytest.mark.parametrize("config", [{"mode": "observe"}, {"collate": {"pad_ragged": False}}])
+def test_where_nothing_may_be_done_the_collator_is_called_once_and_its_error_goes_on(config):
+    collator = Cutting()
+    guard, report = rescuing(collator, config)
     with pytest.raises(ValueError, match="expected sequence of length"):
-        collate(ragged())
-    guard, report = guarded(collate)
-    batch = guard(ragged())
-    assert batch["input_ids"].tolist() == [[5, 6, 7, 2], [8, 2, 2, 2]]
-    assert batch["labels"].tolist() == LABELS
-    assert batch["attention_mask"].tolist() == MASK
-    assert not findings(report, "warning")
+        guard([[1], [1, 2]])
+    assert collator._calls == 1
+    assert outcomes(report) == {("warning", "none", "collate.pad_ragged")}
 
 
-def test_padding_is_traced_through_a_shift_and_a_new_name():
-    def collate(samples):
-        tokens = stack(samples, "x")
-        return {"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}
-
-    batch = guarded(collate)[0]([{"x": [5, 0, 7, 2]}, {"x": [8, 2]}])
-    assert batch["labels"].tolist() == [[0, 7, 2], [2, -100, -100]]
-    assert batch["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
+def test_exact_mode_rescues():
+    assert isinstance(rescuing(stack, {"mode": "exact"})[0](ragged()), SplitBatch)
 
 
-def test_a_change_in_place_is_made_once():
-    def collate(samples):
-        return torch.stack([sample.mul_(2) for sample in samples])
-
-    batch = guarded(collate, pad=0)[0]([torch.tensor([1, 2]), torch.tensor([3])])
-    assert batch.tolist() == [[2, 4], [6, 0]]
-
-
-def test_a_field_that_the_collator_handles_is_not_padded():
-    def collate(samples):
-        return {**aliased(samples), "patches": torch.cat([s["patches"] for s in samples])}
-
-    samples = [
-        {**sample, "patches": torch.ones(n, 2)} for sample, n in zip(ragged(), (1, 3), strict=True)
-    ]
-    guard, report = guarded(collate)
-    assert guard(samples)["patches"].shape == (4, 2)
-    assert not findings(report, "warning")
-
-
-def test_padding_inside_a_joined_text_is_refused():
-    def collate(samples):
-        return aliased([{"input_ids": s["prompt_ids"] + s["answer"]} for s in samples])
-
-    guard, report = guarded(collate)
-    with pytest.raises(FixkitError, match="gap inside 'input_ids'"):
-        guard([{"prompt_ids": [5], "answer": [6]}, {"prompt_ids": [5, 6], "answer": [8, 9]}])
-    assert findings(report, "stopped") == {("collate", "")}
-
-
-def test_labels_counted_from_the_end_are_refused():
-    def collate(samples):
-        batch = all_ones(samples)
-        batch["labels"][:, :-1] = -100
-        return batch
-
-    with pytest.raises(FixkitError, match="other 'labels'"):
-        guarded(collate)[0](ragged())
-
-
-def test_labels_drawn_at_random_never_fall_on_padding():
-    rng = random.Random(0)
-
-    def collate(samples):
-        batch = all_ones(samples)
-        drawn = torch.tensor([[rng.random() < 0.5 for _ in range(4)] for _ in samples])
-        batch["labels"][~drawn[:, : batch["labels"].shape[1]]] = -100
-        return batch
-
-    guard, _ = guarded(collate, pad=0)
-    for _ in range(30):
-        assert guard(ragged())["labels"][1, 2:].tolist() == [-100, -100]
-
-
-def test_padding_without_a_mask_is_named_and_no_key_is_added():
-    samples = [{"input_ids": torch.ones(n).long(), "audio": torch.ones(5 - n, 2)} for n in (1, 2)]
-    guard, report = guarded(default_collate, model=Maskless())
-    assert list(guard(samples)) == ["input_ids", "audio"]
-    assert findings(report, "warning") == {
-        ("collate.pad_ragged", "unmasked padding in 'audio'"),
-        ("collate.pad_ragged", "unmasked padding in 'input_ids'"),
-    }
-
-
-def test_tuples_and_strings():
-    samples = [(torch.tensor([5]), 0, ["a"]), (torch.tensor([6, 7]), 1, ["b", "c"])]
-    ids, classes, words = guarded(default_collate)[0](samples)
-    assert (ids.tolist(), classes.tolist()) == ([[5, 0], [6, 7]], [0, 1])
-    assert words == [("a", "b"), ("", "c")]
-
-
-@pytest.mark.parametrize("error", [KeyError("x"), ValueError("too short"), TypeError("no")])
-def test_another_error_propagates_unchanged(error):
-    calls = []
-
-    def collate(samples):
-        calls.append(samples)
-        raise error
-
-    with pytest.raises(type(error)) as caught:
-        guarded(collate)[0](ragged())
-    assert caught.value is error
-    assert len(calls) == 1
-
-
-def test_a_field_that_cannot_be_padded_is_named():
-    with pytest.raises(FixkitError, match="Sample 1, key 'x'"):
-        guarded(default_collate)[0]([{"x": torch.ones(2)}, {"x": torch.ones(2, 2)}])
-    with pytest.raises(FixkitError, match="Sample 0, key 'x', is an empty list"):
-        guarded(default_collate)[0]([{"x": []}, {"x": [torch.ones(2)]}])
-
-
-@pytest.mark.parametrize("setting", ["pad_ragged", "repeat_entries"])
-def test_a_setting_that_is_off_gives_the_collators_error_and_a_warning(setting):
-    guard, report = guarded(default_collate, **{setting: False})
-    with pytest.raises(RuntimeError, match="equal size"):
-        guard([item(3, 2, [1]), item(2, 4, [1])])
-    assert [(f.status, f.setting) for f in report.findings] == [("warning", f"collate.{setting}")]
+def test_a_fault_of_ours_lets_the_collators_error_go_on(monkeypatch):
+    monkeypatch.delenv(RAISE_VARIABLE, raising=False)
+    monkeypatch.setattr(rescue, "check_parts", None)
+    guard, report = rescuing(stack)
+    with pytest.raises(ValueError, match="expected sequence of length"):
+        guard(ragged())
+    assert outcomes(report) == {("warning", "none", "collate")}
 
 
 def test_wrapping_again_does_not_nest():
@@ -255,17 +230,9 @@ def test_a_collator_of_ours_warns_in_the_report():
 
 
 @pytest.mark.slow
-def test_findings_come_back_from_workers():
-    guard, report = guarded(default_collate)
-    samples = [item(n, n + 1, torch.ones(n).long()) for n in (1, 2, 3, 4)]
+def test_batches_and_findings_come_back_from_workers():
+    guard, report = guarded(default_collate, fill={"x": 0})
+    samples = [{"x": torch.ones(n)} for n in (1, 2, 3, 4)]
     loader = DataLoader(samples, 2, collate_fn=pickle.loads(pickle.dumps(guard)), num_workers=1)
-    assert [batch["input_ids"][-1].shape for batch in loader] == [(2, 3), (2, 5)]
-    assert [found.status for found in report.findings].count("fixed") == 1
-
-
-def test_an_eos_appended_after_our_padding_is_refused():
-    def collate(samples):
-        return all_ones([{"input_ids": [*sample["input_ids"], 2]} for sample in samples])
-
-    with pytest.raises(FixkitError, match="gap inside"):
-        guarded(collate)[0]([{"input_ids": [5]}, {"input_ids": [6, 7]}])
+    assert [batch["x"].shape for batch in loader] == [(2, 2), (2, 4)]
+    assert outcomes(report) == {("fixed", "rescued", "collate.fill")}

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import default_collate
 
 from fixkit import Collator, FixkitError
-from tests.core.collate.helpers import findings, guarded, messages
+from tests.core.collate.helpers import findings, guarded
 
 
 def nested(levels, wrap):
@@ -53,7 +53,7 @@ def test_a_small_sample_that_unfolds_is_refused(value, message):
 )
 def test_the_limit_on_padding(key, values):
     samples = [{key: value} for value in values]
-    for collate in (Collator(), guarded(default_collate)[0]):
+    for collate in (Collator(), guarded(default_collate, fill={key: 0})[0]):
         with pytest.raises(
             FixkitError, match=f"key '{key}' .* Sample {len(samples) - 1} is the longest"
         ):
@@ -63,5 +63,4 @@ def test_the_limit_on_padding(key, values):
 def test_the_guard_leaves_a_deep_sample_to_a_collator_that_takes_it():
     guard, report = guarded(len)
     assert guard([{"tree": nested(40, lambda v: [v])}]) == 1
-    assert findings(report, "warning") == {("collate", "")}
-    assert "'tree'" in messages(report, "warning")
+    assert not findings(report, "warning")

@@ -10,16 +10,16 @@ from fixkit.errors import FixkitError
 from fixkit.fixes.collate.chat.batch import encoded_columns, text_samples, with_text
 from fixkit.fixes.collate.chat.encode import Encoder, StopTokens
 from fixkit.fixes.collate.columns import Columns, as_samples, has_token_lists, top_columns
-from fixkit.fixes.collate.fields import IDS, LABELS, LOSS_MASKS, MASK, TEXT_COLUMNS
+from fixkit.fixes.collate.fields import IDS, LABELS, LOSS_MASKS, TEXT_COLUMNS
 from fixkit.fixes.collate.labels.bos import doubled_bos_in_columns, without_first_token
 from fixkit.fixes.collate.labels.loss_masks import with_labels
 from fixkit.fixes.collate.limits import check_samples
 from fixkit.fixes.collate.model_info import is_left_padding, read_model_info, text_tokenizer
 from fixkit.fixes.collate.packing.batch import find_isolation, packed
-from fixkit.fixes.collate.padding import PaddingRules, pad_columns, pad_token_lists
+from fixkit.fixes.collate.padding import PaddingRules, pad_columns
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
 from fixkit.fixes.collate.probe import probe_padding
-from fixkit.fixes.collate.reporting import Reporter, in_trainer
+from fixkit.fixes.collate.reporting import Reporter, in_trainer, trainer_context
 from fixkit.fixes.collate.truncation import (
     Counts,
     SampleCounter,
@@ -43,7 +43,8 @@ class Collator(RenamedAttributes):
             padding that does not change its output. No reference to it is kept.
         pack: Whether to pack several samples into each row of the batch. The model is run now, to
             check that they do not attend to each other.
-        fill: Values to pad with, by key, for fields whose name does not give the right one.
+        fill: Values to pad with, by key or by position. A field whose name does not give its
+            value is otherwise padded with 0, with a warning.
         max_length: The most tokens that a sample keeps. By default text is truncated to the
             model's context length, and token ids are not truncated.
 
@@ -63,13 +64,14 @@ class Collator(RenamedAttributes):
         *,
         model: nn.Module | None = None,
         pack: bool = False,
-        fill: Mapping[str, float] | None = None,
+        fill: Mapping[Any, float] | None = None,
         max_length: int | None = None,
     ) -> None:
         _check_arguments(tokenizer, model, fill, max_length)
         self.tokenizer = tokenizer
         self.pack = bool(pack)
         self._fill = dict(fill or {})
+        self._fill |= {str(key): value for key, value in self._fill.items()}  # As for tuples.
         self._max_length = max_length
         self._info = info = read_model_info(tokenizer, model)
         self._reporter = Reporter()
@@ -108,25 +110,19 @@ class Collator(RenamedAttributes):
             columns = self._edited(columns, length, from_text)
         # In a trainer, packing happens inside the model: evaluation and microbatches stay padded.
         if self._isolation is None or in_trainer():
-            return self._padded(columns, self._rules())
+            return pad_columns(columns, self._rules())
         if not has_token_lists(columns):
             raise FixkitError(
                 "Packing needs text, or one list of 'input_ids', in each sample. Turn packing off."
             )
-        batch = self._padded(columns, dataclasses.replace(self._rules(), left=False))
+        batch = pad_columns(columns, dataclasses.replace(self._rules(), left=False))
         lengths = list(map(len, columns[IDS]))
         return packed(batch, lengths, self._isolation, info, self._fill, self._reporter)
 
-    def _padded(self, columns: Columns, rules: PaddingRules) -> dict[str, Any]:
-        info, support = self._info, self._support
-        special = rules.left or self._fill or (support and support.right_problem)
-        if not special and info.accepts(MASK) and (batch := pad_token_lists(columns, info.pad_id)):
-            return batch
-        return pad_columns(columns, rules)
-
     def _edited(self, columns: Columns, length: int | None, from_text: bool) -> Columns:
         info = self._info
-        bos = None if in_trainer() else info.bos_id  # In a trainer, the guard handles BOS.
+        trainer = trainer_context.get()
+        bos = info.bos_id if trainer is None or trainer.single_bos else None
         if bos is not None and (doubled := doubled_bos_in_columns(columns, bos)):
             fixed = without_first_token(columns, doubled)
             seen = (

@@ -1,5 +1,9 @@
 """The ``collate`` config section."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 from fixkit.config.section import Section
 
 
@@ -7,10 +11,14 @@ class CollateConfig(Section):
     """Settings of the collate fix."""
 
     pad_ragged: bool = True
-    """Whether samples that the collator cannot stack are padded and handed to it again."""
+    """Whether samples that will not stack are padded or run apart. Written as ``true``, token
+    fields are padded even where the step is not known to ignore the padding."""
+
+    fill: dict[Any, Any] | None = None
+    """The value that pads each field of samples that will not stack, by name or by position."""
 
     repeat_entries: bool = True
-    """Whether a short list of entries is padded at the front by repeating its first entry."""
+    """Written as ``true``, a short list of entries is padded at the front with its first entry."""
 
     restore_eos: bool = True
     """Whether a real EOS that the collator masked as padding is put back in the labels."""
@@ -26,3 +34,20 @@ class CollateConfig(Section):
 
     pack: bool = False
     """Whether samples are packed while the model trains, to avoid computing on padding."""
+
+    @classmethod
+    def _read_fill(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        if not isinstance(given, Mapping):
+            raise ValueError("give a number for each field, as in {input_ids: 0, labels: -100}")
+        if len(set(map(str, given))) < len(given):
+            raise ValueError("a position is given twice; keep one")
+        for key, value in given.items():
+            if not (key and isinstance(key, str)) and not (type(key) is int and key >= 0):
+                raise ValueError(f"{key!r} is neither a field's name nor a position from 0")
+            if not isinstance(value, int | float) or math.isnan(value):
+                raise ValueError(f"the value for {key!r} must be a number, not {value!r}")
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise ValueError(f"the value for {key!r} does not fit in 64 bits")
+        return dict(given)

@@ -1,225 +1,177 @@
 """The wrapper around a user's ``collate_fn``. It changes only batches that fail or are wrong."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from fixkit.common.collators import CollatorWrapper, SplitBatch
-from fixkit.errors import FixkitError
-from fixkit.fixes.collate.fields import IGNORE, LABELS, LOSS_MASKS, MASK
-from fixkit.fixes.collate.labels.bos import doubled_bos_in_batch, with_one_bos
-from fixkit.fixes.collate.labels.empty import LabelTokenCheck
-from fixkit.fixes.collate.labels.eos import MaskedEosFinder
-from fixkit.fixes.collate.labels.loss_masks import mask_keys, wrongly_trained
-from fixkit.fixes.collate.limits import check_samples
-from fixkit.fixes.collate.model_info import ModelInfo, nested_collators
-from fixkit.fixes.collate.pickle_compat import RenamedAttributes
-from fixkit.fixes.collate.reporting import NotifyOnce, listening
-from fixkit.fixes.collate.retry import Retry, is_shape_error, labels_too_short
-from fixkit.fixes.collate.retry_padding import PaddingPlan
-from fixkit.fixes.collate.samples import copied, masked_fill, shapes_of, with_members
-from fixkit.report.finding import Finding, Notify, Status
+from fixkit.faults import safety_net
+from fixkit.fixes.collate.backup import ALL_LEVELS, Backup
+from fixkit.fixes.collate.labels.repair import LabelRepair
+from fixkit.fixes.collate.reporting import TrainerContext, trainer_context
+from fixkit.fixes.collate.rescue import PAD_RAGGED, Rescue, RescueSettings
+from fixkit.report.policy import Policy
 
-_PAD = "collate.pad_ragged"
-_EOS = "collate.restore_eos"
-_MASKS = "collate.apply_masks"
-_BOS = "collate.single_bos"
+_FIRST_BATCHES = 3
+_BACKUP = "a copy of the samples"
 
 
-class Guard(CollatorWrapper, RenamedAttributes):
-    """A ``collate_fn`` that calls the user's, and checks its result. It pickles if that one does.
+class GuardedCall:
+    """Calls a user's collator, and checks its result or rescues the batch.
 
-    Attributes:
-        collate_fn: The user's collator. Its public attributes can be read on the guard too.
+    The first few batches are watched: their samples are backed up, and the result is looked at.
+    That goes on only for a collator that changes its samples, or that had a batch rescued.
     """
-
-    _runs_apart = False
 
     def __init__(
         self,
-        collate_fn: Callable[[Any], Any],
-        info: ModelInfo,
-        notify: Notify,
-        *,
-        pad_ragged: bool = True,
-        repeat_entries: bool = True,
-        restore_eos: bool = True,
-        apply_masks: bool = True,
-        single_bos: bool = True,
-        train_data: Any = None,
-        runs_apart: bool = False,
+        collate_fn: Callable[..., Any],
+        context: TrainerContext,
+        settings: RescueSettings,
+        labels: LabelRepair,
     ) -> None:
-        self._runs_apart = runs_apart
         self.collate_fn = collate_fn
-        self._info = info
-        self._notify = NotifyOnce(notify)
-        self._pad_ragged = pad_ragged
-        self._restore_eos = restore_eos
-        self._apply_masks = apply_masks
-        self._single_bos = single_bos
-        self._retry = Retry(collate_fn, info, self._notify, repeat_entries)
-        self._find_eos = MaskedEosFinder(info)
-        self._search = LabelTokenCheck(train_data)
-        # TRL's collators can be told to train on the prompt too.
-        whole = any(
-            getattr(c, "completion_only_loss", None) is False for c in nested_collators(collate_fn)
-        )
-        self._masks = [key for key in LOSS_MASKS if not (whole and "completion" in key)]
+        self._notify = context.notify
+        # Under observe, a Collator must do what it does outside a trainer.
+        self._context = None if settings.policy.observes else context
+        self._labels = labels
+        self._rescue = Rescue(context, settings)
+        self._to_watch = _FIRST_BATCHES
+        self._backup_levels = 0
+        self._has_rescued = False
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "collate_fn":
-            raise AttributeError(name)
-        return getattr(self.collate_fn, name)
-
-    def __call__(self, samples: Any) -> Any:
-        with listening(self._notify):
-            if not isinstance(samples, list | tuple) or not samples:
-                return self.collate_fn(samples)
-            try:
-                batch = self._collate(samples)
-            except FixkitError as error:
-                self._add_finding("stopped", str(error), "", "collate")
-                raise
-            if isinstance(batch, SplitBatch):
-                return batch
-            try:
-                self._search(batch, len(samples), self._collate)
-            except FixkitError as error:
-                self._add_finding("stopped", str(error), "", "collate.require_targets")
-                raise
-            return batch
-
-    def _collate(self, samples: Any) -> Any:
-        try:
-            check_samples(samples)
-        except FixkitError as error:  # The user's collator may still handle it.
-            batch = self.collate_fn(samples)
-            self._add_finding("warning", str(error), "Such a batch is not checked.", "collate")
-            return batch
-        # The collator may change its samples. Arrays are copied only if a retry is possible.
-        first = shapes_of(samples[0])
-        uneven = any(shapes_of(sample) != first for sample in samples[1:])
-        before = [copied(sample, arrays=uneven) for sample in samples]
-        batch = self._naming_missing_keys(samples, before)
-        if isinstance(batch, SplitBatch):
-            return batch
-        batch = self._with_eos(batch, before)
-        return self._with_one_bos(self._with_masks(batch, before))
-
-    def _naming_missing_keys(self, samples: Any, before: list[Any]) -> Any:
-        try:
-            batch = self._stacked(samples, before)
-        except KeyError as error:
-            _require_in_every_sample(error.args[0] if error.args else None, before)
-            raise
-        # Most collators take their keys from the first sample, and drop the others' labels.
-        keyed = isinstance(batch, Mapping) and isinstance(before[0], Mapping)
-        if keyed and LABELS not in batch and set(batch) <= {*before[0], MASK}:
-            _require_in_every_sample(LABELS, before)
-        return batch
-
-    def _stacked(self, samples: Any, before: list[Any]) -> Any:
+    def collate(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the batch for a list of samples."""
+        samples = args[0] if len(args) == 1 and not kwargs else None
+        if not isinstance(samples, (list, tuple)) or not samples:
+            return self.collate_fn(*args, **kwargs)
+        backup = self._back_up(samples) if self._to_watch or self._backup_levels else None
+        snapshot = self._labels.snapshot(samples)
+        token = trainer_context.set(self._context)
         try:
             batch = self.collate_fn(samples)
         except Exception as error:
-            if self._runs_apart and self._pad_ragged and len(samples) > 1:
-                parts = [self.collate_fn([sample]) for sample in before]
-                indices = [[index] for index in range(len(parts))]
-                return SplitBatch(parts, indices, f"{type(error).__name__}: {error}")
-            plan = cache(lambda: PaddingPlan(before, self._info))
-            if is_shape_error(error, plan) and self._may_pad(plan()):
-                batch = self._retry(plan(), before)
-                if batch is not None:
-                    return batch
-            raise
-        if labels_too_short(batch, self._info):
-            short = PaddingPlan(before, self._info)
-            if any(field.key == "labels" for field in short.tokens) and self._may_pad(short, True):
-                short.widen(batch[MASK].shape[1])
-                return self._retry.collate(short, short.tokens, before) or batch
-        return batch
+            rescued = self._rescue.after_error(self.collate_fn, samples, backup, error)
+            if rescued is None:
+                raise
+        else:
+            rescued = None if backup is None else self._watch(batch, samples, backup)
+        finally:
+            trainer_context.reset(token)
+        if rescued is None:
+            return self._labels(batch, samples, snapshot)
+        self._has_rescued, self._backup_levels = True, ALL_LEVELS
+        return self._repaired(rescued, list(samples) if backup is None else backup.samples)
 
-    def _may_pad(self, plan: PaddingPlan, needed: bool = False) -> bool:
-        if not self._pad_ragged and (needed or plan.groups):
-            seen = "The collator could not stack samples of different shapes."
-            self._add_finding("warning", seen, "Padding them is turned off.", _PAD)
-        return self._pad_ragged
+    def _back_up(self, samples: Any) -> Backup | None:
+        if not self._to_watch:
+            return Backup(samples, self._backup_levels)
+        with safety_net(self._notify, "collate", _BACKUP):
+            return Backup(samples, ALL_LEVELS)
+        self._to_watch = self._backup_levels = 0
+        return None
 
-    def _with_eos(self, batch: Any, samples: list[Any]) -> Any:
-        masked = self._find_eos(batch, samples)
-        if masked is None:
-            return batch
-        if masked.by_samples:
-            self._add_finding(
-                "warning",
-                "The pad token is EOS, and the samples themselves keep their EOS out of 'labels'.",
-                "That is left alone. To teach the model to stop, mask by position, not by id.",
-                topic="eos masked by the samples",
-            )
-        if masked.unsure:
-            self._add_finding(
-                "warning",
-                "The pad token is EOS, and nothing tells a real EOS in 'input_ids' from padding.",
-                "It stays out of 'labels'. Give the samples an attention_mask, or do not pad them.",
-                topic="ambiguous eos",
-            )
-        if not masked.labels.any():
-            return batch
-        seen = "The pad token is EOS, so the collator masked the real EOS in the labels too."
-        if not self._restore_eos:
-            self._add_finding(
-                "warning", seen, "Restoring it is turned off; the model will not learn to stop."
-            )
-            return batch
-        self._add_finding("fixed", seen, "It is restored by position, so the model learns to stop.")
-        return masked.restored(batch)
+    def _watch(self, batch: Any, samples: Any, backup: Backup) -> Any:
+        """Look at a batch that stacked. Return another in its place if the model cannot take it."""
+        if self._to_watch:
+            self._to_watch -= 1
+            with safety_net(self._notify, "collate", _BACKUP):
+                self._backup_levels = max(self._backup_levels, backup.changed_levels(samples))
+        elif not self._has_rescued:
+            return None
+        return self._rescue.if_labels_are_narrow(batch)
 
-    def _with_masks(self, batch: Any, samples: list[Any]) -> Any:
-        info = self._info
-        labelled = isinstance(batch, Mapping) and LABELS in batch
-        if not labelled or info.masked_lm or info.encoder_decoder:
-            return batch
-        if not (keys := mask_keys(samples, self._masks)):
-            return batch
-        wrong = wrongly_trained(batch, samples, keys)
-        if wrong is None:
-            seen = f"The samples have {keys[0]!r}, but their tokens cannot be found in 'labels'."
-            self._add_finding(
-                "warning",
-                seen,
-                "Make sure that the collator applies it.",
-                _MASKS,
-                f"unaligned {keys[0]}",
-            )
-        elif wrong.any():
-            seen = f"The labels held tokens that the samples' {keys[0]!r} rules out."
-            if self._apply_masks:
-                self._add_finding("fixed", seen, "Those are no longer trained.", _MASKS)
-                return with_members(batch, {LABELS: masked_fill(batch[LABELS], wrong, IGNORE)})
-            self._add_finding("warning", seen, "Applying it is turned off.", _MASKS)
-        return batch
-
-    def _with_one_bos(self, batch: Any) -> Any:
-        if not (doubled := doubled_bos_in_batch(batch, self._info)):
-            return batch
-        seen = "Samples start with two BOS tokens: one from their text, one from the tokenizer."
-        fixed = with_one_bos(batch, doubled, self._info) if self._single_bos else None
-        if fixed is None:
-            self._add_finding("warning", seen, "Tokenize with add_special_tokens=False.", _BOS)
-            return batch
-        self._add_finding("fixed", seen, "One is dropped.", _BOS)
-        return fixed
-
-    def _add_finding(
-        self, status: Status, seen: str, done: str, setting: str = _EOS, topic: str = ""
-    ) -> None:
-        self._notify(Finding("collate", status, seen, done, setting, topic))
-
-
-def _require_in_every_sample(key: Any, samples: list[Any]) -> None:
-    has = [isinstance(sample, Mapping) and key in sample for sample in samples]
-    if any(has) and not all(has):
-        raise FixkitError(
-            f"Sample {has.index(False)} of the batch has no {key!r}, which sample "
-            f"{has.index(True)} has. Give every sample the same keys."
+    def _repaired(self, batch: Any, samples: list[Any]) -> Any:
+        if not isinstance(batch, SplitBatch):
+            return self._labels(batch, samples, self._labels.snapshot(samples))
+        groups = ([samples[index] for index in indices] for indices in batch.indices)
+        return SplitBatch(
+            list(map(self._repaired, batch.parts, groups)), batch.indices, batch.cause
         )
+
+
+class Guard(CollatorWrapper):
+    """A ``collate_fn`` that stands in for the user's. It pickles if that one does.
+
+    Attributes are read, set and deleted on the user's collator, and ``isinstance`` sees its class.
+    """
+
+    __slots__ = ("__call__", "_fixkit_call")
+    __call__: Callable[..., Any]
+    _fixkit_call: GuardedCall
+
+    def __init__(self, call: GuardedCall) -> None:
+        object.__setattr__(self, "_fixkit_call", call)
+        object.__setattr__(self, "__call__", call.collate)  # As a slot, it saves a Python call.
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._fixkit_call.collate_fn
+
+    @property
+    def collate_fn(self) -> Any:  # type: ignore[override]
+        """The user's collator, unless that has an attribute of this name itself."""
+        return getattr(self.__wrapped__, "collate_fn", self.__wrapped__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.__wrapped__.__class__
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return self.__wrapped__.__dict__
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_fixkit_call", "__wrapped__"):  # It is being unpickled.
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == (other.__wrapped__ if isinstance(other, Guard) else other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __copy__(self) -> "Guard":
+        call = copy.copy(self._fixkit_call)
+        call.collate_fn = copy.copy(call.collate_fn)
+        return Guard(call)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Guard":
+        guard = memo[id(self)] = object.__new__(Guard)
+        guard.__setstate__(copy.deepcopy(self._fixkit_call, memo))
+        return guard
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The call is state, not an argument, since the collator may refer to its loader.
+        return _blank, (), self._fixkit_call
+
+    def __setstate__(self, state: GuardedCall | dict[str, Any]) -> None:
+        Guard.__init__(self, _from_first_release(state) if isinstance(state, dict) else state)
+
+
+def _blank() -> Guard:
+    # Pickles refer to this function by name.
+    return object.__new__(Guard)
+
+
+def _from_first_release(state: dict[str, Any]) -> GuardedCall:
+    """Rebuild a guard that fixkit 0.1 pickled. It knows no step, so it pads tokens as it did."""
+    collate_fn, info, notify = state["collate_fn"], state["_facts"], state["_notify"]
+    pads = state["_pad_ragged"]
+    settings = RescueSettings(Policy(forced=frozenset({PAD_RAGGED})), enabled=pads)
+    keys = {key: state[f"_{key}"] for key in ("restore_eos", "apply_masks", "single_bos")}
+    labels = LabelRepair(info, notify, collate_fn, **keys)
+    return GuardedCall(collate_fn, TrainerContext(notify, info), settings, labels)

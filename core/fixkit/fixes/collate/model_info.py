@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fixkit.common.collators import CollatorWrapper
 from fixkit.common.modules import is_trainable, unwrap_model
 from fixkit.fixes.collate.fields import IDS
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
@@ -114,6 +115,9 @@ def nested_collators(collate_fn: object) -> Iterator[object]:
     while collate_fn is not None and id(collate_fn) not in seen:
         seen.add(id(collate_fn))
         yield collate_fn
+        if isinstance(collate_fn, CollatorWrapper):
+            collate_fn = collate_fn.__wrapped__
+            continue
         names = ("collate_fn", "data_collator", "collator", "func", "__self__")
         inner = (getattr(collate_fn, name, None) for name in names)
         collate_fn = next((found for found in inner if found is not None), None)

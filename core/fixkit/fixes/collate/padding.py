@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fixkit.errors import FixkitError
+from fixkit.fixes.collate.bad_data import misaligned
 from fixkit.fixes.collate.columns import Columns, sub_columns
 from fixkit.fixes.collate.fields import (
     IDS,
@@ -24,11 +25,12 @@ from fixkit.fixes.collate.fields import (
     mask_key_for,
     sibling,
 )
+from fixkit.fixes.collate.labels.shift import label_shift
 from fixkit.fixes.collate.limits import check_padding
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.probe import PaddingSupport, position_ids
 from fixkit.fixes.collate.ragged import Ragged, holds_numbers
-from fixkit.fixes.collate.reporting import Reporter
+from fixkit.fixes.collate.reporting import Reporter, trainer_context
 from fixkit.fixes.collate.samples import Path, align_labels, copied
 
 _KEYS = frozenset({IDS, MASK, LABELS, "token_type_ids"})
@@ -47,6 +49,11 @@ class PaddingRules:
 
 def pad_columns(columns: Columns, rules: PaddingRules, path: Path = ()) -> dict[Any, Any]:
     """Return the padded batch. ``path`` leads to these columns in a nested sample."""
+    special = path or rules.left or rules.fill or (rules.support and rules.support.right_problem)
+    if not special and rules.info.accepts(MASK):
+        tokens = _pad_token_lists(columns, rules.info.pad_id)
+        if tokens is not None:
+            return tokens
     if LABELS in columns and MASK in columns and not rules.info.encoder_decoder:
         fill = int(rules.fill.get(LABELS, IGNORE))
         if (aligned := align_labels(columns[LABELS], columns[MASK], fill)) is not None:
@@ -84,6 +91,7 @@ class _DictPadder:
             self.batch[key] = self._dense(key, field)
         for key in self.texts:
             self._check_mask(key)
+        self._check_labels()
         for key, field in self.fields.items():
             if field.axes:
                 self._describe_padding(key, field)
@@ -114,17 +122,11 @@ class _DictPadder:
 
     def _dense(self, key: Any, field: Ragged) -> torch.Tensor:
         fill = self.rules.fill.get(key, fill_for(key, self.rules.info.pad_id))
-        dtype = field.dtype
-        if not (dtype.is_floating_point or dtype.is_complex):
-            if isinstance(fill, float) and not fill.is_integer():
-                dtype = torch.get_default_dtype() if field.axes else dtype
-            elif dtype == torch.bool:
-                dtype = torch.long if field.padded and fill not in (0, 1) else dtype
-            elif field_role(key) in (Role.TOKENS, Role.LABELS, Role.INDICES) or not (
-                torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max
-            ):
-                dtype = torch.long
-        return field.dense(fill if field.padded else 0, dtype, self.left[key])
+        dtype = field.dtype_for(fill)
+        integers = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+        if integers and field_role(key) in (Role.TOKENS, Role.LABELS, Role.INDICES):
+            dtype = torch.long
+        return field.dense(fill, self.left[key], dtype)
 
     def _check_mask(self, key: str) -> None:
         mask, ids = mask_key_for(key), self.fields[key]
@@ -137,6 +139,24 @@ class _DictPadder:
                         f"for {theirs[0]} tokens in {key!r}. Give it one for each token."
                     )
 
+    def _check_labels(self) -> None:
+        """Look for labels that are misaligned with their tokens, which padding would hide."""
+        ids, labels, info = self.fields.get(IDS), self.fields.get(LABELS), self.rules.info
+        if self.path or ids is None or labels is None or LABELS in self.owner:
+            return
+        if not (ids.axes == labels.axes == 1 and ids.shape == labels.shape):
+            return
+        pairs = enumerate(zip(labels.extent(1), ids.extent(1), strict=True))
+        wrong = ((index, own[0], tokens[0]) for index, (own, tokens) in pairs if own != tokens)
+        if (found := next(wrong, None)) is None:
+            return
+        error = misaligned(found[0], LABELS, *found[1:])
+        trainer = trainer_context.get()
+        if trainer is not None and trainer.own_loss is not None and trainer.own_loss.per_token:
+            raise error
+        if info.causal or (info.encoder_only and labels.padded):
+            self.rules.reporter.warn(str(error), "", topic="misaligned labels")
+
     def _describe_padding(self, key: Any, field: Ragged) -> None:
         """Add the field's mask, and its lengths where no mask tells exactly what is padding."""
         kind, mask = field_role(key), mask_key_for(key)
@@ -146,6 +166,12 @@ class _DictPadder:
             exact = self._add(mask, real.long() if key in self.texts else real)
         if not field.padded:
             return
+        if kind is Role.OTHER and key not in self.rules.fill:
+            name = dotted((*self.path, key))
+            self.rules.reporter.warn(
+                f"The field {name} is padded with 0, which is a guess.",
+                f"Give a value that its reader ignores, as in Collator(fill={{{key!r}: 0}}).",
+            )
         if not exact:
             exact = self._is_marked_elsewhere(key, field)
         if exact and not field.has_empty_entries:
@@ -161,7 +187,7 @@ class _DictPadder:
             return
         masked = mask in self.batch or mask_key_for(self.owner.get(key)) in self.batch
         unseen = key == IDS and self.rules.info.causal and not self.left[key]
-        if not (masked or unseen or kind in (Role.LABELS, Role.MASK)):
+        if kind in (Role.TOKENS, Role.INDICES) and not (masked or unseen):
             self.rules.reporter.warn(
                 f"The field {key!r} is padded, and the model's forward names no {mask!r}.",
                 "Make sure that the code which reads it ignores the padding.",
@@ -223,7 +249,8 @@ class _DictPadder:
         support = self.rules.support
         if labels.shape != ids.shape or (support and support.bidirectional):
             return False
-        return self.rules.info.causal or bool(((labels == ids) | (labels == IGNORE)).all())
+        shift = label_shift(ids, labels, self.batch.get(mask_key_for(key)))
+        return shift == 0 or (shift is None and self.rules.info.causal)
 
     def _add(self, key: str, value: Any) -> bool:
         """Add a key, unless ``forward`` would get it and does not name it."""
@@ -233,8 +260,8 @@ class _DictPadder:
         return False
 
 
-def pad_token_lists(columns: dict[Any, list[Any]], pad_id: int) -> dict[str, Any] | None:
-    """A fast ``pad_columns`` for flat token ids, padded on the right. None for other columns."""
+def _pad_token_lists(columns: Columns, pad_id: int) -> dict[str, Any] | None:
+    """A shortcut for flat token ids that are padded on the right. None for other columns."""
     if IDS not in columns or not columns.keys() <= _KEYS:
         return None
     lists = {key: [_as_list(value) for value in values] for key, values in columns.items()}
@@ -254,8 +281,8 @@ def pad_token_lists(columns: dict[Any, list[Any]], pad_id: int) -> dict[str, Any
             return None
         if key == MASK and any(sample.count(1) != len(sample) for sample in samples):
             return None
-        aligned = sizes == lengths
-        if not aligned and (key != LABELS or any(IGNORE in sample for sample in samples)):
+        own_length = key == LABELS and max(sizes) != max(lengths)
+        if sizes != lengths and (not own_length or any(IGNORE in sample for sample in samples)):
             return None
     return batch
 

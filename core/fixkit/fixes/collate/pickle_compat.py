@@ -28,3 +28,7 @@ class RenamedAttributes:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
+
+
+class Retired:
+    """Takes the place of a part of a pickled guard that nothing reads any more."""

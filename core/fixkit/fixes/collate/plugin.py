@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING
 
+from fixkit.faults import safety_net
 from fixkit.hookspecs import CollateFn, hookimpl
 from fixkit.report.finding import Finding
 
@@ -52,37 +53,38 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
     """Put a guard around a loader's ``collate_fn``."""
     from fixkit.fixes.collate.collator import Collator
     from fixkit.fixes.collate.guard import Guard
-    from fixkit.fixes.collate.model_info import nested_collators, read_model_info
+    from fixkit.fixes.collate.model_info import nested_collators
 
     if any(isinstance(layer, Collator) and layer.pack for layer in nested_collators(collate_fn)):
         _packing_collators.add(run.report)
     _pack_if_asked(run)
     if isinstance(collate_fn, Guard):
-        collate_fn = collate_fn.collate_fn
+        collate_fn = collate_fn.__wrapped__
     if any(isinstance(layer, Guard) for layer in nested_collators(collate_fn)):
         return collate_fn
+    with safety_net(run.report.add, "collate", "the checks of its batches"):
+        return _guarded(run, collate_fn)
+    return collate_fn
 
+
+def _guarded(run: Run, collate_fn: CollateFn) -> CollateFn:
+    from fixkit.fixes.collate.guard import Guard, GuardedCall
+    from fixkit.fixes.collate.labels.repair import LabelRepair
+    from fixkit.fixes.collate.model_info import read_model_info
+    from fixkit.fixes.collate.own_loss import read_own_loss
+    from fixkit.fixes.collate.reporting import NotifyOnce, TrainerContext
+    from fixkit.fixes.collate.rescue import RescueSettings
+
+    config, notify = run.config.collate, NotifyOnce(run.report.relay())
     info = read_model_info(run.tokenizer, run.model, collate_fn)
-    if info.eos_ids:
-        seen = "The collator has stacked every batch so far and masked no EOS."
-    else:
-        seen = (
-            "The collator has stacked every batch so far. No EOS id is known, so none is checked."
-        )
+    own_loss = read_own_loss(run.model, info) if run.own_loss else None
+    context = TrainerContext(notify, info, own_loss, config.single_bos)
+    fill = {str(key): value for key, value in (config.fill or {}).items()}
+    settings = RescueSettings(run.policy, config.pad_ragged, fill, run.runs_apart)
+    seen = "The collator has stacked every batch so far."
     run.report.add(Finding("collate", "not_needed", seen, setting="collate"))
-    settings = run.config.collate
-    return Guard(
-        collate_fn,
-        info,
-        run.report.relay(),
-        pad_ragged=settings.pad_ragged,
-        repeat_entries=settings.repeat_entries,
-        restore_eos=settings.restore_eos,
-        apply_masks=settings.apply_masks,
-        single_bos=settings.single_bos,
-        train_data=run.train_data if settings.require_targets else None,
-        runs_apart=run.runs_apart and not run.policy.observes,
-    )
+    labels = LabelRepair.of(run, info, notify, collate_fn)
+    return Guard(GuardedCall(collate_fn, context, settings, labels))
 
 
 def _pack_if_asked(run: Run) -> None:

@@ -88,6 +88,17 @@ class Ragged:
             return True
         return any(0 in b.shape[len(index) == 1 :] for index, b in self._blocks.items())
 
+    def dtype_for(self, fill: float) -> torch.dtype:
+        """Return a dtype that holds every value, and ``fill``."""
+        dtype = self.dtype
+        if dtype.is_floating_point or dtype.is_complex or not self.axes:
+            return dtype
+        if isinstance(fill, float) and not fill.is_integer():
+            return torch.get_default_dtype()
+        if dtype == torch.bool:
+            return torch.long if self.padded and fill not in (0, 1) else dtype
+        return dtype if torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max else torch.long
+
     def count(self, number: float) -> int:
         """Count the values that equal ``number``."""
         return sum(int((block == number).sum()) for block in self._blocks.values())
@@ -103,8 +114,15 @@ class Ragged:
                 found[index[0]] += [block.shape[inner]] * math.prod(block.shape[:inner])
         return [tuple(sizes[:1] if len(set(sizes)) == 1 else sizes) for sizes in found]
 
-    def dense(self, fill: float, dtype: torch.dtype, left: Collection[int]) -> torch.Tensor:
-        """Return the padded field. ``left`` holds the axes whose padding comes first."""
+    def dense(
+        self, fill: float, left: Collection[int], dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """Return the padded field. ``left`` holds the axes whose padding comes first.
+
+        By default the dtype is the field's own, widened only if it cannot hold ``fill``.
+        """
+        fill = fill if self.padded else 0
+        dtype = dtype or self.dtype_for(fill)
         result = torch.full(self.shape, fill, dtype=dtype, device=self.device)
         for index, block in self._blocks.items():
             result[self._place(index, block.shape, left)] = block

@@ -1,28 +1,38 @@
-"""Where findings go: to the report inside a trainer, else to ``warnings``."""
+"""Where a ``Collator``'s warnings go: to the report inside a trainer, else to ``warnings``."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
+from fixkit.fixes.collate.model_info import ModelInfo
+from fixkit.fixes.collate.own_loss import OwnLoss
 from fixkit.report.finding import Finding, Notify
 
-_listener: ContextVar[Notify | None] = ContextVar("fixkit_collate_listener", default=None)
+
+@dataclass(frozen=True)
+class TrainerContext:
+    """What is known of the trainer that a collator works for.
+
+    Attributes:
+        notify: Adds a finding to its report.
+        info: Its model and tokenizer.
+        own_loss: The model's own loss, if that is the one trained.
+        single_bos: The config key of that name.
+    """
+
+    notify: Notify
+    info: ModelInfo
+    own_loss: OwnLoss | None = None
+    single_bos: bool = True
 
 
-@contextlib.contextmanager
-def listening(notify: Notify) -> Iterator[None]:
-    """Send the warnings of any ``Collator`` to ``notify`` inside the block."""
-    token = _listener.set(notify)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+trainer_context: ContextVar[TrainerContext | None] = ContextVar("fixkit_trainer", default=None)
+"""Set while a guard calls its collator, which may have a ``Collator`` anywhere inside it."""
 
 
 def in_trainer() -> bool:
     """Whether the caller runs inside a ``Guard``, which wraps a trainer's collators."""
-    return _listener.get() is not None
+    return trainer_context.get() is not None
 
 
 class Reporter:
@@ -34,8 +44,8 @@ class Reporter:
     def warn(self, seen: str, done: str, topic: str = "") -> None:
         """Warn. In a report, a later warning on the same ``topic`` replaces this one."""
         finding = Finding("collate", "warning", seen, done, "collate", topic)
-        if (notify := _listener.get()) is not None:
-            notify(finding)
+        if (trainer := trainer_context.get()) is not None:
+            trainer.notify(finding)
         elif (topic or finding.message) not in self._given:
             self._given.add(topic or finding.message)
             warnings.warn(f"fixkit: {finding.message}", stacklevel=2)

@@ -98,6 +98,12 @@ def first_leaf(value: Any) -> Any:
     return next((leaf for item in value if (leaf := first_leaf(item)) is not ...), ...)
 
 
+def is_numeric(value: Any) -> bool:
+    """Whether a value is a number, or an array or nested list of them."""
+    leaf = first_leaf(value)
+    return is_number(leaf) or is_array(leaf)
+
+
 def is_mixed(items: Sequence[Any]) -> bool:
     """Whether the items differ in kind or depth, like the members of ``(ids, label)``."""
     kinds = set()
@@ -121,30 +127,19 @@ def without_extra_nesting(values: list[Any]) -> list[Any]:
     return result
 
 
-def copied(value: Any, *, arrays: bool = True) -> Any:
-    """Copy the containers in ``value`` and, if ``arrays`` is true, its tensors and arrays."""
+def copied(value: Any) -> Any:
+    """Copy the containers, tensors and arrays in ``value``."""
     if isinstance(value, list | tuple):
         if _is_flat(value):
             return value.copy() if isinstance(value, list) else value
-        return with_items(value, [copied(item, arrays=arrays) for item in value])
+        return with_items(value, [copied(item) for item in value])
     if isinstance(value, torch.Tensor):
-        return value.clone() if arrays else value
+        return value.clone()
     if isinstance(value, np.ndarray):
-        return value.copy() if arrays else value
+        return value.copy()
     if (named := members(value)) is not None:
-        return with_members(value, {k: copied(v, arrays=arrays) for k, v in named.items()})
+        return with_members(value, {k: copied(v) for k, v in named.items()})
     return value
-
-
-def shapes_of(value: Any) -> Any:
-    """Return the sizes in ``value``, at a cost that does not grow with the number of tokens."""
-    if isinstance(value, list | tuple):
-        return len(value) if _is_flat(value) else [shapes_of(item) for item in value]
-    if isinstance(value, ARRAYS):
-        return getattr(value, "is_nested", False) or value.shape
-    if (named := members(value)) is not None:
-        return {key: shapes_of(member) for key, member in named.items()}
-    return None
 
 
 def _is_flat(items: Sequence[Any]) -> bool:

@@ -10,7 +10,7 @@ from fixkit.fixes.collate.columns import Columns, top_columns
 from fixkit.fixes.collate.fields import IDS, LABELS, TEXT_COLUMNS, Role, field_role
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.padding import PaddingRules, pad_columns
-from fixkit.fixes.collate.samples import first_leaf, is_array, is_number, is_sequence, members
+from fixkit.fixes.collate.samples import is_numeric, is_sequence, members
 
 
 class TextBatch(dict[Any, Any]):
@@ -44,12 +44,6 @@ def text_samples(items: Sequence[Any], info: ModelInfo) -> list[TextSample] | No
     # Text beside an array, such as an image, is a caption for the user's own code to read.
     arrays = any(is_sequence(value) and is_numeric(value) for value in samples[0].values())
     return None if arrays and set(sources) == {"text"} else samples
-
-
-def is_numeric(value: Any) -> bool:
-    """Whether a value is a number, or an array or nested list of them."""
-    leaf = first_leaf(value)
-    return is_number(leaf) or is_array(leaf)
 
 
 def _as_mapping(sample: Any) -> TextSample:
