@@ -58,7 +58,7 @@ def tiny(family, head, **changes):
     for name, value in {**small, **changes}.items():
         with contextlib.suppress(AttributeError):  # Some are derived from the others.
             setattr(config, name, value)
-    if getattr(config, "layer_types", None):
+    if vars(config).get("layer_types"):
         config.layer_types = config.layer_types[:1]
     torch.manual_seed(0)
     return getattr(tf, f"AutoModelFor{head}").from_config(config).eval()
@@ -244,7 +244,8 @@ def test_padding_gives_the_gradients_of_the_samples_one_at_a_time(family, head):
         shift = head == "CausalLM"
         counts = [(batch["labels"][..., shift:] != X).sum() for batch in batches]
         loss = sum(model(**batch).loss * n for batch, n in zip(batches, counts, strict=True))
-        return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return torch.autograd.grad(loss, trained, allow_unused=True)
 
     guard, report = guarded(tf.default_data_collator, model=model)
     expected = gradient([tf.default_data_collator([sample]) for sample in samples])

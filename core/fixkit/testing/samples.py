@@ -14,6 +14,7 @@ Loss = Callable[[Any, Batch], torch.Tensor]
 ADAM: dict[str, Any] = {"optimizer": "adamw", "lr": 1e-2}
 VOCAB, LENGTH = 256, 24
 PAD, EOS = 0, 1
+FILL = {"input_ids": PAD, "attention_mask": 0, "labels": -100}
 TARGETS = (2, 5, 9, 20, 3, 17, 4, 4, 12, 2, 19)
 
 
@@ -65,8 +66,7 @@ def stack(samples: Sequence[Row]) -> Batch:
 
 def pad(samples: Sequence[Row]) -> Batch:
     width = max(len(one["input_ids"]) for one in samples)
-    fills = {"input_ids": PAD, "attention_mask": 0, "labels": -100}
     return {
         key: torch.tensor([one[key] + [fill] * (width - len(one[key])) for one in samples])
-        for key, fill in fills.items()
+        for key, fill in FILL.items()
     }

@@ -15,6 +15,10 @@ def nested(levels, wrap):
     return value
 
 
+def stack(samples):
+    return default_collate([{key: torch.as_tensor(s[key]) for key in s} for s in samples])
+
+
 def holding_itself():
     value = [1]
     value += [value, 1]
@@ -53,7 +57,7 @@ def test_a_small_sample_that_unfolds_is_refused(value, message):
 )
 def test_the_limit_on_padding(key, values):
     samples = [{key: value} for value in values]
-    for collate in (Collator(), guarded(default_collate, fill={key: 0})[0]):
+    for collate in (Collator(), guarded(stack, fill={key: 0})[0]):
         with pytest.raises(
             FixkitError, match=f"key '{key}' .* Sample {len(samples) - 1} is the longest"
         ):

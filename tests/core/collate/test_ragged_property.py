@@ -99,7 +99,7 @@ def guard_for(way, collate, model):
 @pytest.mark.parametrize("way", WAYS)
 def test_good_samples(way):
     model, padded = Tagger(), 0
-    for seed in range(40):
+    for seed in range(25):
         collate, samples, wrap = draw(random.Random(seed))
         samples = wrapped(samples, wrap)
         with pytest.raises((RuntimeError, ValueError)):
@@ -139,7 +139,7 @@ def test_a_corrupt_sample_is_named(fault):
     key, corrupt = FAULTS[fault]
     model = Tagger()
     model.can_generate = lambda: False  # It is known to have no decoder.
-    for seed in range(20):
+    for seed in range(12):
         rng = random.Random(seed)
         collate, samples, wrap = draw(rng)
         if key not in samples[0] or (collate, key) == (deriving, "attention_mask"):

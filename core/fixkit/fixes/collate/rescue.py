@@ -241,11 +241,13 @@ def _fails_for_shapes(collate_fn: CollateFn, samples: list[Any], parts: list[Any
     if even is not None:
         if _attempt(collate_fn, even) is not None:
             return True
-        parts = [_attempt(collate_fn, [sample]) for sample in even]
+        alone = [_attempt(collate_fn, [sample]) for sample in even]
+        if all(part is not None for part in alone):  # Otherwise the swap broke them.
+            parts = alone
     # The collator may make fields of different shapes itself, as from text or images.
-    return (
-        bool(ragged_fields(parts)) and _attempt(collate_fn, [samples[0]] * len(samples)) is not None
-    )
+    if not ragged_fields(parts):
+        return False
+    return _attempt(collate_fn, [samples[0]] * len(samples)) is not None
 
 
 def _joins_rows(collate_fn: CollateFn, sample: Any, part: Any) -> bool:

@@ -1,6 +1,7 @@
 """Finds the fields in which samples differ in shape."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import Any
 
 from fixkit.fixes.collate.samples import (
@@ -48,15 +49,21 @@ def ragged_fields(values: Sequence[Any], path: Path = ()) -> list[str]:
 
 
 def evened(samples: Sequence[Any]) -> list[Any] | None:
-    """Return the samples, each with the longest one's ragged fields. None if there are none."""
+    """Return the samples, all with the ragged fields of a typical one. None if there are none."""
     if not ragged_fields(samples):
         return None
     if not are_records(samples, ()):
-        return [samples[0]] * len(samples)
+        return [samples[_median(samples)]] * len(samples)
     ragged = {key: own for key, own in _columns(samples).items() if ragged_fields(own, (key,))}
-    sizes = [len(value) if is_sequence(value) else 0 for value in next(iter(ragged.values()))]
-    longest = {key: column[sizes.index(max(sizes))] for key, column in ragged.items()}
-    return [with_members(sample, longest) for sample in samples]
+    index = _median(next(iter(ragged.values())))
+    typical = {key: column[index] for key, column in ragged.items()}
+    return [with_members(sample, typical) for sample in samples]
+
+
+def _median(values: Sequence[Any]) -> int:
+    """Return the index of a value of median length. Copies of an outlier might not fit."""
+    lengths = [len(value) if is_sequence(value) else 0 for value in values]
+    return lengths.index(median_low(lengths))
 
 
 def _columns(values: Sequence[Any]) -> dict[Any, list[Any]]:

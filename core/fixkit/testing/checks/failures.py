@@ -85,9 +85,21 @@ class FailureChecks(Checks):
         if "collate" not in self.immune:
             with pytest.raises(RuntimeError, match="equal size"):
                 self.train(job(None))
-        fixed = self.train(job(CHUNKED))
+        fixed = self.train(job({**CHUNKED, "collate": {"fill": samples.FILL}}))
         assert_same_run(fixed, plain_loop(job(None)))
         assert fixed.statuses("collate") == {"not_needed" if "collate" in self.immune else "fixed"}
+
+    def test_ragged_samples_without_a_fill_train_rightly_or_stop(self) -> None:
+        def job(config: Any) -> Job:
+            return Job(config, rows=samples.rows(ragged=True), steps=2)
+
+        try:
+            fixed = self.train(job(CHUNKED))
+        except fixkit.FixkitError as error:  # The adapter knows no step, and runs nothing apart.
+            if "collate.fill" not in str(error):
+                raise
+        else:
+            assert_same_weights(fixed, plain_loop(job(None)))
 
 
 class OwnStepFailureChecks(Checks):

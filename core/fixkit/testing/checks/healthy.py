@@ -44,7 +44,8 @@ class HealthyChecks(Checks):
     def test_applying_twice_equals_applying_once(self) -> None:
         def job(times: int) -> Job:
             rows = samples.rows(ragged=True)
-            return Job(CHUNKED, rows=rows, batch_size=2, accumulate=2, applications=times)
+            config = {**CHUNKED, "collate": {"fill": samples.FILL}}
+            return Job(config, rows=rows, batch_size=2, accumulate=2, applications=times)
 
         once, twice = self.train(job(1)), self.train(job(2))
         assert_close(twice.weights, once.weights, rtol=0, atol=0)
