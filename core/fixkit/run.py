@@ -30,6 +30,9 @@ class Run:
         config: The ``Config`` in force.
         report: Where the fixes record what they saw and did.
         tokenizer: The model's tokenizer, if the adapter or the user named one.
+        datasets: The run's data sets or loaders, as far as they are known yet.
+        needs: Keys of the tokenizer fix without whose change the framework itself would raise.
+        decided_masks: The loss-mask columns that the trainer's own code names, and so decides on.
         training: Whether the model will be trained. None for a bare module, where only its mode
             and ``requires_grad`` can tell.
         scaler: Whether a gradient scaler will unscale the gradients. None if unknown.
@@ -55,6 +58,9 @@ class Run:
     config: Sections
     report: Report
     tokenizer: Any = None
+    datasets: Sequence[Any] = ()
+    needs: Sequence[str] = ()
+    decided_masks: Sequence[str] = ()
     training: bool | None = None
     scaler: bool | None = None
     autocast: torch.dtype | None = None

@@ -208,7 +208,10 @@ def test_every_option_off_changes_nothing():
     config = {"tokenizer": dict.fromkeys(off, False), "loss": False}
     report = fixkit.apply(model, config, tokenizer=tokenizer)
     assert state(tokenizer, model) == before
-    warned = {finding.setting for finding in report.findings if finding.status == "warning"}
+    assert {f.status for f in report.findings if f.fix == "tokenizer"} == {"not_needed"}
+    findings = normalize_tokenizer(tokenizer, model, **config["tokenizer"])
+    assert state(tokenizer, model) == before
+    warned = {finding.setting for finding in findings if finding.status == "warning"}
     assert warned == {f"tokenizer.{option}" for option in off}
 
 
@@ -301,7 +304,7 @@ def test_a_refusal_changes_nothing():
     tokenizer.add_special_tokens({"eos_token": "<x>"})
     before = state(tokenizer, model)
     with pytest.raises(fixkit.FixkitError, match=r"'<x>'.*differ in size"):
-        fixkit.apply(model, tokenizer=tokenizer)
+        fixkit.apply(model, {"tokenizer": {"grow_embeddings": True}}, tokenizer=tokenizer)
     assert state(tokenizer, model) == before
 
 

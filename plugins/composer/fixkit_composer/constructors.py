@@ -51,6 +51,7 @@ def before_hugging_face_model(arguments: dict[str, Any]) -> None:
         run = session.describe(
             model,
             tokenizer=tokenizer,
+            needs=["tokenizer.grow_embeddings"],
             rank=dist.get_global_rank(),
             called_again=[] if loads_now else ["init"],
         )

@@ -26,6 +26,8 @@ class TrainerHooks:
         self._training = not arguments or describe.will_train(state, arguments)
         self._resuming = bool(arguments.get("load_path") or arguments.get("autoresume"))
         self._tokenizer = describe.tokenizer_of(state.model, arguments.get("train_dataloader"))
+        given = arguments.get("train_dataloader")
+        self._loaders = [] if given is None else [getattr(given, "dataloader", given)]
         self._model_is_fixed = False
         self._train_loader: object = None
         self._trainer: Callable[[], Any] = lambda: None
@@ -134,6 +136,7 @@ class TrainerHooks:
         return self._session.describe(
             state.model,
             tokenizer=self._tokenizer,
+            datasets=self._loaders,
             training=self._training,
             resuming=self._resuming,
             **describe.run_fields(state),

@@ -107,6 +107,7 @@ class AcceleratorHooks:
             training=True if trained else None,
             wrapped=main in parts.set_up and known["sharding"] != "none",
             tokenizer=parts.tokenizer(main, *(o for o in objects if isinstance(o, DataLoader))),
+            datasets=parts.all(DataLoader),
             companions=self._companions(main),
             **known,
         )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fixkit.adapting import tokenizer_of, unwrap_optimizer
+from fixkit_hf.columns import masks_named_by
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARDING = {"FSDP": "fsdp", "DEEPSPEED": "deepspeed"}
@@ -38,6 +39,8 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
     optimizers = [trainer.optimizer] if is_current and trainer.optimizer is not None else []
     chosen = trainer.optimizer_cls_and_kwargs
     name = getattr(trainer.args.optim, "value", trainer.args.optim)
+    evaluated = trainer.eval_dataset
+    evaluated = list(evaluated.values()) if isinstance(evaluated, dict) else [evaluated]
     tokenizer = trainer.processing_class
     if tokenizer is None:
         tokenizer = tokenizer_of(trainer.data_collator, trainer.train_dataset)
@@ -51,4 +54,6 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
             if isinstance(value, nn.Module) and name not in ("model", "model_wrapped", "deepspeed")
         ],
         "tokenizer": tokenizer,
+        "datasets": [data for data in (trainer.train_dataset, *evaluated) if data is not None],
+        "decided_masks": masks_named_by(type(trainer)),
     }

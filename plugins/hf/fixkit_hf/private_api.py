@@ -60,12 +60,13 @@ def loader_with_columns(trainer: Any, get: Method, /, *args: Any, **kwargs: Any)
         return get(*args, **kwargs)
     trainer._set_signature_columns_if_needed()
     kept, collator = trainer._signature_columns, trainer.data_collator
-    extra = needed_columns(collator, args[0] if args else kwargs.get("dataset"), kept)
+    report, dataset = trainer._fixkit.session.report, args[0] if args else kwargs.get("dataset")
+    extra = needed_columns(trainer, dataset, kept, report.policy)
     if not extra:
         return get(*args, **kwargs)
     trainer._signature_columns, trainer.data_collator = (
         [*kept, *extra],
-        DropColumns(collator, extra),
+        DropColumns(collator, extra, report.relay()),
     )
     try:
         return get(*args, **kwargs)

@@ -63,8 +63,12 @@ def overrides(module: nn.Module, hook: str) -> bool:
 
 def find_tokenizer(trainer: Any) -> Any:
     """Return the tokenizer of the module, the data module, or the loaders passed to the trainer."""
-    loaders = _loaders(private_api.given_loaders(trainer))
-    return tokenizer_of(trainer.lightning_module, trainer.datamodule, *loaders)
+    return tokenizer_of(trainer.lightning_module, trainer.datamodule, *find_loaders(trainer))
+
+
+def find_loaders(trainer: Any) -> list[object]:
+    """Return the loaders that were passed to the trainer."""
+    return list(_loaders(private_api.given_loaders(trainer)))
 
 
 def _loaders(given: object) -> Iterator[object]:

@@ -207,6 +207,7 @@ class FabricHooks:
             training=True if model in trained else None,
             optimizers=parts.optimizers_of(model),
             tokenizer=parts.tokenizer(model),
+            datasets=parts.all(DataLoader),
             wrapped=wrapped,
             materializes=known["sharding"] == "fsdp" and not wrapped,
             resuming=model in parts.restored,

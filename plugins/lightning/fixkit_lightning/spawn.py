@@ -65,6 +65,7 @@ def _fix_parent(is_whole: bool, grown: dict[str, tuple[int, ...]], upcast: bool)
     module = trainer.lightning_module
     session = choose(requests_among(trainer.callbacks), Request(Session.of(module)))
     run = session.describe(module, training=True, tokenizer=describe.find_tokenizer(trainer))
+    run.needs = ["tokenizer.grow_embeddings"] if grown else []
     if is_whole:  # Or else parts were built in the workers, and Lightning leaves those there.
         # The parent does not train, so it needs only what the workers' weights depend on.
         settings = run.config.init

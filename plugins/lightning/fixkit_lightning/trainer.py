@@ -163,6 +163,7 @@ class TrainerHooks:
             "training": self._fitting,
             "resuming": self._resuming,
             "tokenizer": self._tokenizer,
+            "datasets": describe.find_loaders(trainer),
             "optimizers": trainer.optimizers if self._set_up and self._fitting else (),
             "wrapped": self._distributed and self._sharding != "none",
             "materializes": self._sharding == "fsdp" and not self._distributed,

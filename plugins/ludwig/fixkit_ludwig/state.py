@@ -113,6 +113,7 @@ class LLMState:
         mixed = getattr(llm.config_obj.trainer, "use_mixed_precision", False)
         mixed = bool(mixed) and torch.cuda.is_available()
         known = {"scaler": mixed, "autocast": torch.float16 if mixed else None}
+        fields = {"needs": ["tokenizer.fill_special_tokens"], **fields}  # Ludwig reads the ids.
         return self.session.describe(llm.model, tokenizer=llm.tokenizer, **{**known, **fields})
 
     def reader(self, llm: Any) -> SampleReader:

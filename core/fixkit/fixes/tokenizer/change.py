@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Effect, Finding
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,10 @@ class Change:
     done: str
     apply: Callable[[], object]
 
-    def apply_if(self, option: str, allowed: bool) -> Finding:
-        """Apply the change if its ``option`` is on, and return the finding."""
-        if not allowed:
-            return warning(self.seen, "It was left, as the settings ask.", option)
-        self.apply()
-        return Finding("tokenizer", "fixed", self.seen, self.done, f"tokenizer.{option}")
+
+def fixed(seen: str, done: str, option: str, effect: Effect = "changed_result") -> Finding:
+    """Return the finding of a change. ``option`` is a key of this fix's config section."""
+    return Finding("tokenizer", "fixed", seen, done, f"tokenizer.{option}", effect=effect)
 
 
 def warning(seen: str, advice: str, option: str = "", topic: str = "") -> Finding:

@@ -4,7 +4,7 @@ from fixkit.config.section import Section
 
 
 class TokenizerConfig(Section):
-    """Settings of the tokenizer fix."""
+    """Settings of the tokenizer fix. Write a key as ``true`` to apply it to a run that works."""
 
     fill_special_tokens: bool = True
     """Whether a special token that is missing, or not in the vocabulary, gets an existing one."""

@@ -37,7 +37,7 @@ def unsupported_reason(model: TextModel) -> str | None:
 def resize_embeddings(
     model: TextModel, size: int, optimizers: Sequence[torch.optim.Optimizer]
 ) -> bool:
-    """Extend each tensor's vocabulary axis to ``size``, keeping the tensor objects.
+    """Extend or cut each tensor's vocabulary axis to ``size``, keeping the tensor objects.
 
     A new embedding is the mean of the old ones. That needs no random numbers, is the same on every
     rank, and gives a new token the mean logit, so the old tokens' probabilities hardly move.
@@ -87,6 +87,8 @@ def _mean_along(tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
 
 
 def _extended(tensor: torch.Tensor, dim: int, size: int, fill: torch.Tensor | None) -> torch.Tensor:
+    if size < tensor.shape[dim]:
+        return tensor.detach().narrow_copy(dim, 0, size)
     shape = list(tensor.shape)
     shape[dim] = size - shape[dim]
     extra = torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)

@@ -52,6 +52,18 @@ class TextModel:
     def is_encoder_decoder(self) -> bool:
         return bool(getattr(getattr(self.module, "config", None), "is_encoder_decoder", False))
 
+    @property
+    def placeholder_ids(self) -> set[int]:
+        """The ids, such as an image token's, that the model may replace before it embeds them."""
+        configs = (getattr(self.module, "config", None), self.config)
+        return {
+            value
+            for config in configs
+            for name, value in getattr(config, "__dict__", {}).items()
+            if name.endswith(("_token_id", "_token_index")) and isinstance(value, int)
+            if name.partition("_")[0] not in ("bos", "eos", "pad")
+        }
+
     def ids(self, role: str) -> list[int]:
         """Return the ids that the configs give to a role."""
         return list(dict.fromkeys(ids_in(self.config, role) + ids_in(self.generation, role)))

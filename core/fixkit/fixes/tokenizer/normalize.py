@@ -1,5 +1,6 @@
 """Makes a tokenizer and its model agree, in place."""
 
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from torch import nn
 
 from fixkit.common.modules import is_trainable
 from fixkit.errors import FixkitError
-from fixkit.fixes.tokenizer.change import Change, warning
+from fixkit.faults import no_safety_net
+from fixkit.fixes.tokenizer.change import Change, fixed, warning
 from fixkit.fixes.tokenizer.embeddings import (
     frozen_untrained,
     resize_embeddings,
@@ -27,12 +29,22 @@ from fixkit.fixes.tokenizer.special_tokens import (
 )
 from fixkit.fixes.tokenizer.vocabulary import Tokenizer, Vocabulary, find_tokenizer
 from fixkit.report.finding import Finding
+from fixkit.report.policy import Policy
 
-_UNCOVERED, _UNTRAINED = "uncovered tokens", "untrained rows"
-WARNING_TOPICS = frozenset({_UNCOVERED, _UNTRAINED})
+UNCOVERED, UNTRAINED = "uncovered tokens", "untrained rows"
+AGREE = "The tokenizer and the model agree."
+WARNING_TOPICS = frozenset({UNCOVERED, UNTRAINED})
+
+_WOULD = {
+    "fill_special_tokens": "set it to an existing token",
+    "add_pad_token": "add one",
+    "align_ids": "write them to the configs",
+    "stop_at_end_of_turn": "make generation stop at it",
+    "grow_embeddings": "resize them",
+}
 
 # For each tokenizer, the id that this fix made the pad although it also occurs in real text.
-_reused_pads: weakref.WeakKeyDictionary[Tokenizer, int] = weakref.WeakKeyDictionary()
+reused_pads: weakref.WeakKeyDictionary[Tokenizer, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -83,11 +95,13 @@ def normalize_tokenizer(
     options = Options(
         fill_special_tokens, add_pad_token, align_ids, stop_at_end_of_turn, grow_embeddings
     )
-    return Normalizer(tokenizer, model, options, optimizers=optimizers).run()
+    findings = Normalizer(tokenizer, model, options, optimizers=optimizers).run()
+    seen = "The special tokens are in order." if model is None else AGREE
+    return findings or [Finding("tokenizer", "not_needed", seen, setting="tokenizer")]
 
 
 class Normalizer:
-    """Checks and fixes one tokenizer and its model.
+    """Makes the changes that were asked for to one tokenizer and its model.
 
     Args:
         processor: The tokenizer, or a processor that holds it.
@@ -95,8 +109,10 @@ class Normalizer:
         options: Which changes may be made.
         optimizers: The optimizers that already exist.
         wrapped: Whether DDP already wraps the model.
-        training: Whether the model may be trained.
         materializes: Whether FSDP will materialize the meta tensors, so they must be resized first.
+        policy: That of the run, if this is not a direct call. In a run, an option that is off is
+            not reported, and neither is what could not be checked.
+        needs: The options without whose change the run would raise.
     """
 
     def __init__(
@@ -107,8 +123,9 @@ class Normalizer:
         *,
         optimizers: Sequence[torch.optim.Optimizer] = (),
         wrapped: bool = False,
-        training: bool = True,
         materializes: bool = False,
+        policy: Policy | None = None,
+        needs: Sequence[str] = (),
     ) -> None:
         tokenizer = find_tokenizer(processor)
         if tokenizer is None:
@@ -120,25 +137,26 @@ class Normalizer:
             raise FixkitError(f"The model is a {type(root).__name__}. Pass a torch.nn.Module.")
         self._processor, self._options, self._optimizers = processor, options, optimizers
         self._wrapped = wrapped or isinstance(root, nn.parallel.DistributedDataParallel)
-        self._training, self._materializes = training, materializes
+        self._materializes = materializes
+        self._policy, self._needs = policy, needs
         self._findings: list[Finding] = []
-        self._vocabulary = Vocabulary(tokenizer)
-        self._chat = read_template(self._vocabulary, processor)
-        self._model = None if root is None else self._find_model(root)
+        self.vocabulary = Vocabulary(tokenizer)
+        self.chat = read_template(self.vocabulary, processor)
+        self.model = None if root is None else self._find_model(root)
 
     def check(self) -> None:
         """Raise if a token that every batch may hold has no embedding and cannot get one."""
-        vocabulary, model = self._vocabulary, self._model
-        if model is None or not self._options.grow_embeddings:
+        vocabulary, model = self.vocabulary, self.model
+        if model is None or not (self._options.grow_embeddings and self._may("grow_embeddings")):
             return
-        used = {vocabulary.id(role) for role in ("bos", "eos", "pad")} | {*self._chat.template_ids}
+        used = {vocabulary.id(role) for role in ("bos", "eos", "pad")} | {*self.chat.template_ids}
         names = {n: vocabulary.tokens[n] for n in used if n is not None}
-        if self._options.add_pad_token and (pad := dedicated_pad(vocabulary, self._text_ids())):
+        if self._adds_pad() and (pad := dedicated_pad(vocabulary, self.text_ids())):
             names[vocabulary.ids.get(pad[0], vocabulary.size)] = pad[0]
         missing = [
             repr(name) for number, name in sorted(names.items()) if number >= model.vocab_size
         ]
-        if missing and (reason := self._unsupported_reason(model)) is not None:
+        if missing and (reason := self.cannot_grow(model)) is not None:
             raise FixkitError(
                 f"The embeddings have no entry for {', '.join(missing)} and cannot grow: {reason}. "
                 "Call resize_token_embeddings before the model is wrapped or quantised."
@@ -148,18 +166,17 @@ class Normalizer:
         """Make every change that the options allow, and return the findings."""
         self.check()
         self._fill_special_tokens()
-        if self._model is not None:
-            self._grow(self._model)
-            self._align(self._model)
-            self._look_for_untrained(self._model)
-        self._findings += self._chat.findings
-        seen = "The special tokens are in order."
-        if self._model is not None:
-            seen = "The tokenizer and the model agree."
-        return self._findings or [Finding("tokenizer", "not_needed", seen, setting="tokenizer")]
+        if self.model is not None:
+            self._grow(self.model)
+            self._align(self.model)
+        if self._policy is None:
+            if self.model is not None:
+                self._look_for_untrained(self.model)
+            self._findings += self.chat.findings
+        return self._findings
 
     def _find_model(self, root: nn.Module) -> TextModel | None:
-        size = self._vocabulary.ordinary_size
+        size = self.vocabulary.ordinary_size
         found = [m for module in dict.fromkeys(find_models(root)) if (m := describe(module, size))]
         if len(found) > 1:  # A student beside its frozen teacher.
             trained = [m for m in found if is_trainable(m.module)]
@@ -176,75 +193,113 @@ class Normalizer:
             advice, topic = "Its size and ids were not checked.", "no input embeddings"
         else:
             return found[0] if found else None
-        self._findings.append(warning(seen, advice, topic=topic))
+        finding = warning(seen, advice, topic=topic)
+        if self._policy is not None and len(found) != 1:
+            finding = dataclasses.replace(finding, status="not_needed")
+        self._findings.append(finding)
         return None
 
     def _fill_special_tokens(self) -> None:
-        vocabulary, model = self._vocabulary, self._model
+        vocabulary, model = self.vocabulary, self.model
         for step in fill_eos_bos_unk(vocabulary, model):
             self._apply(step, "fill_special_tokens")
         if self._findings:  # The template may write a token that has just been set.
-            self._chat = read_template(vocabulary, self._processor)
-        text_ids = self._text_ids()
-        if self._options.add_pad_token:
-            if (pad := dedicated_pad(vocabulary, text_ids)) is not None:
-                self._apply(pad[1], "add_pad_token")
-                self._vocabulary = Vocabulary(vocabulary.tokenizer)
-        elif (change := fill_pad(vocabulary, model, text_ids)) is not None:
+            self.chat = read_template(vocabulary, self._processor)
+        text_ids = self.text_ids()
+        if self._options.add_pad_token and (pad := dedicated_pad(vocabulary, text_ids)):
+            self._apply(pad[1], "add_pad_token")
+            self.vocabulary = Vocabulary(vocabulary.tokenizer)
+        if not self._adds_pad() and (change := fill_pad(vocabulary, model, text_ids)) is not None:
             self._apply(change, "fill_special_tokens")
-            reused = vocabulary.id("pad")
-            if reused in text_ids and not (model and reused in ids_in(model.config, "pad")):
-                _reused_pads[vocabulary.tokenizer] = reused
+            self.remember_pad()
+
+    def remember_pad(self) -> None:
+        """Note that this fix chose the pad token, so that it can keep it out of the config."""
+        reused, model = self.vocabulary.id("pad"), self.model
+        if reused in self.text_ids() and not (model and reused in ids_in(model.config, "pad")):
+            reused_pads[self.vocabulary.tokenizer] = reused
 
     def _grow(self, model: TextModel) -> None:
-        vocabulary, old = self._vocabulary, model.vocab_size
+        vocabulary, old = self.vocabulary, model.vocab_size
         missing = sorted(number for number in vocabulary.added if number >= old)
-        if not missing:
+        if not missing or (self._policy is not None and not self._options.grow_embeddings):
             return
         seen = f"The embeddings had no entry for {vocabulary.show(missing)}."
-        reason = self._unsupported_reason(model)
-        on_meta = any(p.is_meta for table in model.tables for p in table.parameters())
+        reason = self.cannot_grow(model)
         if not self._options.grow_embeddings:
             reason = "the settings forbid it"
-        elif on_meta and not self._materializes:
+        elif self.waits_for_weights(model):
             reason = "their weights are not loaded"
         if reason is not None:
             advice = f"They cannot grow: {reason}. A batch with such a token will fail."
-            self._findings.append(warning(seen, advice, "grow_embeddings", _UNCOVERED))
+            self._findings.append(warning(seen, advice, "grow_embeddings", UNCOVERED))
             return
         done = f"They grew from {old:,} to {vocabulary.size:,} tokens."
-        if resize_embeddings(model, vocabulary.size, self._optimizers):
-            done += " Their optimizer state was reset."
-        setting = "tokenizer.grow_embeddings"
-        self._findings.append(Finding("tokenizer", "fixed", seen, done, setting))
+        finding = self._decide(seen, done, "grow_embeddings")
+        with no_safety_net():
+            if finding.status == "fixed" and resize_embeddings(
+                model, vocabulary.size, self._optimizers
+            ):
+                done += " Their optimizer state was reset."
+                finding = dataclasses.replace(finding, done=done)
+        self._findings.append(finding)
+
+    def waits_for_weights(self, model: TextModel) -> bool:
+        """Whether the embeddings are on the meta device, and a later call will find them loaded."""
+        on_meta = any(p.is_meta for table in model.tables for p in table.parameters())
+        return on_meta and not self._materializes
 
     def _align(self, model: TextModel) -> None:
-        vocabulary = self._vocabulary
-        for step in align_configs(vocabulary, model, self._text_ids()):
+        vocabulary = self.vocabulary
+        for step in align_configs(vocabulary, model, self.text_ids()):
             self._apply(step, "align_ids")
-        end_of_turn = end_of_turn_id(vocabulary, model, self._chat)
+        end_of_turn = end_of_turn_id(vocabulary, model, self.chat)
         self._apply(stop_at(vocabulary, model, end_of_turn), "stop_at_end_of_turn")
-        reused = _reused_pads.get(vocabulary.tokenizer)
-        if reused is not None and reused == vocabulary.id("pad") and self._options.align_ids:
+        reused = reused_pads.get(vocabulary.tokenizer)
+        undoes = self._options.align_ids or self._policy is not None
+        if reused is not None and reused == vocabulary.id("pad") and undoes:
             unset_config_pad(model, reused)
 
     def _look_for_untrained(self, model: TextModel) -> None:
-        vocabulary = self._vocabulary
-        if not self._training:
-            return
-        if found := frozen_untrained(vocabulary, model, self._chat.template_ids):
-            seen = f"The embeddings of {vocabulary.show(found)} look untrained, and are frozen."
-            advice = "Train the embeddings and the head too (with PEFT: modules_to_save)."
-            self._findings.append(warning(seen, advice, topic=_UNTRAINED))
+        vocabulary = self.vocabulary
+        if found := frozen_untrained(vocabulary, model, self.chat.template_ids):
+            self._findings.append(untrained_warning(vocabulary, found))
 
     def _apply(self, step: Change | Finding | None, option: str) -> None:
-        if isinstance(step, Change):
-            step = step.apply_if(option, getattr(self._options, option))
-        if step is not None:
+        asked = getattr(self._options, option)
+        if step is None or not (asked or self._policy is None):
+            return
+        if isinstance(step, Finding):
             self._findings.append(step)
+        elif not asked:
+            self._findings.append(warning(step.seen, "It was left, as the settings ask.", option))
+        else:
+            self._findings.append(finding := self._decide(step.seen, step.done, option))
+            if finding.status == "fixed":
+                with no_safety_net():
+                    step.apply()
 
-    def _text_ids(self) -> set[int]:
-        return special_ids_in_text(self._vocabulary, self._model, self._chat.template_ids)
+    def _decide(self, seen: str, done: str, option: str) -> Finding:
+        change = fixed(seen, done, option, "rescued" if option in self._needs else "changed_result")
+        return (self._policy or Policy()).decide(change, _WOULD[option])
 
-    def _unsupported_reason(self, model: TextModel) -> str | None:
+    def _may(self, option: str) -> bool:
+        return self._decide("", "", option).status == "fixed"
+
+    def _adds_pad(self) -> bool:
+        return self._options.add_pad_token and self._may("add_pad_token")
+
+    def text_ids(self) -> set[int]:
+        """Return the special ids that occur in real text."""
+        return special_ids_in_text(self.vocabulary, self.model, self.chat.template_ids)
+
+    def cannot_grow(self, model: TextModel) -> str | None:
+        """Return why the embeddings cannot be resized, or None."""
         return "DDP already wraps them" if self._wrapped else unsupported_reason(model)
+
+
+def untrained_warning(vocabulary: Vocabulary, numbers: list[int]) -> Finding:
+    """Return the warning about these tokens, whose embeddings the run cannot learn."""
+    seen = f"The embeddings of {vocabulary.show(numbers)} look untrained, and are frozen."
+    advice = "Train the embeddings and the head too (with PEFT: modules_to_save)."
+    return warning(seen, advice, topic=UNTRAINED)

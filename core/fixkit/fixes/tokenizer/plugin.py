@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import TYPE_CHECKING
 
-from fixkit.hookspecs import hookimpl
+from fixkit.faults import safety_net
+from fixkit.hookspecs import CollateFn, hookimpl
 from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
-    from torch import nn
+    from contextlib import AbstractContextManager
 
     from fixkit.config.section import Section
-    from fixkit.fixes.tokenizer.normalize import Normalizer
+    from fixkit.fixes.tokenizer.in_run import RunFix
     from fixkit.run import Run
+    from fixkit.steps import StepWatcher
+
+_GROW = "tokenizer.grow_embeddings"
 
 
 @hookimpl
@@ -26,57 +29,66 @@ def fixkit_add_config() -> dict[str, type[Section]]:
 
 @hookimpl
 def fixkit_validate(run: Run) -> None:
-    """Stop a run that is certain to use a token for which the model cannot get an embedding."""
-    if run.config.tokenizer.enabled and (normalizer := _normalizer(run)) is not None:
-        normalizer.check()
+    """Stop a run whose embeddings were asked to grow for a token that it needs, and cannot."""
+    keys = {*run.needs, *run.policy.forced}
+    if run.config.tokenizer.enabled and keys & {_GROW, "tokenizer.add_pad_token"}:
+        with _safety_net(run):
+            if (fix := _fix_of(run)) is not None:
+                fix.normalizer.check()
 
 
 @hookimpl
 def fixkit_normalize_tokenizer(run: Run) -> None:
-    """Make the run's tokenizer and model agree."""
+    """Make the run's tokenizer and model agree, where that is asked for or ends a crash."""
     from fixkit.fixes.tokenizer.normalize import WARNING_TOPICS
 
     if "tokenizer" in run.called_again:
         return
-    if (normalizer := _normalizer(run)) is not None:
-        sizes = _vocab_sizes(run.model)
-        findings = normalizer.run()
-        # A teacher or a reference model must keep the same vocabulary size as the student.
-        for _, other in run.companions if _vocab_sizes(run.model) != sizes else ():
-            companion = dataclasses.replace(run, model=other)
-            if _vocab_sizes(other) == sizes and (second := _normalizer(companion)):
-                findings += second.run()
-    elif run.tokenizer is None:
-        findings = [Finding("tokenizer", "not_needed", "No tokenizer was given.", "", "tokenizer")]
-    else:
-        seen = f"{type(run.tokenizer).__name__} is not a transformers tokenizer."
-        findings = [Finding("tokenizer", "warning", seen, "Nothing was checked.", "tokenizer")]
-    if normalizer is not None:
-        # Withdraws the warnings of an earlier call whose cause has gone.
-        for topic in sorted(WARNING_TOPICS - {finding.topic for finding in findings}):
-            run.report.add(Finding("tokenizer", "not_needed", "Resolved.", topic=topic))
-    run.report.add(*findings)
+    with _safety_net(run):
+        if (fix := _fix_of(run)) is not None:
+            findings = fix.apply()
+            # Withdraws the warnings of an earlier call whose cause has gone.
+            for topic in sorted(WARNING_TOPICS - {finding.topic for finding in findings}):
+                run.report.add(Finding("tokenizer", "not_needed", "Resolved.", topic=topic))
+            seen = "The run has needed no change to the tokenizer or the model so far."
+        elif run.tokenizer is None:
+            findings, seen = [], "No tokenizer was given."
+        else:
+            kind = type(run.tokenizer).__name__
+            findings, seen = [], f"{kind} is not a transformers tokenizer, so it is not checked."
+        run.report.add(*findings or [Finding("tokenizer", "not_needed", seen, "", "tokenizer")])
 
 
-def _vocab_sizes(module: nn.Module) -> list[int]:
-    from fixkit.fixes.tokenizer.model import describe, find_models
-
-    described = (describe(model, 0) for model in find_models(module))
-    return [model.vocab_size for model in described if model is not None]
-
-
-def _normalizer(run: Run) -> Normalizer | None:
-    from fixkit.fixes.tokenizer.normalize import Normalizer, Options
+@hookimpl(tryfirst=True)
+def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> None:
+    """Set a missing pad token that the collator will read. The collator is not replaced."""
+    from fixkit.fixes.tokenizer.in_run import pad_for_collator
     from fixkit.fixes.tokenizer.vocabulary import find_tokenizer
 
-    if find_tokenizer(run.tokenizer) is None:
-        return None
-    return Normalizer(
-        run.tokenizer,
-        run.model,
-        Options(**run.config.tokenizer.model_dump(exclude={"enabled"})),
-        optimizers=run.optimizers,
-        wrapped=run.sharding == "ddp" and run.wrapped,
-        training=run.training is not False,
-        materializes=run.materializes,
-    )
+    with _safety_net(run):
+        pad_for_collator(find_tokenizer(run.tokenizer), collate_fn)
+
+
+@hookimpl
+def fixkit_watch_steps(run: Run) -> StepWatcher | None:
+    """Check where generation stops, now that the trainer has made its own changes to the ids."""
+    from fixkit.fixes.tokenizer.in_run import FirstStep
+    from fixkit.fixes.tokenizer.missing_pad import PadOnDemand
+
+    with _safety_net(run):
+        if run.config.tokenizer.enabled and (fix := _fix_of(run)) is not None:
+            run.report.add(*fix.ends_of_text())
+            if (waiting := PadOnDemand.of(fix.normalizer.vocabulary.tokenizer)) is not None:
+                return FirstStep(run, waiting)
+    return None
+
+
+def _fix_of(run: Run) -> RunFix | None:
+    from fixkit.fixes.tokenizer.in_run import RunFix
+    from fixkit.fixes.tokenizer.vocabulary import find_tokenizer
+
+    return None if find_tokenizer(run.tokenizer) is None else RunFix(run, run.model)
+
+
+def _safety_net(run: Run) -> AbstractContextManager[object]:
+    return safety_net(run.report.add, "tokenizer", "the tokenizer's checks")

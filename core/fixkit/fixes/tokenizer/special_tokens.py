@@ -1,5 +1,6 @@
 """Sets missing EOS, BOS, UNK and pad tokens, and finds the special tokens of a chat template."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -48,22 +49,27 @@ def fill_eos_bos_unk(vocabulary: Vocabulary, model: TextModel | None) -> Iterato
 def fill_pad(
     vocabulary: Vocabulary, model: TextModel | None, text_ids: set[int]
 ) -> Change | Finding | None:
-    """Find a pad token among the existing ones, preferably one that never occurs in text."""
+    """Return the change that sets a missing pad token, or a warning if none can be used."""
     if vocabulary.id("pad") is not None:
         return None
+    if (number := choose_pad(vocabulary, model, text_ids)) is None:
+        seen = f"{_problem(vocabulary, 'pad')} No existing special token can be used."
+        return warning(seen, "Turn this setting on to add one.", "add_pad_token")
+    is_eos = number in (vocabulary.id("eos"), *(model.ids("eos") if model else ()))
+    note = " It is also EOS, so mask padding by position, not by id." if is_eos else ""
+    return _assign(vocabulary, "pad", number, note)
+
+
+def choose_pad(vocabulary: Vocabulary, model: TextModel | None, text_ids: set[int]) -> int | None:
+    """Find a pad token among the existing ones, preferably one that never occurs in text."""
     own = model.ids("pad") if model else []
     candidates = [*own, *_named_pads(vocabulary), *map(vocabulary.id, ("unk", "eos", "bos"))]
     usable = [n for n in candidates if n is not None and vocabulary.is_control_token(n)]
     if not usable and (eos := vocabulary.id("eos")) is not None:
         usable = [eos]
-    if not usable:
-        seen = f"{_problem(vocabulary, 'pad')} No existing special token can be used."
-        return warning(seen, "Turn this setting on to add one.", "add_pad_token")
     # Labels are often masked by the pad id, and EOS is the worst token to lose that way.
     ends = {vocabulary.id("eos"), *(model.ids("eos") if model else ())}
-    number = min(usable, key=lambda n: (n not in own, n in ends, n in text_ids))
-    note = " It is also EOS, so mask padding by position, not by id." if number in ends else ""
-    return _assign(vocabulary, "pad", number, note)
+    return min(usable, key=lambda n: (n not in own, n in ends, n in text_ids), default=None)
 
 
 def dedicated_pad(vocabulary: Vocabulary, text_ids: set[int]) -> tuple[str, Change] | None:
@@ -150,7 +156,25 @@ def read_template(vocabulary: Vocabulary, processor: object) -> TemplateInfo:
         source = source.get("default")
     if not source:
         return TemplateInfo()
-    template = ChatTemplate(tokenizer, {"chat_template": source})
+    with _backend_settings_kept(tokenizer):
+        return _inspect(vocabulary, ChatTemplate(tokenizer, {"chat_template": source}))
+
+
+@contextlib.contextmanager
+def _backend_settings_kept(tokenizer: object) -> Iterator[None]:
+    """Each call of a fast tokenizer resets its backend's padding and truncation. They are saved."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    settings = {name: getattr(backend, name, None) for name in ("padding", "truncation")}
+    try:
+        yield
+    finally:
+        for name, setting in settings.items():
+            if setting is not None:
+                getattr(backend, f"enable_{name}")(**setting)
+
+
+def _inspect(vocabulary: Vocabulary, template: ChatTemplate) -> TemplateInfo:
+    tokenizer = vocabulary.tokenizer
     try:
         template.end_of_turn_id(())  # Raises unless the answer is written out.
         text = template.render(_EXCHANGE)
@@ -170,7 +194,8 @@ def end_of_turn_id(vocabulary: Vocabulary, model: TextModel, chat: TemplateInfo)
     if chat.template is None:
         return None
     eos_ids = [n for n in (vocabulary.id("eos"), *model.ids("eos")) if n is not None]
-    number = chat.template.end_of_turn_id(eos_ids)
+    with _backend_settings_kept(vocabulary.tokenizer):
+        number = chat.template.end_of_turn_id(eos_ids)
     return number if number is not None and vocabulary.is_control_token(number) else None
 
 
@@ -179,5 +204,5 @@ def _double_bos(vocabulary: Vocabulary, text: str, plain: list[int]) -> list[Fin
     if plain[:2] == [bos, bos] or vocabulary.tokenizer.encode(text)[:2] != [bos, bos]:
         return []
     seen = "The chat template and the tokenizer both add BOS, so rendered text gets two."
-    advice = "Batches keep one. To generate, tokenize rendered text with add_special_tokens=False."
+    advice = "Tokenize rendered text with add_special_tokens=False."
     return [warning(seen, advice, topic="double bos")]

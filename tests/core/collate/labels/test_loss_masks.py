@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from fixkit import Collator
-from tests.core.collate.helpers import findings, guarded, messages, padding
+from tests.core.collate.labels.helpers import X, changed, checked, outcomes, padding, warned
 
-X = -100
 MASKED = [
     {"input_ids": [5, 6, 7, 8], "assistant_masks": [0, 1, 0, 1]},
     {"input_ids": [9, 10], "assistant_masks": [0, 1]},
@@ -28,28 +27,52 @@ def joining(samples):
         (joining, [[X, 6, X, 8, X, 10]]),
     ],
 )
-def test_a_mask_that_the_collator_ignores_reaches_the_labels(collate, labels):
-    guard, report = guarded(collate)
-    batch = guard(MASKED)
-    assert batch["labels"].tolist() == labels
+def test_a_mask_that_the_collator_ignores_is_applied_only_on_request(collate, labels):
+    guard, report = checked(collate)
+    assert torch.equal(guard(MASKED)["labels"], collate(MASKED)["labels"])
+    assert outcomes(report) == warned("apply_masks")
+
+    guard, report = checked(collate, apply_masks=True)
+    for _ in range(10):
+        batch = guard(MASKED)
+        assert batch["labels"].tolist() == labels
     assert torch.equal(batch["input_ids"], collate(MASKED)["input_ids"])
-    assert findings(report, "fixed") == {("collate.apply_masks", "")}
-    assert "assistant_masks" in messages(report, "fixed")
+    assert outcomes(report) == changed("apply_masks")
 
 
-def test_a_mask_is_left_where_that_is_asked_for_or_the_tokens_moved():
-    off, report = guarded(padding(), apply_masks=False)
-    assert torch.equal(off(MASKED)["labels"], padding()(MASKED)["labels"])
-    assert findings(report, "warning") == {("collate.apply_masks", "")}
+def passing_on(samples):
+    return {key: torch.tensor([sample[key] for sample in samples]) for key in samples[0]}
 
-    sorting, report = guarded(lambda samples: padding()(samples[::-1]))
+
+def choosing(samples, whole=True):
+    batch = padding()(samples)
+    if not whole:
+        batch["labels"][torch.tensor([s["assistant_masks"] for s in samples]) == 0] = X
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("collate", "options", "expected"),
+    [
+        (passing_on, {}, set()),
+        (passing_on, {"facts": {"own_loss": True}}, warned("apply_masks")),
+        (choosing, {}, set()),
+        (padding(), {"facts": {"decided_masks": ["assistant_masks"]}}, set()),
+        (padding(), {"apply_masks": False}, set()),
+        (padding(), {"apply_masks": True, "mode": "exact"}, warned("apply_masks")),
+        (padding(), {"apply_masks": True, "mode": "observe"}, warned("apply_masks")),
+    ],
+)
+def test_there_is_no_warning_where_other_code_has_the_mask(collate, options, expected):
+    guard, report = checked(collate, **options)
+    assert guard([{**MASKED[0], "labels": [5, 6, 7, 8]}])["labels"].tolist() == [[5, 6, 7, 8]]
+    assert outcomes(report) == expected
+
+
+def test_a_mask_is_not_applied_where_the_tokens_moved():
+    sorting, report = checked(lambda samples: padding()(samples[::-1]), apply_masks=True)
     assert torch.equal(sorting(MASKED)["labels"], padding()(MASKED[::-1])["labels"])
-    assert findings(report, "warning") == {("collate.apply_masks", "unaligned assistant_masks")}
-
-    whole = padding()
-    whole.completion_only_loss = False
-    batch = guarded(whole)[0]([{"input_ids": [5, 6], "completion_mask": [0, 1]}])
-    assert batch["labels"].tolist() == [[5, 6]]
+    assert outcomes(report) == warned("apply_masks")
 
 
 @pytest.mark.parametrize("own_labels", [False, True])
@@ -72,6 +95,3 @@ def test_a_mask_that_the_collator_cannot_apply_is_named(change):
     samples = [{**MASKED[0], "labels": MASKED[0]["input_ids"], **change}]
     with pytest.warns(UserWarning, match="'assistant_masks' .* not applied"):
         Collator()(samples)
-    guard, report = guarded(Collator())
-    guard(samples)
-    assert ("collate.apply_masks", "unaligned assistant_masks") in findings(report, "warning")

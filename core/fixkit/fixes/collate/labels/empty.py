@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
+from fixkit.common.datasets import is_stored
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, LOSS_MASKS
 from fixkit.fixes.collate.model_info import nested_collators
 from fixkit.fixes.collate.samples import as_tensor
@@ -44,7 +45,7 @@ class LabelTokenCheck:
         if not isinstance(data, IterableDataset):
             with contextlib.suppress(TypeError, NotImplementedError):
                 self._size = len(data)
-        empty = _leading_empty_samples(data) if _is_stored(data) else 0
+        empty = _leading_empty_samples(data) if is_stored(data) else 0
         self._certain = can_stop and 0 < empty == self._size and _only_pads(collate_fn)
         self._patience = min(self._size or _PATIENCE, _PATIENCE)
         if empty and self._size:  # Some samples have no labels. Those of the others will come.
@@ -65,16 +66,6 @@ class LabelTokenCheck:
             return None
         seen = f"The first {self._patience:,} training samples have no label tokens."
         return Finding("collate", "warning", seen, _ADVICE, SETTING, _TOPIC)
-
-
-def _is_stored(data: Any) -> bool:
-    """Whether reading a sample runs none of the user's code."""
-    kind = type(data)
-    if kind is Subset:
-        return _is_stored(data.dataset)
-    if (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset"):
-        return bool(data.format["type"] != "custom")
-    return kind in (list, tuple)
 
 
 def _only_pads(collate_fn: object) -> bool:

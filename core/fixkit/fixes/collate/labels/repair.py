@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fixkit.common.collator_code import masks_by_pad_id, named_columns
 from fixkit.errors import FixkitError
 from fixkit.faults import safety_net
 from fixkit.fixes.collate.fields import IGNORE, LABELS, LOSS_MASKS
@@ -16,8 +17,7 @@ from fixkit.fixes.collate.labels.bos import doubled_bos_in_batch, with_one_bos
 from fixkit.fixes.collate.labels.empty import LabelTokenCheck
 from fixkit.fixes.collate.labels.eos import MaskedEosFinder
 from fixkit.fixes.collate.labels.loss_masks import mask_keys, wrongly_trained
-from fixkit.fixes.collate.labels.source import masks_by_pad_id, named_columns
-from fixkit.fixes.collate.model_info import ModelInfo
+from fixkit.fixes.collate.model_info import ModelInfo, text_tokenizer
 from fixkit.fixes.collate.samples import masked_fill, members, with_members
 from fixkit.report.finding import Finding, Notify
 from fixkit.report.policy import Policy
@@ -49,6 +49,8 @@ class LabelRepair:
         apply_masks: bool = True,
         single_bos: bool = True,
         own_loss: bool = False,
+        lacks_pad: bool = False,
+        decided_masks: Sequence[str] = (),
         empty: LabelTokenCheck | None = None,
     ) -> None:
         self._info = info
@@ -58,20 +60,21 @@ class LabelRepair:
         self._empty = empty
         self._batches = 0
         self._sent: set[Finding] = set()
-        self._find_eos = MaskedEosFinder(info, any_eos=_EOS in policy.forced)
         wanted = {
             _EOS: restore_eos and info.eos_ids and not info.masked_lm,
             _MASKS: apply_masks and not (info.masked_lm or info.encoder_decoder),
             _BOS: single_bos and info.bos_id is not None,
         }
         self._checks = {key for key, applies in wanted.items() if applies}
-        pad_is_eos = _EOS in self._checks and info.pad_id in info.eos_ids
+        # A tokenizer that lacks a pad token may get EOS as one when it first pads.
+        pad_is_eos = _EOS in self._checks and (info.pad_id in info.eos_ids or lacks_pad)
         self._by_pad_id = pad_is_eos and masks_by_pad_id(collate_fn)
+        self._find_eos = MaskedEosFinder(info, any_eos=self._by_pad_id or _EOS in policy.forced)
         proved = policy.forced | ({_EOS} if self._by_pad_id else set())
         self._repairs = self._checks & proved if policy.allows("changed_result") else set()
-        # A collator that knows of a mask has decided whether to apply it.
-        decided = set() if _MASKS in policy.forced else named_columns(collate_fn, LOSS_MASKS)
-        self._masks = [key for key in LOSS_MASKS if key not in decided]
+        # A trainer or a collator that knows of a mask has decided whether to apply it.
+        decided = {*decided_masks, *named_columns(collate_fn, LOSS_MASKS)}
+        self._masks = [key for key in LOSS_MASKS if _MASKS in policy.forced or key not in decided]
 
     @classmethod
     def of(
@@ -94,6 +97,8 @@ class LabelRepair:
                 apply_masks=settings.apply_masks,
                 single_bos=settings.single_bos,
                 own_loss=own_loss,
+                lacks_pad=getattr(text_tokenizer(run.tokenizer), "pad_token_id", 0) is None,
+                decided_masks=run.decided_masks,
                 empty=empty,
             )
         return cls(info, notify, list, restore_eos=False, apply_masks=False, single_bos=False)

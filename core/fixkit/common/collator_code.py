@@ -1,13 +1,13 @@
 """Reads what a collator's own code says. Calling it on trial samples could change its state."""
 
 import dis
+import functools
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
-
-from fixkit.fixes.collate.model_info import nested_collators
 
 _MAX_FUNCTIONS = 64
 _PAD_ID = re.compile(r"_?pad(_tok|_token)?(_id|_idx|_index)?|padding_(id|idx|value)")
@@ -21,6 +21,21 @@ def masks_by_pad_id(collate_fn: object) -> bool:
     """
     names = [name.lower() for code in _code_of(collate_fn) for name in _compared_names(code)]
     return any(map(_PAD_ID.fullmatch, names)) and not any(map(_END_ID.search, names))
+
+
+def needs_pad_id(collate_fn: object) -> bool:
+    """Whether a collator computes with ``pad_token_id``, and has no way to notice that it is None.
+
+    A comparison works with None, so it does not count.
+    """
+    pairs = [p for c in _code_of(collate_fn) for p in itertools.pairwise(dis.get_instructions(c))]
+    uses = [after.opname for step, after in pairs if step.argval in ("pad_token_id", "pad_token")]
+    tests = ("JUMP", "COPY", "TO_BOOL", "UNARY_NOT")
+    falls_back = any(test in use for use in uses for test in tests) or any(
+        step.opname == "IS_OP" or step.opname.endswith("_NONE") or step.argval == "eos_token_id"
+        for step, _ in pairs
+    )
+    return not falls_back and any(use != "COMPARE_OP" for use in uses)
 
 
 def named_columns(collate_fn: object, columns: tuple[str, ...]) -> set[str]:
@@ -47,16 +62,20 @@ def _compared_names(code: CodeType) -> Iterator[str]:
 def _code_of(collate_fn: object) -> list[CodeType]:
     """Return the code of a collator, and of the methods, helpers and collators that it names."""
     found: dict[CodeType, None] = {}
-    layers = list(nested_collators(collate_fn))
-    owners = [layer.__self__ for layer in layers if inspect.ismethod(layer)]
-    todo = [(layer, None) for layer in layers if not any(layer is owner for owner in owners)]
+    todo: list[tuple[Any, object]] = [(collate_fn, None)]
+    seen = set()
     while todo and len(found) < _MAX_FUNCTIONS:
         function, owner = todo.pop()
+        while isinstance(function, functools.partial):
+            function = function.func
         if inspect.ismethod(function):
             function, owner = function.__func__, function.__self__
+        if (id(function), id(owner)) in seen:
+            continue
+        seen.add((id(function), id(owner)))
         if not isinstance(function, FunctionType):
             todo += [(method, function) for method in _methods(function, "__call__")]
-        elif function.__code__ not in found:
+        else:
             codes = list(_with_inner(function.__code__))
             found.update(dict.fromkeys(codes))
             names = sorted({name for code in codes for name in code.co_names})
@@ -84,8 +103,9 @@ def _methods(owner: object, name: str) -> Iterator[Any]:
 
 
 def _helpers(function: FunctionType, owner: object, names: list[str]) -> Iterator[Any]:
-    scopes = (function.__globals__, getattr(owner, "__dict__", {}))
-    values = [scope[name] for scope in scopes for name in names if name in scope]
+    held = getattr(owner, "__dict__", {})
+    yield from (held[name] for name in names if "collat" in name and callable(held.get(name)))
+    values = [scope[n] for scope in (function.__globals__, held) for n in names if n in scope]
     for cell in function.__closure__ or ():
         try:
             values.append(cell.cell_contents)

@@ -1,0 +1,27 @@
+"""A module hook that belongs to one model, and so does nothing in a copy of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fixkit.common.hooks import TransientHook
+
+
+class OwnHook(TransientHook):
+    """Calls ``function``, outside any compiled graph."""
+
+    fix = "tokenizer"
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._function)(*args)
+        else:
+            self._function(*args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        make, arguments = self.__reduce__()
+        return make(*arguments)

@@ -1,0 +1,220 @@
+"""What the tokenizer fix does to a run: what the user asked for, and what ends a crash."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from fixkit.common.collator_code import needs_pad_id
+from fixkit.fixes.tokenizer.change import Change, fixed, warning
+from fixkit.fixes.tokenizer.embeddings import frozen_untrained
+from fixkit.fixes.tokenizer.growth import ASK, Growth
+from fixkit.fixes.tokenizer.missing_pad import PADDING_METHOD, ConfigPad, PadOnDemand
+from fixkit.fixes.tokenizer.model import TextModel, ids_in
+from fixkit.fixes.tokenizer.normalize import (
+    UNCOVERED,
+    Normalizer,
+    Options,
+    reused_pads,
+    untrained_warning,
+)
+from fixkit.fixes.tokenizer.special_tokens import choose_pad, end_of_turn_id, fill_pad
+from fixkit.fixes.tokenizer.usage import TokenData
+from fixkit.report.finding import Finding
+from fixkit.steps import StepWatcher
+
+if TYPE_CHECKING:
+    from fixkit.run import Run
+
+_FILL, _GROW = "fill_special_tokens", "grow_embeddings"
+_ROLES = ("bos", "eos", "pad")
+_TOKEN_COLUMNS = ("labels", "input_ids")
+
+
+class RunFix:
+    """The tokenizer fix for one model of a run that has a transformers tokenizer."""
+
+    def __init__(self, run: Run, root: nn.Module) -> None:
+        self._run, self._settings, self._policy = run, run.config.tokenizer, run.policy
+        self._data = TokenData(run.datasets)
+        names = [field.name for field in dataclasses.fields(Options)]
+        needs = [name for name in names if f"tokenizer.{name}" in run.needs]
+        forced = [name for name in names if f"tokenizer.{name}" in self._policy.forced]
+        asked = {
+            name: name in (*needs, *forced) and getattr(self._settings, name) for name in names
+        }
+        if self._settings.add_pad_token:  # A new token needs an embedding, and the configs its id.
+            asked.update(add_pad_token=True, align_ids=self._settings.align_ids)
+            asked[_GROW] = self._settings.grow_embeddings
+        # The optimizer's state has the checkpoint's shapes too, and may be read later.
+        self._keeps_size = run.resuming and any(
+            growth.restored for module in root.modules() if (growth := Growth.of(module))
+        )
+        asked[_GROW] = asked[_GROW] and not self._keeps_size
+        self._asked = Options(**asked)
+        self.normalizer = Normalizer(
+            run.tokenizer,
+            root,
+            self._asked,
+            optimizers=run.optimizers,
+            wrapped=run.sharding == "ddp" and run.wrapped,
+            materializes=run.materializes,
+            policy=self._policy,
+            needs=needs,
+        )
+
+    def apply(self) -> list[Finding]:
+        """Make the changes that are due now, prepare the others, and return the findings."""
+        run, normalizer, model = self._run, self.normalizer, self.normalizer.model
+        growth = self._growth()
+        findings = list(normalizer.run())
+        if growth is not None:  # A pad token may have been added.
+            growth = self._growth()
+        if self._settings.fill_special_tokens:
+            findings += self._special_tokens()
+        elif (waiting := PadOnDemand.of(normalizer.vocabulary.tokenizer)) is not None:
+            waiting.remove()
+        if model is None:
+            return findings
+        if growth is not None:
+            growth.partners = list(self._partners(growth))
+            findings += self._added_tokens(model, growth)
+        if self._settings.align_ids:
+            ConfigPad.watch(model, normalizer.vocabulary.tokenizer, self._policy, run.report.add)
+        else:
+            ConfigPad.stop(model)
+        if run.training is not False:
+            findings += self._untrained(model)
+        return findings
+
+    def ends_of_text(self) -> Iterator[Finding]:
+        """Warn if the data ends its texts with a token at which ``generate`` goes on."""
+        vocabulary, model = self.normalizer.vocabulary, self.normalizer.model
+        if model is None or model.generation is None or model.is_encoder_decoder:
+            return
+        end_of_turn = end_of_turn_id(vocabulary, model, self.normalizer.chat)
+        stops = ids_in(model.generation, "eos")
+        for option, end in (
+            ("stop_at_end_of_turn", end_of_turn),
+            ("align_ids", vocabulary.id("eos")),
+        ):
+            if end is None or not self._data.find({end}, _TOKEN_COLUMNS, chunks=1):
+                continue
+            wanted = getattr(self._settings, option) and not getattr(self._asked, option)
+            if wanted and end not in stops and not self._data.find(stops, _TOKEN_COLUMNS, chunks=1):
+                seen = f"The samples end with {vocabulary.show([end])}, at which generate goes on."
+                advice = f"Add it to the generation config, or set `tokenizer.{option}: true`."
+                yield warning(seen, advice, option, "generation does not stop")
+            return
+
+    def _special_tokens(self) -> Iterator[Finding]:
+        vocabulary, model = self.normalizer.vocabulary, self.normalizer.model
+        for role in () if self._asked.fill_special_tokens else _ROLES:
+            if (name := vocabulary.name(role)) and vocabulary.id(role) is None:
+                label = role if role == "pad" else role.upper()
+                seen = f"The {label} token {name!r} is not in the vocabulary, so it has UNK's id."
+                advice = f"Add it with add_special_tokens, or set `tokenizer.{_FILL}: true`."
+                yield warning(seen, advice, _FILL, f"missing {role}")
+        tokenizer, text_ids = vocabulary.tokenizer, self.normalizer.text_ids()
+        if vocabulary.name("pad") is not None or not hasattr(type(tokenizer), PADDING_METHOD):
+            return
+        change = fill_pad(vocabulary, model, text_ids)
+        number = choose_pad(vocabulary, model, text_ids)
+        if number is None or not isinstance(change, Change):
+            return
+        if self._policy.observes:  # Only a patch on the tokenizer could tell whether the run pads.
+            done = "If the run asks it to pad, that fails. `mode: fix` would then set one."
+            yield Finding("tokenizer", "not_needed", change.seen, done, f"tokenizer.{_FILL}")
+            return
+        finding = fixed(
+            "The run pads, and the tokenizer had no pad token.", change.done, _FILL, "rescued"
+        )
+        PadOnDemand(
+            tokenizer, vocabulary.tokens[number], finding, self._run.report.relay()
+        ).install()
+        if number in text_ids and not (model and number in ids_in(model.config, "pad")):
+            reused_pads[tokenizer] = number
+
+    def _growth(self) -> Growth | None:
+        """Return the model's hooks for added tokens, if it has or needs any."""
+        vocabulary, model = self.normalizer.vocabulary, self.normalizer.model
+        if model is None:
+            return None
+        growth, facts = Growth.of(model.module), (vocabulary, self._policy, self._run.report.add)
+        if not self._settings.grow_embeddings:
+            if growth is not None:
+                growth.remove()
+            return None
+        if growth is not None:
+            growth.update(model, *facts)
+        elif model.vocab_size < vocabulary.size:
+            growth = Growth(model, *facts)
+        return growth
+
+    def _partners(self, growth: Growth) -> Iterator[Growth]:
+        """Yield the hooks of each teacher or reference model that had the model's size."""
+        for _, root in self._run.companions:
+            fix = RunFix(dataclasses.replace(self._run, companions=()), root)
+            if (other := fix._growth()) is not None and other.original == growth.original:
+                if fix._asked.grow_embeddings:
+                    fix.normalizer.run()
+                other.watch_lookups(self._run.sharding == "none")
+                yield other
+
+    def _added_tokens(self, model: TextModel, growth: Growth) -> Iterator[Finding]:
+        run, normalizer, vocabulary = self._run, self.normalizer, self.normalizer.vocabulary
+        alone = run.sharding == "none"
+        missing = {n for n in vocabulary.added if n >= model.vocab_size} - model.placeholder_ids
+        reason = normalizer.cannot_grow(model)
+        growth.watch_lookups(alone and reason is None)
+        if not missing or self._asked.grow_embeddings or normalizer.waits_for_weights(model):
+            return
+        # A step may replace an input id before the model sees it. One process can wait and see.
+        columns = _TOKEN_COLUMNS[:1] if alone and reason is None else _TOKEN_COLUMNS
+        used = self._data.find(missing, columns[model.head is None :])
+        if used and reason is None and not self._keeps_size:
+            growth.grow(used)
+        elif not alone or reason is not None:
+            roles = missing & {vocabulary.id(role) for role in _ROLES}
+            if doubted := used or (roles if self._data.is_known else missing):
+                seen = f"The embeddings have no entry for {vocabulary.show(sorted(doubted))}."
+                advice = ASK if reason is None else f"They cannot grow: {reason}."
+                done = f"A batch with such a token will fail. {advice}"
+                yield warning(seen, done, _GROW, UNCOVERED)
+
+    def _untrained(self, model: TextModel) -> Iterator[Finding]:
+        vocabulary, template_ids = self.normalizer.vocabulary, self.normalizer.chat.template_ids
+        found = set(frozen_untrained(vocabulary, model, template_ids))
+        if self._data.is_known:
+            found = self._data.find(found, _TOKEN_COLUMNS, chunks=1)
+        elif (growth := Growth.of(model.module)) is not None:
+            found = {n for n in found if n in template_ids or n >= growth.original}
+        else:
+            found &= set(template_ids)
+        if found:
+            yield untrained_warning(vocabulary, sorted(found))
+
+
+def pad_for_collator(tokenizer: object, collate_fn: object) -> None:
+    """Set the missing pad token now if a collator reads its id and does not ask the tokenizer."""
+    if (waiting := PadOnDemand.of(tokenizer)) is not None and needs_pad_id(collate_fn):
+        waiting.fill()
+
+
+class FirstStep(StepWatcher):
+    """Gives this process the pad token that the data loader's workers set in their copies."""
+
+    fix = "tokenizer"
+    checks = "the pad token of the workers"
+
+    def __init__(self, run: Run, waiting: PadOnDemand) -> None:
+        self._report = run.report
+        self._waiting: PadOnDemand | None = waiting
+
+    def before_backward(self, microbatch: object) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None and waiting.finding in self._report.findings:
+            waiting.fill()
