@@ -28,8 +28,10 @@ def needs_pad_id(collate_fn: object) -> bool:
 
     A comparison works with None, so it does not count.
     """
-    pairs = [p for c in _code_of(collate_fn) for p in itertools.pairwise(dis.get_instructions(c))]
-    uses = [after.opname for step, after in pairs if step.argval in ("pad_token_id", "pad_token")]
+    names = ("pad_token_id", "pad_token")
+    codes = [code for code in _code_of(collate_fn) if set(names) & set(code.co_names)]
+    pairs = [pair for code in codes for pair in itertools.pairwise(dis.get_instructions(code))]
+    uses = [after.opname for step, after in pairs if step.argval in names]
     tests = ("JUMP", "COPY", "TO_BOOL", "UNARY_NOT")
     falls_back = any(test in use for use in uses for test in tests) or any(
         step.opname == "IS_OP" or step.opname.endswith("_NONE") or step.argval == "eos_token_id"

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _FILL, _GROW = "fill_special_tokens", "grow_embeddings"
 _ROLES = ("bos", "eos", "pad")
 _TOKEN_COLUMNS = ("labels", "input_ids")
+_CHUNKS_ON_RANKS = 64
 
 
 class RunFix:
@@ -97,18 +98,18 @@ class RunFix:
             return
         end_of_turn = end_of_turn_id(vocabulary, model, self.normalizer.chat)
         stops = ids_in(model.generation, "eos")
-        for option, end in (
-            ("stop_at_end_of_turn", end_of_turn),
-            ("align_ids", vocabulary.id("eos")),
-        ):
-            if end is None or not self._data.find({end}, _TOKEN_COLUMNS, chunks=1):
-                continue
+        ends = {"stop_at_end_of_turn": end_of_turn, "align_ids": vocabulary.id("eos")}
+        for option, end in ends.items():
             wanted = getattr(self._settings, option) and not getattr(self._asked, option)
-            if wanted and end not in stops and not self._data.find(stops, _TOKEN_COLUMNS, chunks=1):
+            if end is None or end in stops or not wanted:
+                continue
+            if self._data.find({end}, _TOKEN_COLUMNS) and not self._data.find(
+                stops, _TOKEN_COLUMNS
+            ):
                 seen = f"The samples end with {vocabulary.show([end])}, at which generate goes on."
                 advice = f"Add it to the generation config, or set `tokenizer.{option}: true`."
                 yield warning(seen, advice, option, "generation does not stop")
-            return
+                return
 
     def _special_tokens(self) -> Iterator[Finding]:
         vocabulary, model = self.normalizer.vocabulary, self.normalizer.model
@@ -173,11 +174,12 @@ class RunFix:
         if not missing or self._asked.grow_embeddings or normalizer.waits_for_weights(model):
             return
         # A step may replace an input id before the model sees it. One process can wait and see.
-        columns = _TOKEN_COLUMNS[:1] if alone and reason is None else _TOKEN_COLUMNS
-        used = self._data.find(missing, columns[model.head is None :])
+        can_wait = alone and reason is None
+        columns = [*["labels"] * (model.head is not None), *["input_ids"] * (not can_wait)]
+        used = self._data.find(missing, columns, 1 if can_wait else _CHUNKS_ON_RANKS)
         if used and reason is None and not self._keeps_size:
             growth.grow(used)
-        elif not alone or reason is not None:
+        elif not can_wait:
             roles = missing & {vocabulary.id(role) for role in _ROLES}
             if doubted := used or (roles if self._data.is_known else missing):
                 seen = f"The embeddings have no entry for {vocabulary.show(sorted(doubted))}."
@@ -188,8 +190,8 @@ class RunFix:
     def _untrained(self, model: TextModel) -> Iterator[Finding]:
         vocabulary, template_ids = self.normalizer.vocabulary, self.normalizer.chat.template_ids
         found = set(frozen_untrained(vocabulary, model, template_ids))
-        if self._data.is_known:
-            found = self._data.find(found, _TOKEN_COLUMNS, chunks=1)
+        if found and self._data.is_known:
+            found = self._data.find(found, _TOKEN_COLUMNS)
         elif (growth := Growth.of(model.module)) is not None:
             found = {n for n in found if n in template_ids or n >= growth.original}
         else:

@@ -32,9 +32,7 @@ class TokenData:
         firsts = (next(_column(data, "input_ids"), None) for data in self._stored)
         return self._all_stored and all(first is not None for first in firsts)
 
-    def find(
-        self, numbers: Collection[int], columns: Sequence[str], chunks: int | None = None
-    ) -> set[int]:
+    def find(self, numbers: Collection[int], columns: Sequence[str], chunks: int = 1) -> set[int]:
         """Return those of ``numbers`` that are in the first chunk of samples that has any.
 
         ``chunks`` limits how many chunks of each column are read.
