@@ -112,8 +112,11 @@ def test_a_run_with_no_pad_token_trains_as_one_that_has_its_own(kind, workers):
         args = {"dataloader_num_workers": workers if not pad else 0}
         return trainer_of(tiny.llama(), args, data_collator=kind(tokenizer), train_dataset=rows)
 
-    with pytest.raises((ValueError, TypeError)):
-        trained(make(False), None if workers else {**CONFIG, "mode": "observe"})
+    report = fixkit.apply(observed := make(False), {**CONFIG, "mode": "observe"})
+    with pytest.raises((ValueError, TypeError), match=r"padding token|NoneType"):
+        observed.train()
+    assert outcomes(report) == {("warning", "none", "fill_special_tokens")}
+    assert observed.data_collator.tokenizer.pad_token is None
     weights, found = trained(trainer := make(False))
     torch.testing.assert_close(weights, trained(make(True), None)[0])
     assert found == {("fixed", "rescued", "fill_special_tokens")}

@@ -18,7 +18,6 @@ from fixkit.fixes.tokenizer.normalize import (
     UNCOVERED,
     Normalizer,
     Options,
-    reused_pads,
     untrained_warning,
 )
 from fixkit.fixes.tokenizer.special_tokens import choose_pad, end_of_turn_id, fill_pad
@@ -126,18 +125,11 @@ class RunFix:
         number = choose_pad(vocabulary, model, text_ids)
         if number is None or not isinstance(change, Change):
             return
-        if self._policy.observes:  # Only a patch on the tokenizer could tell whether the run pads.
-            done = "If the run asks it to pad, that fails. `mode: fix` would then set one."
-            yield Finding("tokenizer", "not_needed", change.seen, done, f"tokenizer.{_FILL}")
-            return
-        finding = fixed(
-            "The run pads, and the tokenizer had no pad token.", change.done, _FILL, "rescued"
-        )
-        PadOnDemand(
-            tokenizer, vocabulary.tokens[number], finding, self._run.report.relay()
-        ).install()
-        if number in text_ids and not (model and number in ids_in(model.config, "pad")):
-            reused_pads[tokenizer] = number
+        seen = "The run pads, and the tokenizer had no pad token."
+        finding = self._policy.decide(fixed(seen, change.done, _FILL, "rescued"), "set one")
+        notify = self._run.report.relay()
+        reused = number in text_ids and not (model and number in ids_in(model.config, "pad"))
+        PadOnDemand(tokenizer, vocabulary.tokens[number], finding, notify, reused).install()
 
     def _growth(self) -> Growth | None:
         """Return the model's hooks for added tokens, if it has or needs any."""

@@ -18,6 +18,7 @@ from fixkit.faults import safety_net
 from fixkit.fixes.tokenizer.change import fixed, warning
 from fixkit.fixes.tokenizer.hooks import OwnHook
 from fixkit.fixes.tokenizer.model import TextModel, ids_in
+from fixkit.fixes.tokenizer.normalize import reused_pads
 from fixkit.report.finding import Finding, Notify
 from fixkit.report.policy import Policy
 
@@ -36,11 +37,15 @@ class PadOnDemand:
     Args:
         tokenizer: The tokenizer.
         token: The token to pad with.
-        finding: What to report when it is set.
+        finding: What to report then. Unless it is ``fixed``, the token stays unset.
         notify: Gets that finding. It must pickle.
+        reused: Whether the token occurs in real text too, and must stay out of the config.
     """
 
-    def __init__(self, tokenizer: Any, token: str, finding: Finding, notify: Notify) -> None:
+    def __init__(
+        self, tokenizer: Any, token: str, finding: Finding, notify: Notify, reused: bool
+    ) -> None:
+        self._reused = reused
         self.tokenizer, self.token, self.finding, self._notify = tokenizer, token, finding, notify
 
     @staticmethod
@@ -58,9 +63,11 @@ class PadOnDemand:
         vars(self.tokenizer).pop(PADDING_METHOD, None)
 
     def fill(self) -> None:
-        """Set the pad token."""
+        """Set the pad token, if the mode allows it, and report that."""
         self.remove()
-        self.tokenizer.pad_token = self.token
+        self.tokenizer.pad_token = self.token if self.finding.status == "fixed" else None
+        if self._reused and self.tokenizer.pad_token is not None:
+            reused_pads[self.tokenizer] = self.tokenizer.pad_token_id
         self._notify(self.finding)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,8 +83,10 @@ class PadOnDemand:
             except ValueError:  # It was about something else.
                 self.tokenizer.pad_token = None
                 raise error from None
-        self.fill()
-        return result
+            self.fill()
+            if self.tokenizer.pad_token is None:
+                raise
+            return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:

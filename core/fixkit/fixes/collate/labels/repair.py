@@ -82,12 +82,11 @@ class LabelRepair:
     ) -> LabelRepair:
         """Return the checks that ``run`` asks for, for a loader with this collator."""
         settings = run.config.collate
-        own_loss = bool(getattr(run, "own_loss", False))
         with safety_net(notify, "collate", _CHECKS):
             empty = None
             if settings.require_targets and run.train_data is not None:
                 alone = run.sharding == "none"  # Another rank may have other data.
-                empty = LabelTokenCheck(run.train_data, collate_fn, can_stop=own_loss and alone)
+                empty = LabelTokenCheck(run.train_data, collate_fn, can_stop=run.own_loss and alone)
             return cls(
                 info,
                 notify,
@@ -96,7 +95,7 @@ class LabelRepair:
                 restore_eos=settings.restore_eos,
                 apply_masks=settings.apply_masks,
                 single_bos=settings.single_bos,
-                own_loss=own_loss,
+                own_loss=run.own_loss,
                 lacks_pad=getattr(text_tokenizer(run.tokenizer), "pad_token_id", 0) is None,
                 decided_masks=run.decided_masks,
                 empty=empty,
