@@ -21,12 +21,11 @@ from fixkit.fixes.tokenizer.change import fixed, warning
 from fixkit.fixes.tokenizer.embeddings import resize_embeddings, unsupported_reason
 from fixkit.fixes.tokenizer.hooks import OwnHook
 from fixkit.fixes.tokenizer.model import TextModel, layer_of
-from fixkit.fixes.tokenizer.normalize import UNCOVERED, untrained_warning
+from fixkit.fixes.tokenizer.normalize import GROWN, UNCOVERED, untrained_warning
 from fixkit.fixes.tokenizer.vocabulary import Vocabulary
 from fixkit.report.finding import Notify
 from fixkit.report.policy import Policy
 
-GROWN = "grown embeddings"
 ASK = "Resize them before the model is wrapped, or set `tokenizer.grow_embeddings: true`."
 
 _KEY = "grow_embeddings"

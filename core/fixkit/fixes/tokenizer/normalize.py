@@ -32,7 +32,8 @@ from fixkit.report.finding import Finding
 from fixkit.report.policy import Policy
 
 UNCOVERED, UNTRAINED = "uncovered tokens", "untrained rows"
-AGREE = "The tokenizer and the model agree."
+GROWN = "grown embeddings"
+_AGREE = "The tokenizer and the model agree."
 WARNING_TOPICS = frozenset({UNCOVERED, UNTRAINED})
 
 _WOULD = {
@@ -96,7 +97,7 @@ def normalize_tokenizer(
         fill_special_tokens, add_pad_token, align_ids, stop_at_end_of_turn, grow_embeddings
     )
     findings = Normalizer(tokenizer, model, options, optimizers=optimizers).run()
-    seen = "The special tokens are in order." if model is None else AGREE
+    seen = "The special tokens are in order." if model is None else _AGREE
     return findings or [Finding("tokenizer", "not_needed", seen, setting="tokenizer")]
 
 
@@ -235,7 +236,7 @@ class Normalizer:
             self._findings.append(warning(seen, advice, "grow_embeddings", UNCOVERED))
             return
         done = f"They grew from {old:,} to {vocabulary.size:,} tokens."
-        finding = self._decide(seen, done, "grow_embeddings")
+        finding = dataclasses.replace(self._decide(seen, done, "grow_embeddings"), topic=GROWN)
         with no_safety_net():
             if finding.status == "fixed" and resize_embeddings(
                 model, vocabulary.size, self._optimizers
