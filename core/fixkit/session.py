@@ -119,6 +119,8 @@ class Session:
         """
         if not self._hook(COLLATE, run).get_hookimpls():
             return
+        if not (isinstance(loader, DataLoader) or run.config.collate.enabled):
+            return
         if not isinstance(loader, DataLoader):
             seen = f"The batches come from a {type(loader).__name__}, which is not a DataLoader."
             run.report.add(Finding(COLLATE, "warning", seen, "They are not checked.", COLLATE))

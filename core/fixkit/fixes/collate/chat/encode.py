@@ -16,7 +16,7 @@ from fixkit.fixes.collate.chat.messages import is_conversation, read_json, read_
 from fixkit.fixes.collate.fields import CONVERSATIONS, IDS, IGNORE, LABELS
 from fixkit.fixes.collate.model_info import ModelInfo, innermost, text_tokenizer
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
-from fixkit.fixes.collate.reporting import Reporter, in_trainer
+from fixkit.fixes.collate.reporting import Reporter, trainer_context
 
 TextSample = Mapping[Any, Any]
 
@@ -236,14 +236,14 @@ class StopTokens:
         self._known = set(info.eos_ids if config is None else _ids(config))
 
     def add(self, end_of_turn_ids: set[int], reporter: Reporter) -> None:
-        """Add the ids, or warn that they are missing. In a trainer, the tokenizer fix does so."""
-        if not (new := sorted(end_of_turn_ids - self._known)) or in_trainer():
+        """Add the ids, or warn that they are missing."""
+        if not (new := sorted(end_of_turn_ids - self._known)):
             return
         self._known.update(new)
         config = None if self._config is None else self._config()
         if config is not None and os.getpid() == self._process:
             config.eos_token_id = list(dict.fromkeys([*_ids(config), *new]))
-        else:
+        elif (trainer := trainer_context.get()) is None or set(new) - trainer.info.eos_ids:
             reporter.warn(
                 f"The chat template ends a turn with id {new[0]}, at which generate may not stop.",
                 "Call fixkit.normalize_tokenizer(tokenizer, model).",
