@@ -102,6 +102,11 @@ class LabelRepair:
             )
         return cls(info, notify, list, restore_eos=False, apply_masks=False, single_bos=False)
 
+    @property
+    def done(self) -> bool:
+        """Whether every later batch will be left as it is, and not looked at."""
+        return not self._checks and self._empty is None
+
     def snapshot(self, samples: Sequence[Any]) -> Any:
         """Return what must be kept of ``samples``, in case the collator pads them in place."""
         if not self._checks:
@@ -117,7 +122,7 @@ class LabelRepair:
         Raises:
             FixkitError: If it is certain that the training data has no label tokens.
         """
-        if not self._checks and self._empty is None:
+        if self.done:
             return batch
         repaired = batch
         with safety_net(self._notify, "collate", _CHECKS) as attempt:
