@@ -51,6 +51,7 @@ def _trains_own_loss(state: State) -> bool:
         return False
     for name in ("forward", "loss", "eval_forward"):
         method = inspect.unwrap(getattr(model, name))
+        method = getattr(method, "func", method)  # Under a wrapper of ours it is a partial.
         if getattr(method, "__func__", method) is not getattr(HuggingFaceModel, name):
             return False
     return all(type(algorithm).__name__ in _KEEP_THE_LOSS for algorithm in state.algorithms)

@@ -19,7 +19,7 @@ from fixkit.fixes.collate.packing.batch import find_isolation, packed
 from fixkit.fixes.collate.padding import PaddingRules, pad_columns
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
 from fixkit.fixes.collate.probe import probe_padding
-from fixkit.fixes.collate.reporting import Reporter, in_trainer, trainer_context
+from fixkit.fixes.collate.reporting import Reporter, current_trainer, in_trainer
 from fixkit.fixes.collate.truncation import (
     Counts,
     SampleCounter,
@@ -92,6 +92,7 @@ class Collator(RenamedAttributes):
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         """Return the batch for ``samples``, without modifying them."""
         samples = as_samples(samples)
+        current_trainer()  # A guard then goes on telling it of its trainer.
         check_samples(samples)
         if self._encoder is None or (texts := text_samples(samples, self._info)) is None:
             return self._batch(top_columns(samples), self._max_length)
@@ -121,7 +122,7 @@ class Collator(RenamedAttributes):
 
     def _edited(self, columns: Columns, length: int | None, from_text: bool) -> Columns:
         info = self._info
-        trainer = trainer_context.get()
+        trainer = current_trainer()
         bos = info.bos_id if trainer is None or trainer.single_bos else None
         if bos is not None and (doubled := doubled_bos_in_columns(columns, bos)):
             fixed = without_first_token(columns, doubled)

@@ -1,7 +1,7 @@
 """The wrapper around a user's ``collate_fn``. It changes only batches that fail or are wrong."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fixkit.common.collators import CollatorWrapper, SplitBatch
@@ -21,6 +21,7 @@ class GuardedCall:
 
     The first few batches are watched: their samples are backed up, and the result is looked at.
     That goes on only for a collator that changes its samples, or that had a batch rescued.
+    For any other, once the label checks are over too, nothing is left but the call.
     """
 
     def __init__(
@@ -39,12 +40,23 @@ class GuardedCall:
         self._to_watch = _FIRST_BATCHES
         self._backup_levels = 0
         self._has_rescued = False
+        self._only_calls = False
 
     def collate(self, *args: Any, **kwargs: Any) -> Any:
         """Return the batch for a list of samples."""
-        samples = args[0] if len(args) == 1 and not kwargs else None
-        if not isinstance(samples, (list, tuple)) or not samples:
+        if not self._only_calls:
+            samples = _samples_in(args, kwargs)
+            return self._checked(samples) if samples else self.collate_fn(*args, **kwargs)
+        try:
             return self.collate_fn(*args, **kwargs)
+        except Exception as error:
+            samples = _samples_in(args, kwargs)
+            rescued = self._rescue.after_error(self.collate_fn, samples, None, error)
+            if rescued is None:
+                raise
+        return self._after_rescue(rescued, samples)
+
+    def _checked(self, samples: Sequence[Any]) -> Any:
         backup = self._back_up(samples) if self._to_watch or self._backup_levels else None
         snapshot = self._labels.snapshot(samples)
         token = trainer_context.set(self._context)
@@ -58,10 +70,17 @@ class GuardedCall:
             rescued = None if backup is None else self._watch(batch, samples, backup)
         finally:
             trainer_context.reset(token)
-        if rescued is None:
-            return self._labels(batch, samples, snapshot)
-        self._has_rescued, self._backup_levels = True, ALL_LEVELS
-        return self._repaired(rescued, list(samples) if backup is None else backup.samples)
+        if rescued is not None:
+            return self._after_rescue(rescued, samples if backup is None else backup.samples)
+        batch = self._labels(batch, samples, snapshot)
+        has_reader = self._context is not None and self._context.was_read
+        busy = self._to_watch or self._backup_levels or has_reader
+        self._only_calls = not busy and self._labels.done
+        return batch
+
+    def _after_rescue(self, batch: Any, samples: Sequence[Any]) -> Any:
+        self._has_rescued, self._only_calls, self._backup_levels = True, False, ALL_LEVELS
+        return self._repaired(batch, list(samples))
 
     def _back_up(self, samples: Any) -> Backup | None:
         if not self._to_watch:
@@ -88,6 +107,11 @@ class GuardedCall:
         return SplitBatch(
             list(map(self._repaired, batch.parts, groups)), batch.indices, batch.cause
         )
+
+
+def _samples_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """Return the samples of a loader's call. Any other call has none, and is only passed on."""
+    return args[0] if len(args) == 1 and not kwargs and isinstance(args[0], list | tuple) else ()
 
 
 class Guard(CollatorWrapper):

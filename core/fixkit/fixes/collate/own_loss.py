@@ -74,6 +74,7 @@ def read_own_loss(model: nn.Module, info: ModelInfo) -> OwnLoss | None:
         ignored = masked and family in ENCODERS | DECODER_CLASSIFIERS
         if family in DECODER_CLASSIFIERS:  # It reads the last token that is not its pad id.
             pad_id = getattr(config, "pad_token_id", None)
+            ignored &= pad_id is not None and 0 <= pad_id < (info.vocab_size or 0)
     else:  # Such as question answering, whose softmax runs over the padding.
         ignored = False
     ignored &= not any(getattr(text_config, key, None) for key in _ROUTING)

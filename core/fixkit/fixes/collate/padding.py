@@ -30,7 +30,7 @@ from fixkit.fixes.collate.limits import check_padding
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.probe import PaddingSupport, position_ids
 from fixkit.fixes.collate.ragged import Ragged, holds_numbers
-from fixkit.fixes.collate.reporting import Reporter, trainer_context
+from fixkit.fixes.collate.reporting import Reporter, current_trainer
 from fixkit.fixes.collate.samples import Path, align_labels, copied
 
 _KEYS = frozenset({IDS, MASK, LABELS, "token_type_ids"})
@@ -151,7 +151,7 @@ class _DictPadder:
         if (found := next(wrong, None)) is None:
             return
         error = misaligned(found[0], LABELS, *found[1:])
-        trainer = trainer_context.get()
+        trainer = current_trainer()
         if trainer is not None and trainer.own_loss is not None and trainer.own_loss.per_token:
             raise error
         if info.causal or (info.encoder_only and labels.padded):
