@@ -5,6 +5,7 @@ import copy
 import pickle
 import random
 
+import datasets
 import pytest
 import torch
 import transformers as tf
@@ -336,3 +337,15 @@ def test_only_a_trainer_of_the_models_own_loss_pads(tmp_path, kind, settings, mo
     with contextlib.suppress(fixkit.FixkitError):
         next(iter(trainer.get_train_dataloader()))
     assert (("fixed", "rescued", "collate.pad_ragged") in outcomes(report)) == pads
+
+
+@pytest.mark.parametrize("more", [{}, {"completion_mask": [1, 1]}])
+def test_a_callback_can_set_an_attribute_of_the_collator(tmp_path, more):
+    data = datasets.Dataset.from_list([{"input_ids": [5, 6], "labels": [5, 6], **more}])
+    collator = tf.DataCollatorForSeq2Seq(make_tokenizer())
+    args = tf.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    trainer = tf.Trainer(make_model(), args, collator, data)
+    fixkit.apply(trainer, {"report": False})
+    loader = trainer.get_train_dataloader()
+    loader.collate_fn.pad_to_multiple_of = 4
+    assert next(iter(loader))["input_ids"].shape == (1, 4)

@@ -13,6 +13,7 @@ from typing import Any
 
 from fixkit import Collator, Finding, Policy
 
+_OWN = ("data_collator", "_columns", "_notify")
 _KEPT = Finding(
     "collate",
     "fixed",
@@ -74,6 +75,18 @@ class DropColumns:
         self.data_collator = data_collator
         self._columns = columns
         self._notify = notify
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.data_collator, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A callback may set an attribute of the loader's collator, as for a curriculum.
+        if name in _OWN:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.data_collator, name, value)
 
     def __call__(self, samples: list[Any]) -> Any:
         needed = self._needed(samples[0]) if isinstance(self.data_collator, Collator) else []
