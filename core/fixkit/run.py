@@ -30,6 +30,9 @@ class Run:
         config: The ``Config`` in force.
         report: Where the fixes record what they saw and did.
         tokenizer: The model's tokenizer, if the adapter or the user named one.
+        datasets: The run's data sets or loaders, as far as they are known yet.
+        needs: Keys of the tokenizer fix without whose change the framework itself would raise.
+        decided_masks: The loss-mask columns that the trainer's own code names, and so decides on.
         training: Whether the model will be trained. None for a bare module, where only its mode
             and ``requires_grad`` can tell.
         scaler: Whether a gradient scaler will unscale the gradients. None if unknown.
@@ -45,6 +48,8 @@ class Run:
         train_data: While the collate hook is called for a training loader, its data set.
         runs_apart: While the collate hook is called, whether the adapter can run the parts of a
             ``SplitBatch`` from this loader one after another.
+        own_loss: Whether each batch goes unchanged to the transformers model's ``forward``, and the
+            loss that it returns is the one trained.
         called_again: The stages whose fixes should do nothing in this call. The adapter calls them
             again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
@@ -55,6 +60,9 @@ class Run:
     config: Sections
     report: Report
     tokenizer: Any = None
+    datasets: Sequence[Any] = ()
+    needs: Sequence[str] = ()
+    decided_masks: Sequence[str] = ()
     training: bool | None = None
     scaler: bool | None = None
     autocast: torch.dtype | None = None
@@ -67,6 +75,7 @@ class Run:
     resuming: bool = False
     train_data: Any = None
     runs_apart: bool = False
+    own_loss: bool = False
     called_again: Sequence[str] = ()
 
     @property
