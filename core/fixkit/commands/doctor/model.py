@@ -44,6 +44,7 @@ def show_model(page: Page, source: str, config: Config | None) -> bool:
     run = session.describe(
         model, tokenizer=tokenizer, training=True, optimizer_class=torch.optim.AdamW
     )
+    run.needs = ["tokenizer.grow_embeddings"]  # There is no data to show which tokens are used.
     for fix in ("tokenizer", "precision", "loss"):
         try:
             session.fix(run, fix)
@@ -110,7 +111,7 @@ def _as_with_real_weights(finding: Finding, config: Config) -> Finding:
     """Meta embeddings cannot be resized, so the fix warned. In a real run they would be."""
     is_growth = finding.topic in WARNING_TOPICS and finding.setting == "tokenizer.grow_embeddings"
     if is_growth and config.tokenizer.grow_embeddings:
-        return dataclasses.replace(finding, status="fixed", done="They would grow.")
+        return dataclasses.replace(finding, status="fixed", done="They would grow if one is used.")
     return finding
 
 
