@@ -262,6 +262,7 @@ def test_a_copied_reference_model_gets_the_same_weights_and_vocabulary():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<new>"])
     trainer = tiny.trainer(tiny.llama(), WithReference, processing_class=tokenizer)
+    trainer.train_dataset[0]["labels"][-2] = tiny.VOCAB
     fixkit.apply(trainer, {"init": {"weights": "base"}})
     assert_close(trainer.reference.state_dict(), trainer.model.state_dict())
     assert trainer.model.lm_head.out_features == tiny.VOCAB + 1

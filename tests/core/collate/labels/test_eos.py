@@ -1,11 +1,14 @@
 import functools
 import pickle
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from fixkit.fixes.collate.labels.repair import LabelRepair
+from fixkit.fixes.collate.model_info import ModelInfo
 from tests.core.collate.labels.helpers import EOS, X, changed, checked, outcomes, tokenizer, warned
 
 PAD = EOS
@@ -190,7 +193,20 @@ def test_the_eos_of_a_decoders_labels_is_restored():
 
 def test_a_fault_in_the_checks_leaves_the_batch(monkeypatch):
     monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
-    monkeypatch.setattr("fixkit.fixes.collate.labels.eos.label_shift", None)
+    monkeypatch.setattr("fixkit.fixes.collate.labels.eos._matrix", None)
     guard, report = checked(by_id)
     assert guard(texts([5, 2]))["labels"].tolist() == [[5, X]]
     assert [f.topic.split(":")[0] for f in report.findings if f.status == "warning"] == ["fault"]
+
+
+def test_the_fast_path_agrees_with_the_general_one():
+    rng = random.Random(0)
+    for _ in range(300):
+        samples = texts(*(rng.choices([2, 5, 6], k=rng.randint(1, 5)) for _ in range(2)))
+        for sample in samples if rng.random() < 0.5 else ():
+            kept = rng.randint(1, len(sample["input_ids"]))
+            sample["attention_mask"] = [int(at < kept) for at in range(len(sample["input_ids"]))]
+        batch = by_id(samples, mask=rng.choice(["position", "id"]))
+        repair = LabelRepair(ModelInfo(EOS, frozenset({EOS})), lambda finding: None, by_id)
+        other = [{**sample, "source": "web"} for sample in samples]
+        torch.testing.assert_close(repair(batch, samples, None), repair(batch, other, None))

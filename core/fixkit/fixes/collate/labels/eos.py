@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 
@@ -17,7 +18,6 @@ from fixkit.fixes.collate.samples import (
     as_matrix,
     as_tensor,
     from_first,
-    is_sequence,
     masked_fill,
     members,
     same,
@@ -74,15 +74,22 @@ class MaskedEosFinder(RenamedAttributes):
         Unless ``thorough``, it returns None as soon as it is clear that none can be restored.
         """
         info = self._info
-        ids, labels, mask = (_matrix(batch.get(key)) for key in (IDS, LABELS, MASK))
-        if ids is None or labels is None or len(ids) != len(labels):
+        if (labels := _matrix(batch.get(LABELS))) is None:
+            return None
+        values = labels.numpy()  # At these sizes numpy is several times as fast.
+        for stop in info.eos_ids:
+            if np.count_nonzero(values == stop):
+                return None
+        ids, mask = _matrix(batch.get(IDS)), _matrix(batch.get(MASK))
+        if ids is None or len(ids) != len(labels):
             return None
         mask = mask if mask is not None and mask.shape == ids.shape else None
         eos = self._masked_id(ids, mask)
         if eos is None or not (thorough or info.encoder_decoder or _holds(eos, ids, mask, samples)):
             return None
-        if any((labels.numpy() == stop).any() for stop in info.eos_ids):
-            return None
+        is_plain = mask is not None and POSITIONS not in batch and not info.encoder_decoder
+        if is_plain and (found := _in_plain_batch(ids, labels, mask, samples, eos)) is not None:
+            return found
         own = [Sample(sample) for sample in samples] if len(samples) == len(ids) else []
         if info.encoder_decoder:
             return _in_decoder_labels(labels, own, eos)
@@ -136,17 +143,39 @@ def _matrix(value: Any) -> torch.Tensor | None:
 
 
 def _holds(eos: int, ids: torch.Tensor, mask: torch.Tensor | None, samples: Sequence[Any]) -> bool:
-    """Whether a sample has an EOS, or the mask keeps one. Numpy is faster at these sizes."""
+    """Whether the mask keeps an EOS, or the samples have more tokens than the batch's others."""
     is_eos = ids.numpy() == eos
-    if mask is not None and mask.numpy()[is_eos].any():
+    if mask is not None and np.count_nonzero(mask.numpy()[is_eos]):
         return True
+    try:
+        total = sum([len(sample[IDS]) for sample in samples])
+    except (TypeError, LookupError):
+        return True
+    return bool(total != is_eos.size - np.count_nonzero(is_eos))
+
+
+def _in_plain_batch(
+    ids: torch.Tensor, labels: torch.Tensor, mask: Any, samples: Sequence[Any], eos: int
+) -> MaskedEos | None:
+    """A fast path: bare ids, a mask that keeps just them, and labels that lack only the EOS id."""
+    tokens, real = ids.numpy(), mask.numpy() != 0
+    is_eos = tokens == eos
+    if ids.shape != labels.shape or (labels.numpy() != np.where(is_eos, IGNORE, tokens)).any():
+        return None
+    lengths = []
     for sample in samples:
-        own = (members(sample) or {IDS: sample}).get(IDS)
-        if isinstance(own, torch.Tensor):
-            own = own.numpy(force=True)
-        if is_sequence(own) and (eos in own or (len(own) and is_sequence(own[0]))):
-            return True
-    return False
+        if type(sample) is not dict or sample.keys() - {MASK} != {IDS}:
+            return None
+        if type(sample[IDS]) is not list or type(own := sample.get(MASK, [])) is not list:
+            return None
+        lengths.append(len(sample[IDS]) - own.count(0))
+    is_eos &= real
+    if lengths != real.sum(1).tolist() or (is_eos[:, 1:] & is_eos[:, :-1]).any():
+        return None
+    is_eos[:, 0] = False
+    is_eos[:, 1:] &= tokens[:, :-1] != eos
+    found = torch.from_numpy(is_eos)
+    return MaskedEos(eos, found, found[:0])
 
 
 class Sample:

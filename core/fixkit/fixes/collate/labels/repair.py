@@ -106,9 +106,12 @@ class LabelRepair:
         """Return what must be kept of ``samples``, in case the collator pads them in place."""
         if not self._checks:
             return None
-        with safety_net(self._notify, "collate", _CHECKS):
+        try:
             if _EOS in self._checks or (_MASKS in self._checks and mask_keys(samples, self._masks)):
-                return [_copy(sample) for sample in samples]
+                return _copies(samples)
+        except Exception:
+            with safety_net(self._notify, "collate", _CHECKS):
+                raise
         return None
 
     def __call__(self, batch: Any, samples: Sequence[Any], snapshot: Any) -> Any:
@@ -120,11 +123,14 @@ class LabelRepair:
         if not self._checks and self._empty is None:
             return batch
         repaired = batch
-        with safety_net(self._notify, "collate", _CHECKS) as attempt:
+        try:
             if isinstance(batch, Mapping):
                 repaired = self._repaired(batch, snapshot or samples)
-            self._require_label_tokens(repaired, len(samples))
-        if attempt.failed:
+            if self._empty is not None:
+                self._require_label_tokens(self._empty, repaired, len(samples))
+        except Exception:
+            with safety_net(self._notify, "collate", _CHECKS):  # Too slow to enter each time.
+                raise
             self._empty = None
         self._batches += 1
         if self._batches == _FIRST_BATCHES:
@@ -190,11 +196,9 @@ class LabelRepair:
             return batch
         return single if self._may(seen, "One is dropped.", _BOS, "drop one", advice) else batch
 
-    def _require_label_tokens(self, batch: Any, size: int) -> None:
-        if self._empty is None:
-            return
-        finding = self._empty(batch, size)
-        if self._empty.done:
+    def _require_label_tokens(self, check: LabelTokenCheck, batch: Any, size: int) -> None:
+        finding = check(batch, size)
+        if check.done:
             self._empty = None
         if finding is None:
             return
@@ -221,6 +225,19 @@ class LabelRepair:
         if finding not in self._sent:
             self._sent.add(finding)
             self._notify(finding)
+
+
+def _copies(samples: Sequence[Any]) -> list[Any]:
+    """Copy the samples, quickly if they are all dicts with the first one's fields."""
+    try:
+        copies = list(map(dict.copy, samples))
+        for key, value in copies[0].items():
+            if type(value) is list:
+                for each in copies:
+                    each[key] = each[key][:]
+    except (TypeError, LookupError):
+        return list(map(_copy, samples))
+    return copies
 
 
 def _copy(sample: Any) -> Any:
