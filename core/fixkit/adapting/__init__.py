@@ -1,6 +1,7 @@
 """Helpers for adapters: inspect a run's objects, and wrap the methods of one object."""
 
 from fixkit._moved import add_old_modules
+from fixkit.adapting.apart.runner import Apart, can_run_apart
 from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
 from fixkit.adapting.manual_loop import Parts, postpone
 from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
@@ -8,19 +9,24 @@ from fixkit.common.collators import SplitBatch, without_guard
 from fixkit.common.hooks import TransientHook
 from fixkit.common.loss_graph import may_be_offloaded
 from fixkit.common.modules import is_trainable, on_meta, unwrap_model
+from fixkit.common.nested import Unchanged, leaves
 from fixkit.common.optimizers import holds, optimizer_params, unwrap_optimizer
 from fixkit.faults import no_safety_net, safety_net
 
 __all__ = [
+    "Apart",
     "Method",
     "Overrides",
     "Parts",
     "SplitBatch",
     "TransientHook",
+    "Unchanged",
     "Wrapped",
+    "can_run_apart",
     "holds",
     "is_spawning",
     "is_trainable",
+    "leaves",
     "may_be_offloaded",
     "no_safety_net",
     "on_meta",

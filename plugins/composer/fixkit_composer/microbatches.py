@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from fixkit import Collator, Finding, Report
-from fixkit.adapting import without_guard
+from fixkit.adapting import Wrapped, without_guard
 from fixkit_composer import private_api
 
 KeyPath = tuple[Any, ...]
@@ -54,7 +54,8 @@ class _Layout:
 
 def extend_data_spec(spec: DataSpec, report: Report) -> None:
     """Extend the spec's default functions. A function that the user gave it stays."""
-    if isinstance(earlier := getattr(spec.split_batch, "__self__", None), _Splitter):
+    split = spec.split_batch.__wrapped__ if isinstance(spec.split_batch, Wrapped) else spec.split_batch
+    if isinstance(earlier := getattr(split, "__self__", None), _Splitter):
         earlier.report = report
         return
     splitter = _Splitter(spec, report)

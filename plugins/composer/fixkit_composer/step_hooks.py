@@ -14,14 +14,16 @@ from composer import Event, State
 from composer.utils import dist
 
 from fixkit import Steps
-from fixkit.adapting import Method, Wrapped
+from fixkit.adapting import Method, SplitBatch, Wrapped
 from fixkit_composer import private_api
+from fixkit_composer.apart import ApartHooks
 
 
 class StepHooks:
     """Wraps the training loop of one trainer. In each ``fit`` it is idle until ``start``."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, apart: ApartHooks) -> None:
+        self._apart = apart
         self._trainer: Any = weakref.proxy(trainer)
         self._steps: Steps | None = None
         self._tokens: int | None = None
@@ -58,13 +60,18 @@ class StepHooks:
         else:
             size = spec.get_num_samples_in_batch(batch)
         self._loss_scale, self._last = size / current_batch_size, is_final_microbatch
-        return run(use_grad_scaling, current_batch_size, is_final_microbatch)
+        arguments = use_grad_scaling, current_batch_size, is_final_microbatch
+        if isinstance(batch, SplitBatch):
+            return self._apart.train_microbatch(self._trainer, run, *arguments)
+        return run(*arguments)
 
     def _run_event(self, run_event: Method, event: Event | str) -> Any:
         if (steps := self._steps) is None:
             return run_event(event)
         event, state = Event(event), self._trainer.state
         if event is Event.AFTER_BACKWARD:
+            if self._apart.is_deferred:
+                return {}
             steps.after_backward()
         elif event is Event.BATCH_END:
             steps.after_update()
@@ -76,7 +83,9 @@ class StepHooks:
         elif event is Event.BEFORE_TRAIN_BATCH:  # It fires again after running out of memory.
             steps.begin_window(self._tokens)
         elif event is Event.BEFORE_BACKWARD:
-            state.loss = self._before_backward(steps, state.loss)
+            state.loss = self._apart.before_backward(state.loss)
+            if not self._apart.is_deferred:
+                state.loss = self._before_backward(steps, state.loss)
         return traces
 
     def _mean_batch_size(self, state: State) -> int:

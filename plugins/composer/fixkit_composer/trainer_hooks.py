@@ -9,7 +9,9 @@ from typing import Any
 from composer import DataSpec, State
 
 from fixkit import Finding, Run, Session
+from fixkit.adapting import can_run_apart
 from fixkit_composer import describe, private_api
+from fixkit_composer.apart import ApartHooks, can_train_apart
 from fixkit_composer.microbatches import extend_data_spec
 from fixkit_composer.step_hooks import StepHooks
 
@@ -30,6 +32,7 @@ class TrainerHooks:
         self._train_loader: object = None
         self._trainer: Callable[[], Any] = lambda: None
         self._step_hooks: StepHooks | None = None
+        self._apart = ApartHooks(session.report)
         self._remember_trainer(arguments)
 
     def init(self, state: State) -> None:
@@ -101,7 +104,7 @@ class TrainerHooks:
 
     def predict_start(self, state: State) -> None:
         """Wrap the loader that ``predict`` was given."""
-        self._wrap_loader(state, state.dataloader, private_api.predict_spec(state))
+        self._wrap_loader(state, state.dataloader, private_api.predict_spec(state), predicts=True)
 
     def predict_end(self, state: State) -> None:
         """Print the report."""
@@ -113,22 +116,32 @@ class TrainerHooks:
 
     def _install_step_hooks(self) -> None:
         if self._step_hooks is None and private_api.can_hook_steps(trainer := self._trainer()):
-            self._step_hooks = StepHooks(trainer)
+            self._step_hooks = StepHooks(trainer, self._apart)
 
     def _wrap_loader(
-        self, state: State, loader: Any, *specs: DataSpec | None, training: bool = False
+        self,
+        state: State,
+        loader: Any,
+        *specs: DataSpec | None,
+        training: bool = False,
+        predicts: bool = False,
     ) -> None:
         if not self._model_is_fixed:  # The algorithm was added to a trainer that was built already.
             self.init(state)
         run = self._describe(state)
+        apart = bool(specs) and None not in specs and not predicts and can_run_apart(run)
+        if training:
+            apart = apart and self._step_hooks is not None and can_train_apart(state)
         run.model = describe.batch_consumer(run.model)
         if loader is not self._train_loader:  # One that also evaluates keeps its training wrapper.
-            self._session.wrap_loader(run, loader, training=training)
+            self._session.wrap_loader(run, loader, training=training, runs_apart=apart)
         for spec in specs if run.config.collate.enabled else ():
             if spec is None or not private_api.has_default_functions(spec):
                 self._skip("collate", "DataSpec", "Composer alone splits nested batches.")
             else:
                 extend_data_spec(spec, run.report)
+            if spec is not None and not predicts and not run.policy.observes:
+                self._apart.follow(spec, state)
 
     def _describe(self, state: State) -> Run:
         return self._session.describe(

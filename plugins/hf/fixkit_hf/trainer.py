@@ -7,17 +7,20 @@ the events are calls of the trainer's own methods.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import wrapt
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers.trainer_callback import TrainerCallback
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit.adapting import Method, on_meta, postpone, rereading_if_cast
+from fixkit.adapting import Method, SplitBatch, on_meta, postpone, rereading_if_cast, without_guard
 from fixkit_hf import describe, private_api
 from fixkit_hf.accelerator import leave_to_trainer
+from fixkit_hf.apart import LoaderApart, can_evaluate_apart, can_train_apart, parts_of
 from fixkit_hf.backward import watched_step
 from fixkit_hf.overrides import TransparentSubclass, WrappedMethod, unpatched_method
 
@@ -31,6 +34,11 @@ class _State:
     training: bool = False
     checkpoint: str | bool | None = None
     steps: Steps | None = None
+    train_apart: LoaderApart | None = None
+    eval_apart: LoaderApart | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "train_apart": None, "eval_apart": None}
 
     def stop_watching(self) -> None:
         steps, self.steps = self.steps, None
@@ -58,7 +66,7 @@ def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> Any:
     state: _State = trainer._fixkit
-    call = functools.partial(step, *args, **kwargs)
+    call = _on_parts(trainer, state.train_apart, "training_step", step, args, kwargs)
     if not state.training:
         return call()
     if state.steps is None:
@@ -66,6 +74,35 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
         state.steps = state.session.watch_steps(run)
     num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
     return watched_step(trainer, state.steps, num_items, call)
+
+
+def _prediction_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return _on_parts(trainer, trainer._fixkit.eval_apart, "prediction_step", step, args, kwargs)()
+
+
+def _on_parts(
+    trainer: Any, apart: LoaderApart | None, name: str, step: Method, args: Any, kwargs: Any
+) -> Callable[[], Any]:
+    """Return a call of ``step(model, inputs, ...)``, which runs a split batch part by part."""
+    if apart is None or len(args) < 2 or not isinstance(args[1], SplitBatch):
+        return functools.partial(step, *args, **kwargs)
+    model, batch, *rest = args
+
+    def on_part(part: Any) -> Any:
+        return step(model, part, *rest, **kwargs)
+
+    return functools.partial(getattr(apart, name), trainer, on_part, model, batch)
+
+
+def _get_batch_samples(trainer: Any, get: Method, /, *args: Any, **kwargs: Any) -> Any:
+    apart = trainer._fixkit.train_apart
+    if apart is None or len(args) < 2:
+        return get(*args, **kwargs)
+    return apart.batch_samples(get, *args, **kwargs)
+
+
+def _floating_point_ops(trainer: Any, count: Method, /, inputs: Any) -> Any:
+    return sum(count(part) for part in parts_of(inputs))
 
 
 def _call_model_init(trainer: Any, model_init: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,14 +129,23 @@ def _create_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any
 
 
 def _get_eval_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
-    return _wrapped_loader(trainer, functools.partial(get_loader, *args, **kwargs), training=False)
+    get = functools.partial(get_loader, *args, **kwargs)
+    loader, trainer._fixkit.eval_apart = _wrapped_loader(trainer, get, can_evaluate_apart)
+    return loader
+
+
+def _get_test_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
+    get = functools.partial(get_loader, *args, **kwargs)
+    return _wrapped_loader(trainer, get, lambda *_: False)[0]
 
 
 def _get_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
     state: _State = trainer._fixkit
     if state.training:  # train() has just copied the tokenizer's ids into the config.
         state.session.fix(_describe(trainer, state, trainer.model, training=True), "tokenizer")
-    return _wrapped_loader(trainer, functools.partial(get_loader, *args, **kwargs), training=True)
+    get = functools.partial(get_loader, *args, **kwargs)
+    loader, state.train_apart = _wrapped_loader(trainer, get, can_train_apart, training=True)
+    return loader
 
 
 def _keep_columns(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,12 +170,15 @@ class TrainerHooks(TransparentSubclass):
 
     train = WrappedMethod(_train)
     training_step = WrappedMethod(_training_step)
+    prediction_step = WrappedMethod(_prediction_step)
+    get_batch_samples = WrappedMethod(_get_batch_samples)
+    floating_point_ops = WrappedMethod(_floating_point_ops)
     call_model_init = WrappedMethod(_call_model_init)
     create_optimizer = WrappedMethod(_create_optimizer)
     create_optimizer_and_scheduler = WrappedMethod(_create_optimizer)
     get_train_dataloader = WrappedMethod(_get_train_loader)
     get_eval_dataloader = WrappedMethod(_get_eval_loader)
-    get_test_dataloader = WrappedMethod(_get_eval_loader)
+    get_test_dataloader = WrappedMethod(_get_test_loader)
     _get_dataloader = WrappedMethod(_keep_columns)
     evaluate = WrappedMethod(_evaluate)
     predict = WrappedMethod(_evaluate)
@@ -198,14 +247,20 @@ def _prepare(trainer: Any, state: _State, model: nn.Module, *, training: bool) -
     state.prepared = True
 
 
-def _wrapped_loader(trainer: Any, get_loader: Method, *, training: bool) -> Any:
+def _wrapped_loader(
+    trainer: Any, get_loader: Method, can_run_apart: Method, *, training: bool = False
+) -> tuple[Any, LoaderApart | None]:
     state: _State = trainer._fixkit
     if not state.prepared:
         _prepare(trainer, state, trainer.model, training=False)
     run = _describe(trainer, state, trainer.model, training=state.training)
     loader = get_loader()
-    state.session.wrap_loader(run, private_api.inner_loader(loader), training=training)
-    return loader
+    inner: Any = private_api.inner_loader(loader)
+    apart = isinstance(inner, DataLoader) and can_run_apart(trainer, run, loader)
+    state.session.wrap_loader(run, inner, training=training, runs_apart=apart)
+    # Without the guard no batch is split, and the trainer fetches its batches as it always does.
+    apart = apart and without_guard(inner.collate_fn) is not inner.collate_fn
+    return loader, LoaderApart(run.report, loader) if apart else None
 
 
 def _describe(trainer: Any, state: _State, model: nn.Module, *, training: bool) -> Run:

@@ -73,6 +73,25 @@ def can_read_given_loaders(trainer: Any) -> bool:
     return hasattr(getattr(trainer.fit_loop, DATA_SOURCE, None), "instance")
 
 
+def can_prepare_batches(trainer: Any) -> bool:
+    """Whether the names that ``running_loaders`` and ``prepare_batch`` use exist."""
+    loop = getattr(trainer, "_active_loop", None)
+    module = trainer.lightning_module
+    return hasattr(loop, "_combined_loader") and hasattr(module, "_on_before_batch_transfer")
+
+
+def running_loaders(trainer: Any) -> list[Any]:
+    """Return the loaders of the loop that is running, by their ``dataloader_idx``."""
+    return list(trainer._active_loop._combined_loader.flattened)
+
+
+def prepare_batch(trainer: Any, batch: Any, index: int) -> Any:
+    """Do to a batch what a loop does before its step: cast it, and call the transfer hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+
+
 def launching_trainer() -> Any:
     """In the parent process, return the trainer that is starting or awaiting its workers."""
     return _call_in_progress(LAUNCHER, "launch").get("trainer")

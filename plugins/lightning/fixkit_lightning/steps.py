@@ -13,11 +13,21 @@ from fixkit_lightning import describe, private_api
 
 
 class StepHooks:
-    """Follows the steps until it is closed. ``on_unfreeze`` is called when an optimizer grows."""
+    """Follows the steps until it is closed.
+
+    ``on_unfreeze`` is called when an optimizer grows. ``run_step(step, ...)`` calls the strategy's
+    ``training_step``.
+    """
 
     def __init__(
-        self, trainer: Any, steps: Steps, session: Session, on_unfreeze: Callable[[], None]
+        self,
+        trainer: Any,
+        steps: Steps,
+        session: Session,
+        on_unfreeze: Callable[[], None],
+        run_step: Method,
     ) -> None:
+        self._run_step = run_step
         self.steps, self._report = steps, session.report
         self._trainer, self._on_unfreeze = trainer, on_unfreeze
         self._automatic = trainer.lightning_module.automatic_optimization
@@ -63,7 +73,7 @@ class StepHooks:
             self.steps.begin_window()
 
     def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
-        output = step(*args, **kwargs)
+        output = self._run_step(step, *args, **kwargs)
         if self._automatic:
             self._loss = output.get("loss") if isinstance(output, Mapping) else output
             if output is None and self._is_last():

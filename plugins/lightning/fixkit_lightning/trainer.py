@@ -16,6 +16,7 @@ import torch
 from fixkit import Run, Session
 from fixkit.adapting import Method, Wrapped, postpone, rereading_if_cast, tokenizer_of
 from fixkit_lightning import describe, private_api
+from fixkit_lightning.apart import ApartHooks
 from fixkit_lightning.choice import Request, share_findings
 from fixkit_lightning.spawn import SyncParentModel
 from fixkit_lightning.steps import StepHooks
@@ -39,7 +40,9 @@ class TrainerHooks:
         self._resuming = self._prepared = self._distributed = self._set_up = False
         self._reload: Callable[[], object] | None = None
         self._step_hooks: StepHooks | None = None
+        self._apart = ApartHooks(trainer, session.report)
         self._wrapped = [
+            *self._apart.wrapped,
             Wrapped(strategy, "tensor_init_context", self._before_configure_model),
             Wrapped(strategy, "load_checkpoint", self._load_checkpoint),
             Wrapped(strategy, "load_model_state_dict", self._load_model_state_dict),
@@ -105,7 +108,9 @@ class TrainerHooks:
                     private_api.warning("tokenizer", "late tokenizer", seen, done)
                 )
             self._fix("tokenizer")
-        self._session.wrap_loader(self._describe(), loader, training=self._trainer.training)
+        run, training = self._describe(), self._trainer.training
+        apart = self._apart.can_run(run)
+        self._session.wrap_loader(run, loader, training=training, runs_apart=apart)
         return loader
 
     def _on_train_start(self, start: Method, /) -> None:
@@ -114,7 +119,12 @@ class TrainerHooks:
         # The Tuner's trials, which set the callbacks aside, diverge or overflow on purpose.
         if any(mine is theirs for mine in self._callbacks for theirs in self._trainer.callbacks):
             steps = self._session.watch_steps(self._describe())
-            self._step_hooks = StepHooks(self._trainer, steps, self._session, self._set_precision)
+            self._step_hooks = StepHooks(
+                self._trainer, steps, self._session, self._set_precision, self._apart.training_step
+            )
+        else:
+            strategy = self._trainer.strategy
+            self._wrapped.append(Wrapped(strategy, "training_step", self._apart.training_step))
 
     def _on_exception(self, handle: Method, /, error: BaseException) -> None:
         handle(error)

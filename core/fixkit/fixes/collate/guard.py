@@ -125,7 +125,7 @@ class Guard(CollatorWrapper, RenamedAttributes):
             if self._runs_apart and self._pad_ragged and len(samples) > 1:
                 parts = [self.collate_fn([sample]) for sample in before]
                 indices = [[index] for index in range(len(parts))]
-                return SplitBatch(parts, indices, f"{type(error).__name__}: {error}")
+                return SplitBatch(parts, indices, f"{type(error).__name__}: {error}", before)
             plan = cache(lambda: PaddingPlan(before, self._info))
             if is_shape_error(error, plan) and self._may_pad(plan()):
                 batch = self._retry(plan(), before)

@@ -1,0 +1,208 @@
+"""Finds out from a step's behaviour whether its samples can be run apart, and how it reduces them.
+
+The step runs on a sample, on two copies of it, on a second sample of its shapes, and on both.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fixkit.adapting.apart.dry_run import dry_run
+from fixkit.adapting.apart.refusal import CannotRunApart
+from fixkit.adapting.apart.samples import partners, smallest_first
+from fixkit.adapting.apart.terms import (
+    Term,
+    TermRecorder,
+    are_separate,
+    injects_a_loss,
+    is_close,
+    terms_of,
+)
+from fixkit.adapting.apart.weights import PartLoss, Reduction
+from fixkit.common.nested import copy_nested
+
+Submit = Callable[[Tensor | None], Tensor | None]
+Step = Callable[[Any, Submit], Any]
+
+_HALF = (torch.float16, torch.bfloat16)
+_COMPARES = (
+    "So it compares samples, as in-batch negatives, ranking, batch statistics and a router's "
+    "balance loss do, or it draws random numbers of its own for each."
+)
+
+
+@dataclass
+class _Loss:
+    """What a dry run gave to one backward pass. ``tokens`` is as in ``PartLoss``."""
+
+    value: float
+    terms: Sequence[Term] = ()
+    tokens: float | None = None
+    has_gradient: bool = False
+
+    @property
+    def tells(self) -> bool:
+        return self.has_gradient and math.isfinite(self.value) and self.value != 0
+
+
+class _Enough(BaseException):
+    """Ends a dry run at its last backward pass, before the step logs anything."""
+
+
+class Probe:
+    """Tests one step.
+
+    Args:
+        collate: Makes a batch that is ready for the step from samples.
+        model: The model that the step runs.
+        owners: Other objects whose attributes the step may change.
+    """
+
+    def __init__(
+        self, collate: Callable[[list[Any]], Any], model: nn.Module, owners: Sequence[object]
+    ) -> None:
+        self._collate, self._model, self._owners = collate, model, owners
+        self._precision = _Precision()
+
+    def reductions(self, step: Step, samples: Sequence[Any], passes: int) -> list[Reduction] | None:
+        """Return the reduction of each of the step's losses. None if no sample has a label."""
+        found: dict[int, Reduction] = {}
+        has_labels = False
+        for sample in smallest_first(_required(samples)):
+            alone = self._losses(step, [sample], passes)
+            has_labels |= any(loss.tokens != 0 for loss in alone)
+            new = [index for index, loss in enumerate(alone) if loss.tells and index not in found]
+            if not new:
+                continue
+            with _needing_two_samples():
+                twice = self._losses(step, [sample, sample], passes)
+            found.update({index: self._reduction(alone[index], twice[index]) for index in new})
+            others = [other for other in samples if other is not sample]
+            self._test_pair(step, sample, alone, partners(sample, others))
+            if len(found) == passes:
+                break
+        if has_labels and not found:
+            raise CannotRunApart(
+                "The loss of each sample alone is 0, is not finite, or has no gradient. So it "
+                "compares samples, as in-batch negatives, ranking and batch statistics do."
+            )
+        return [found.get(index, Reduction.SAMPLES) for index in range(passes)] if found else None
+
+    def test_metrics(
+        self, measure: Callable[[Any], Mapping[str, float]], samples: Sequence[Any]
+    ) -> bool:
+        """Stop unless each metric is a mean or a sum over samples. False if it could not tell."""
+        for sample in smallest_first(_required(samples)):
+            with dry_run(self._model, self._owners), self._precision:
+                alone = measure(self._collate([copy_nested(sample)]))
+            with _needing_two_samples(), dry_run(self._model, self._owners):
+                twice = measure(self._collate(copy_nested([sample, sample])))
+            for name in alone.keys() & twice.keys():
+                if math.isfinite(twice[name]):
+                    self._is_sum(f"`{name}`", alone[name], twice[name])
+            if all(map(math.isfinite, alone.values())):
+                return True
+        return False
+
+    def _reduction(self, alone: _Loss, twice: _Loss) -> Reduction:
+        if self._is_sum("The loss", alone.value, twice.value):
+            return Reduction.SUM
+        return Reduction.SAMPLES if twice.tokens is None else Reduction.TOKENS
+
+    def _is_sum(self, name: str, alone: float, twice: float) -> bool:
+        is_sum = abs(twice - 2 * alone) < abs(twice - alone)
+        if not is_close(twice, alone * (1 + is_sum), self._precision.tolerance):
+            raise CannotRunApart(
+                f"{name} is {alone:.6g} for one sample and {twice:.6g} for two copies of it, which "
+                f"is neither their mean nor their sum. {_COMPARES}"
+            )
+        return is_sum
+
+    def _test_pair(self, step: Step, sample: Any, alone: list[_Loss], others: list[Any]) -> None:
+        for other in others:
+            try:
+                second = self._losses(step, [other], len(alone))
+                both = self._losses(step, [sample, other], len(alone))
+            except Exception:  # The sample is made up, so it may be invalid.
+                continue
+            if all(math.isfinite(loss.value) for loss in second):
+                for losses in zip(alone, second, both, strict=True):
+                    self._require_separate(*losses)
+                return
+
+    def _require_separate(self, one: _Loss, other: _Loss, both: _Loss) -> None:
+        tolerance = self._precision.tolerance
+        if not math.isfinite(one.value):
+            return
+        # A step may return a constant 0 for a sample that has nothing to train.
+        zeros = [Term(0.0, 0.0)] * len(both.terms)
+        terms = [loss.terms if loss.value else zeros for loss in (one, other, both)]
+        if not are_separate(terms[0], terms[1], terms[2], tolerance):
+            raise CannotRunApart(
+                f"The losses of two samples are {one.value:.6g} and {other.value:.6g} alone and "
+                f"{both.value:.6g} together, where a term is neither their mean nor their sum. "
+                f"{_COMPARES}"
+            )
+
+    def _losses(self, step: Step, samples: list[Any], passes: int) -> list[_Loss]:
+        tensors: list[tuple[Tensor | None, PartLoss]] = []
+
+        def submit(loss: Tensor | None) -> None:
+            tensors.append((loss, PartLoss.of(loss)))
+            if len(tensors) == passes:
+                raise _Enough
+
+        with dry_run(self._model, self._owners):
+            batch = self._collate(copy_nested(samples))
+            with contextlib.suppress(_Enough), self._precision, TermRecorder():
+                step(batch, submit)
+        losses = [_describe(loss, part) for loss, part in tensors]
+        return losses + [_Loss(0.0, tokens=0.0)] * (passes - len(losses))
+
+
+def _describe(loss: Tensor | None, part: PartLoss) -> _Loss:
+    if loss is None or part.tensor is None:
+        return _Loss(0.0, tokens=0.0)
+    if injects_a_loss(loss):
+        raise CannotRunApart("A layer, such as a router, adds a loss of its own in the backward pass.")
+    return _Loss(float(part.tensor.detach()), terms_of(loss), part.tokens, loss.requires_grad)
+
+
+def _required(samples: Sequence[Any]) -> Sequence[Any]:
+    if not samples:
+        raise CannotRunApart("They do not pickle, so the step cannot be tested on them.")
+    return samples
+
+
+@contextlib.contextmanager
+def _needing_two_samples() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise CannotRunApart(
+            f"The step takes no batch of two, even of one shape ({cause}), so it is not known how "
+            "it weighs them."
+        ) from error
+
+
+class _Precision(torch.overrides.TorchFunctionMode):
+    """Notes how coarsely the step computes. Kernels round differently for each batch size."""
+
+    tolerance = 1e-4
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if type(result) is Tensor and result.is_floating_point():
+            if result.dtype in _HALF:
+                self.tolerance = 2e-2
+            elif result.device.type != "cpu":  # Matmuls and convolutions may use TF32.
+                self.tolerance = max(self.tolerance, 2e-3)
+        return result

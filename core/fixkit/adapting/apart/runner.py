@@ -1,0 +1,231 @@
+"""What an adapter calls with a ``SplitBatch``.
+
+The step runs on each part, but no backward pass does until the last part, whose loss is replaced
+by that of the whole batch. So the trainer, the other fixes and the other ranks see one microbatch,
+and it takes the memory of one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from fixkit.adapting.apart.probe import Probe, Step
+from fixkit.adapting.apart.ranks import delayed_reduction, without_collectives
+from fixkit.adapting.apart.refusal import CannotRunApart, GradientWatch, refusing_batch_norm
+from fixkit.adapting.apart.weights import PartLoss, Reduction, combine, weigh
+from fixkit.common.collators import SplitBatch, without_guard
+from fixkit.common.modules import has_shards
+from fixkit.errors import FixkitError
+from fixkit.report.finding import Finding
+from fixkit.report.report import Report
+from fixkit.run import Run
+from fixkit.steps import stopping
+
+_SETTING = "collate.pad_ragged"
+_TO_PAD = "pad in the collator, or give each field's padding value in `collate.fill`"
+
+
+def can_run_apart(run: Run) -> bool:
+    """False for a sharded model: each of its forward passes needs every rank."""
+    return run.sharding in ("none", "ddp") and not has_shards(run.model)
+
+
+@dataclass
+class Outcome:
+    """What running a batch's parts gave.
+
+    Attributes:
+        outputs: What the step returned for each part.
+        weights: Each part's weight in the loss of the first backward pass.
+        losses: The value of the batch's loss in each backward pass.
+    """
+
+    outputs: list[Any] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    losses: list[Tensor] = field(default_factory=list)
+
+    def weighted(self, values: Sequence[Any]) -> Any:
+        """Combine one value of each part as their losses were. A None counts as 0."""
+        pairs = zip(values, self.weights, strict=True)
+        return sum(value * weight for value, weight in pairs if weight and value is not None)
+
+
+class Apart:
+    """Runs the split batches of one loader.
+
+    Args:
+        report: Gets the findings.
+        loader: Its collator makes the batches on which the step is tested.
+
+    Attributes:
+        retain_graph: Whether the backward pass that is being submitted keeps its graph.
+    """
+
+    def __init__(self, report: Report, loader: Any) -> None:
+        self.retain_graph = False
+        self._report = report
+        self._collate_fn = without_guard(loader.collate_fn)
+        self._reductions: list[Reduction] | None = None
+        self._metrics_tested = False
+        self._reported: set[str] = set()
+
+    def train(
+        self,
+        batch: SplitBatch,
+        step: Step,
+        model: nn.Module,
+        *,
+        prepare: Callable[[Any], Any],
+        owners: Sequence[object] = (),
+        passes: int | None = None,
+    ) -> Outcome:
+        """Run a training step on the parts. The first time, test that this is right.
+
+        Args:
+            batch: Its parts are ready for the step.
+            step: Called as ``step(part, submit)``. In place of each backward pass it calls
+                ``submit(loss)``, and backpropagates the result unless that is None.
+            model: The model, in its DDP wrapper if it has one.
+            prepare: Makes a collated batch ready for the step, as the trainer would.
+            owners: Other objects whose attributes the step may change. The test restores them.
+            passes: How often the step submits a loss, if the trainer runs the backward pass. None
+                if the user's code does, and may go on to use the gradients.
+        """
+        outcome = Outcome()
+        earlier: list[list[PartLoss]] = []
+        watches = passes is None
+        probe = Probe(lambda samples: prepare(self._collate_fn(samples)), model, owners)
+
+        def test(count: int) -> None:
+            if len(self._reductions or ()) != count:
+                self._reductions = probe.reductions(step, batch.samples, count)
+
+        with self._stopping(batch):
+            with without_collectives(model), refusing_batch_norm(model):
+                if passes is not None:
+                    test(passes)
+                for part in batch.parts[:-1]:
+                    output, losses = _without_backward(step, part, watches)
+                    outcome.outputs.append(output)
+                    earlier.append(losses)
+                    _require_passes(len(losses), passes or len(losses))
+                    if passes is None:
+                        test(passes := len(losses))
+            reductions = self._run_last(batch, step, model, earlier, passes or 1, outcome)
+        if self._reductions is not None:
+            how = "; then ".join(dict.fromkeys(reduction.value for reduction in reductions))
+            self._report_once(batch, f"The step runs on them apart, and the losses are {how}.")
+        return outcome
+
+    def test_metrics(
+        self,
+        batch: SplitBatch,
+        measure: Callable[[Any], Mapping[str, float]],
+        model: nn.Module,
+        owners: Sequence[object] = (),
+    ) -> None:
+        """The first time, stop unless what ``measure`` finds in a collated batch is per sample."""
+        if not self._metrics_tested:
+            with self.alone(batch, model):
+                probe = Probe(self._collate_fn, model, owners)
+                self._metrics_tested = probe.test_metrics(measure, batch.samples)
+
+    @contextlib.contextmanager
+    def alone(self, batch: SplitBatch, model: nn.Module) -> Iterator[None]:
+        """Evaluate a part that is not the last, of which the other ranks know nothing."""
+        with self._stopping(batch), without_collectives(model), refusing_batch_norm(model):
+            yield
+
+    def report_evaluation(self, batch: SplitBatch) -> None:
+        """Report that a batch was evaluated in parts."""
+        self._report_once(batch, "They are evaluated apart, as with a smaller batch size.")
+
+    def refuse(self, batch: SplitBatch, reason: str) -> NoReturn:
+        """Stop the run. ``reason`` says, in whole sentences, why these cannot be run apart."""
+        error = FixkitError(
+            f"{_seen(batch)} Running them apart would not give the batch's result. {reason} To "
+            f"train on this batch, {_TO_PAD}."
+        )
+        with stopping(self._report, "collate"):
+            raise error
+        raise error
+
+    def _run_last(
+        self,
+        batch: SplitBatch,
+        step: Step,
+        model: nn.Module,
+        earlier: list[list[PartLoss]],
+        passes: int,
+        outcome: Outcome,
+    ) -> list[Reduction]:
+        used: list[Reduction] = []
+
+        def submit(loss: Tensor | None) -> Tensor | None:
+            if (index := len(used)) == passes:
+                _require_passes(index + 1, passes)
+            losses = [*(each.pop(0) for each in earlier), PartLoss.of(loss)]
+            known = self._reductions[index] if self._reductions else Reduction.TOKENS
+            reduction, weights = weigh(losses, batch.sizes, known)
+            used.append(reduction)
+            outcome.weights = outcome.weights or weights
+            total = combine(losses, weights, before_last=reduce, retain_graph=self.retain_graph)
+            if total is not None:
+                outcome.losses.append(total.detach().clone())
+            return total
+
+        with delayed_reduction(model) as reduce:
+            outcome.outputs.append(step(batch.parts[-1], submit))
+        _require_passes(len(used), passes)
+        return used
+
+    @contextlib.contextmanager
+    def _stopping(self, batch: SplitBatch) -> Iterator[None]:
+        try:
+            yield
+        except CannotRunApart as reason:
+            self.refuse(batch, str(reason))
+        except FixkitError:
+            raise
+        except Exception as error:  # Bad data, as at batch size 1, or a step that needs pairs.
+            seen = f"{_seen(batch)} Run apart, they raised {type(error).__name__}."
+            done = f"If the data is right and the step needs whole batches, {_TO_PAD}."
+            self._report.add(Finding("collate", "warning", seen, done, "collate.fill", "apart error"))
+            raise
+
+    def _report_once(self, batch: SplitBatch, done: str) -> None:
+        if done not in self._reported:
+            self._reported.add(done)
+            advice = f"{done} That is slower. To avoid it, {_TO_PAD}."
+            self._report.add(
+                Finding("collate", "fixed", _seen(batch), advice, _SETTING, done, "rescued")
+            )
+
+
+def _without_backward(step: Step, part: Any, watches: bool) -> tuple[Any, list[PartLoss]]:
+    losses: list[PartLoss] = []
+    with contextlib.ExitStack() as stack:
+
+        def submit(loss: Tensor | None) -> None:
+            losses.append(PartLoss.of(loss))
+            if watches and len(losses) == 1:  # From here on it would find gradients missing.
+                stack.enter_context(GradientWatch())
+
+        return step(part, submit), losses
+
+
+def _require_passes(passes: int, expected: int) -> None:
+    if not passes:
+        raise CannotRunApart("The step does not run its backward pass through the trainer.")
+    if passes != expected:
+        raise CannotRunApart("The step runs more backward passes for some samples than for others.")
+
+
+def _seen(batch: SplitBatch) -> str:
+    cause = " ".join(batch.cause.split())[:200].rstrip(".")
+    return f"The samples of a batch will not stack ({cause}), and padding could change the result."
