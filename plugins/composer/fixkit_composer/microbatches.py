@@ -7,6 +7,7 @@ its lengths in such a list too. Both are called transposed lists here.
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,19 +19,26 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from fixkit import Collator, Finding, Report
-from fixkit.adapting import Wrapped, without_guard
+from fixkit.adapting import Wrapped, safety_net, without_guard
 from fixkit_composer import private_api
 
 KeyPath = tuple[Any, ...]
 
-_SPLIT_BY_SAMPLE = Finding(
+_RESCUED = Finding(
     "collate",
     "fixed",
     "Composer can count and split only tensors and lists with one item for each sample.",
     "These batches are nested, so fixkit counts their samples and splits them.",
     "collate",
     topic="nested batches",
+    effect="rescued",
 )
+_CHANGED = dataclasses.replace(
+    _RESCUED,
+    seen="Composer would count or split these nested batches by something other than samples.",
+    effect="changed_result",
+)
+_DOUBT = "Nothing was changed. If that is wrong, give the DataSpec a `split_batch` and a count."
 
 
 @dataclass
@@ -63,7 +71,7 @@ def extend_data_spec(spec: DataSpec, report: Report) -> None:
         spec.split_batch = splitter.split
     if private_api.counts_samples_by_default(spec):
         spec.get_num_samples_in_batch = splitter.count
-    private_api.extend_token_count(spec, _count_transposed_tokens)
+    private_api.extend_token_count(spec, splitter.count_tokens)
 
 
 class _Splitter:
@@ -71,21 +79,26 @@ class _Splitter:
         self.report = report
         self._default_count = spec.get_num_samples_in_batch
         self._default_split = spec.split_batch
-        self._default_has_differed = False
+        self._change: Finding | None = None
         collator = without_guard(getattr(spec.dataloader, "collate_fn", None))
         self._is_default_collate = collator is default_collate
         self._stacks_every_tensor = self._is_default_collate or isinstance(collator, Collator)
         self._was_transposed: dict[KeyPath, bool] = {}
 
     def count(self, batch: Any) -> Any:
-        layout = self._layout(batch)
+        layout = self._safe_layout(batch)
         if layout is None or layout.default_counts:
             return self._default_count(batch)
-        self._report_if_different(layout.batch_size, lambda: self._default_count(batch))
-        return layout.batch_size
+        return self._choose(layout.batch_size, lambda: self._default_count(batch))
+
+    def count_tokens(self, default: Callable[[Any], Any], batch: Any) -> Any:
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if not _is_list(ids) or not (count := sum(tensor.numel() for tensor in _tensors(ids))):
+            return default(batch)
+        return self._choose(count, lambda: default(batch))
 
     def split(self, batch: Any, size: int | float) -> Any:
-        layout = self._layout(batch)
+        layout = self._safe_layout(batch)
         if layout is None or not isinstance(size, int):
             return self._default_split(batch, size)
         if size < layout.batch_size:
@@ -94,20 +107,33 @@ class _Splitter:
             return self._default_split(batch, size)
         starts = range(0, layout.batch_size, size)
         parts = [_slice(batch, (), layout.per_sample, slice(at, at + size)) for at in starts]
-        self._report_if_different(parts, lambda: self._default_split(batch, size))
-        return parts
+        return self._choose(parts, lambda: self._default_split(batch, size))
 
-    def _report_if_different(self, ours: Any, default: Callable[[], Any]) -> None:
-        """Report a fix, unless Composer's default has given our result for every batch so far."""
-        if not self._default_has_differed:
+    def _choose(self, ours: Any, default: Callable[[], Any]) -> Any:
+        """Return Composer's result, unless it has raised or differed and the mode allows ours."""
+        finding = self._change
+        if finding is None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 try:
-                    self._default_has_differed = not _equal(ours, default())
+                    finding = None if _equal(ours, default()) else _CHANGED
                 except Exception:
-                    self._default_has_differed = True
-        if self._default_has_differed:
-            self.report.add(_SPLIT_BY_SAMPLE)
+                    finding = _RESCUED
+            if finding is None:
+                return default()
+        # Where only the lists' lengths say so, the user's collator may mean something else.
+        doubt = "" if self._stacks_every_tensor or finding is _RESCUED else _DOUBT
+        decided = self.report.policy.decide(finding, "count and split them by sample")
+        if doubt and decided is finding:
+            decided = dataclasses.replace(finding, status="warning", done=doubt, effect="none")
+        self.report.add(decided)
+        self._change = finding if decided is finding else None
+        return ours if decided is finding else default()
+
+    def _safe_layout(self, batch: Any) -> _Layout | None:
+        with safety_net(self.report.add, "collate", "the check of nested batches"):
+            return self._layout(batch)
+        return None
 
     def _layout(self, batch: Any) -> _Layout | None:
         """Return None if the parts of the batch do not agree on a batch size."""
@@ -190,11 +216,6 @@ def _equal(one: Any, other: Any) -> bool:
         return bool(one == other)
     ours, theirs = dict(_items(one)), dict(_items(other))
     return ours.keys() == theirs.keys() and all(_equal(ours[key], theirs[key]) for key in ours)
-
-
-def _count_transposed_tokens(batch: Any) -> int | None:
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    return sum(tensor.numel() for tensor in _tensors(ids)) if _is_list(ids) else None
 
 
 def _fields(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:

@@ -96,8 +96,8 @@ def counts_samples_by_default(spec: DataSpec) -> bool:
     return bool(spec.get_num_samples_in_batch == spec._default_get_num_samples_in_batch)
 
 
-def extend_token_count(spec: DataSpec, count: Callable[[Any], int | None]) -> None:
-    """Unless the user gave a ``get_num_tokens_in_batch``, ask ``count`` before Composer's own."""
+def extend_token_count(spec: DataSpec, count: Callable[[Any, Any], Any]) -> None:
+    """Unless the user gave a ``get_num_tokens_in_batch``, call ``count(default, batch)``."""
     default = spec._default_get_num_tokens_in_batch
     if spec._get_num_tokens_in_batch == default:
-        spec._get_num_tokens_in_batch = lambda batch: count(batch) or default(batch)
+        spec._get_num_tokens_in_batch = lambda batch: count(default, batch)

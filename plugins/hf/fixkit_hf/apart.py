@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -14,9 +14,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from fixkit import Report, Run
-from fixkit.adapting import Apart, Method, SplitBatch, Wrapped, can_run_apart
+from fixkit.adapting import Apart, Method, SplitBatch, Wrapped, can_run_apart, may_be_offloaded
 from fixkit_hf import private_api
-from fixkit_hf.backward import microbatches_divided_by
 from fixkit_hf.overrides import unpatched_method
 
 
@@ -74,9 +73,10 @@ class LoaderApart:
         def run_part(part: Any, submit: Callable[[Tensor], Tensor | None]) -> Any:
             def deferred(backward: Method, /, loss: Tensor, **kwargs: Any) -> None:
                 self._apart.retain_graph = bool(kwargs.get("retain_graph"))
-                # The other fixes read this division from the loss, so it has to come last.
-                count = microbatches_divided_by(trainer, loss)
-                if (total := submit(loss * count)) is not None:
+                # Token weighting reads the trainer's scale from the end of the loss's graph.
+                ranks, count = (1, 1) if self._apart.is_testing else _loss_scale(trainer, loss)
+                if (total := submit(loss * (count / ranks))) is not None:
+                    total = total if ranks == 1 else total * ranks
                     total = total if count == 1 else total / count
                     backward(total, **kwargs)
                     losses.append([loss.detach(), total.detach()])
@@ -151,6 +151,29 @@ def _around_backward(accelerator: Any, wrapper: Method) -> Iterator[None]:
         del attributes["backward"]
         if earlier is not None:
             attributes["backward"] = earlier
+
+
+def _loss_scale(trainer: Any, loss: Tensor) -> tuple[int, int]:
+    """Return the numbers in the trainer's ``loss * ranks / microbatches``. 1 for one that it omits."""
+    counts = (
+        getattr(trainer, "current_gradient_accumulation_steps", 1),
+        trainer.args.gradient_accumulation_steps,
+    )
+    node: Any = loss.grad_fn
+    count = _integer_operand(node, "DivBackward0", counts)
+    node = node.next_functions[0][0] if count else node
+    return _integer_operand(node, "MulBackward0", [trainer.accelerator.num_processes]) or 1, count or 1
+
+
+def _integer_operand(node: Any, name: str, candidates: Container[int]) -> int | None:
+    if node is None or node.name() != name:
+        return None
+    if node.next_functions[1][0] or may_be_offloaded(node._raw_saved_other):
+        return None
+    # torch saves a Python integer as a tensor, but one that has no say in type promotion.
+    other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
+    is_integer = torch.result_type(other, narrow) == narrow.dtype
+    return int(other) if is_integer and int(other) in candidates else None
 
 
 def _is_unchanged(trainer: Any, name: str) -> bool:

@@ -27,7 +27,7 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
     def watched_backward(backward: Method, /, loss: Any, **kwargs: Any) -> None:
         nonlocal passes
         passes += 1
-        count = microbatches_divided_by(trainer, loss)
+        count = _microbatches_divided_by(trainer, loss)
         undivided = loss if count == 1 else loss * count
         weighted = steps.before_backward(
             undivided,
@@ -49,7 +49,7 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
     return result
 
 
-def microbatches_divided_by(trainer: Any, loss: Any) -> int:
+def _microbatches_divided_by(trainer: Any, loss: Any) -> int:
     node: Any = getattr(loss, "grad_fn", None)
     if node is None or node.name() != "DivBackward0":
         return 1

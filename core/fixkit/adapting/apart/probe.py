@@ -40,11 +40,12 @@ _COMPARES = (
 
 @dataclass
 class _Loss:
-    """What a dry run gave to one backward pass. ``tokens`` is as in ``PartLoss``."""
+    """What a dry run gave to one backward pass. ``tokens`` and ``scale`` are as in ``PartLoss``."""
 
     value: float
     terms: Sequence[Term] = ()
     tokens: float | None = None
+    scale: float = math.nan
     has_gradient: bool = False
 
     @property
@@ -144,7 +145,10 @@ class Probe:
         # A step may return a constant 0 for a sample that has nothing to train.
         zeros = [Term(0.0, 0.0)] * len(both.terms)
         terms = [loss.terms if loss.value else zeros for loss in (one, other, both)]
-        if not are_separate(terms[0], terms[1], terms[2], tolerance):
+        # Weights that are normalised over the batch cancel in a batch of one.
+        scales = [loss.scale * (loss.tokens or math.nan) for loss in (one, other)]
+        has_weights = math.isclose(*scales, rel_tol=1e-5) and both.tokens and math.isnan(both.scale)
+        if has_weights or not are_separate(terms[0], terms[1], terms[2], tolerance):
             raise CannotRunApart(
                 f"The losses of two samples are {one.value:.6g} and {other.value:.6g} alone and "
                 f"{both.value:.6g} together, where a term is neither their mean nor their sum. "
@@ -152,10 +156,10 @@ class Probe:
             )
 
     def _losses(self, step: Step, samples: list[Any], passes: int) -> list[_Loss]:
-        tensors: list[tuple[Tensor | None, PartLoss]] = []
+        tensors: list[Tensor | None] = []
 
         def submit(loss: Tensor | None) -> None:
-            tensors.append((loss, PartLoss.of(loss)))
+            tensors.append(None if loss is None else loss.clone())
             if len(tensors) == passes:
                 raise _Enough
 
@@ -163,16 +167,17 @@ class Probe:
             batch = self._collate(copy_nested(samples))
             with contextlib.suppress(_Enough), self._precision, TermRecorder():
                 step(batch, submit)
-        losses = [_describe(loss, part) for loss, part in tensors]
+        losses = [_describe(loss) for loss in tensors]
         return losses + [_Loss(0.0, tokens=0.0)] * (passes - len(losses))
 
 
-def _describe(loss: Tensor | None, part: PartLoss) -> _Loss:
-    if loss is None or part.tensor is None:
+def _describe(loss: Tensor | None) -> _Loss:
+    if loss is None:
         return _Loss(0.0, tokens=0.0)
     if injects_a_loss(loss):
         raise CannotRunApart("A layer, such as a router, adds a loss of its own in the backward pass.")
-    return _Loss(float(part.tensor.detach()), terms_of(loss), part.tokens, loss.requires_grad)
+    part = PartLoss.of(loss)
+    return _Loss(float(loss.detach()), terms_of(loss), part.tokens, part.scale, loss.requires_grad)
 
 
 def _required(samples: Sequence[Any]) -> Sequence[Any]:

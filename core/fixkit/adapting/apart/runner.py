@@ -64,10 +64,11 @@ class Apart:
 
     Attributes:
         retain_graph: Whether the backward pass that is being submitted keeps its graph.
+        is_testing: Whether the step is being tested, so that only its losses' ratios count.
     """
 
     def __init__(self, report: Report, loader: Any) -> None:
-        self.retain_graph = False
+        self.retain_graph = self.is_testing = False
         self._report = report
         self._collate_fn = without_guard(loader.collate_fn)
         self._reductions: list[Reduction] | None = None
@@ -103,7 +104,11 @@ class Apart:
 
         def test(count: int) -> None:
             if len(self._reductions or ()) != count:
-                self._reductions = probe.reductions(step, batch.samples, count)
+                self.is_testing = True
+                try:
+                    self._reductions = probe.reductions(step, batch.samples, count)
+                finally:
+                    self.is_testing = False
 
         with self._stopping(batch):
             with without_collectives(model), refusing_batch_norm(model):
@@ -174,7 +179,7 @@ class Apart:
             reduction, weights = weigh(losses, batch.sizes, known)
             used.append(reduction)
             outcome.weights = outcome.weights or weights
-            total = combine(losses, weights, before_last=reduce, retain_graph=self.retain_graph)
+            total = combine(losses, weights, reduction, before_last=reduce, retain_graph=self.retain_graph)
             if total is not None:
                 outcome.losses.append(total.detach().clone())
             return total

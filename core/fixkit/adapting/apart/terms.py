@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fixkit.adapting.apart.refusal import GradientWatch
-from fixkit.common.loss_graph import cross_entropy_info
+from fixkit.common.loss_graph import cross_entropy_info, may_be_offloaded
 
 _KEY = "loss term"
 _SUMS = re.compile(r"(Add|Sub|Rsub)Backward\d")
@@ -32,10 +33,12 @@ class Term:
     Attributes:
         value: Its value.
         count: What it is a mean over, if it is one: label tokens, or the elements of its input.
+        divisor: What it is divided by on its way into the loss.
     """
 
     value: float
     count: float = 1.0
+    divisor: float = 1.0
 
 
 class TermRecorder(GradientWatch):
@@ -57,16 +60,18 @@ def terms_of(loss: Tensor) -> list[Term]:
         return [Term(float(loss))]
     if _KEY not in node.metadata:
         node.metadata[_KEY] = _term(loss, 1)
-    terms, stack = [], [node]
+    terms, stack = [], [(node, 1.0)]
     while stack:
-        node = stack.pop()
+        node, divisor = stack.pop()
         inputs = [source for source, _ in node.next_functions if source is not None]
         is_quotient = node.name().startswith("Div") and node.next_functions[0][0] is None
         is_multiple = _MULTIPLES.fullmatch(node.name()) and len(inputs) == 1 and not is_quotient
         if (is_multiple or _SUMS.fullmatch(node.name())) and all(_KEY in n.metadata for n in inputs):
-            stack += inputs
+            if node.name() == "DivBackward0" and not may_be_offloaded(node._raw_saved_other):
+                divisor *= float(node._saved_other)
+            stack += [(source, divisor) for source in inputs]
         else:
-            terms.append(node.metadata[_KEY])
+            terms.append(replace(node.metadata[_KEY], divisor=divisor))
     return terms
 
 
@@ -108,6 +113,9 @@ def is_close(value: float, expected: float, tolerance: float) -> bool:
 
 
 def _is_separate(one: Term, other: Term, both: Term, tolerance: float) -> bool:
+    is_count = all(math.isclose(t.divisor % 1, t.divisor % 1 > 0.5, abs_tol=1e-3) for t in (one, other))
+    if not is_count and one.count and other.count and one.divisor != other.divisor:
+        return False  # A mean with weights, each of which would cancel in a batch of one.
     expected = [one.value + other.value, (one.value + other.value) / 2]
     if counted := [term for term in (one, other) if term.count]:
         total = sum(term.value * term.count for term in counted)
@@ -116,5 +124,6 @@ def _is_separate(one: Term, other: Term, both: Term, tolerance: float) -> bool:
 
 
 def _term(scalar: Tensor, count: float) -> Term:
-    info = cross_entropy_info(scalar)
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        info = cross_entropy_info(scalar)
     return Term(float(scalar.detach()), count if info is None else float(info.targets))

@@ -74,6 +74,7 @@ def weigh(
 def combine(
     losses: Sequence[PartLoss],
     weights: Sequence[float],
+    reduction: Reduction,
     *,
     before_last: Callable[[Tensor], None] | None = None,
     retain_graph: bool = False,
@@ -83,6 +84,7 @@ def combine(
     Args:
         losses: Those of the parts.
         weights: A part with the weight 0 is left out, since its gradient can be NaN.
+        reduction: How they were found. A mean over samples must not pass for one over tokens.
         before_last: If given, each part gets a backward pass of its own, inside that of the result.
             This is called with the loss of the last one, just before its turn.
         retain_graph: Whether those passes must keep their graphs.
@@ -106,7 +108,8 @@ def combine(
 
     value = sum(term.detach() for term in terms)
     result: Tensor = _Sum.apply(value, run_earlier, *joined)  # type: ignore[no-untyped-call]
-    _mark(result, live)
+    if reduction is not Reduction.SAMPLES:
+        _mark(result, live)
     return result
 
 
