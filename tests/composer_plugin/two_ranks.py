@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fixkit
 from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, ranks, samples
+from tests import apart
 from tests.composer_plugin import driver, shims
 from tests.composer_plugin.driver import loader, outcome_of
 from tests.composer_plugin.scenarios import (
@@ -209,6 +210,17 @@ def ranks_may_have_different_numbers_of_microbatches(version):
     batches = DataLoader(own, len(own), sampler=sampler, collate_fn=samples.stack)
     fixed = driver.train(Job(CHUNKED, batch_size=2, steps=2), train_dataloader=batches)
     assert_same_weights(fixed, plain_loop(Job(rows=rows, batch_size=6, steps=2)))
+
+
+@scenario(DDP)
+def samples_that_will_not_stack_are_run_apart(version):
+    apart.on_two_ranks(driver.train, by_sample=True)
+
+
+@scenario(2)
+def a_sharded_model_cannot_run_samples_apart(version):
+    with pytest.raises(fixkit.FixkitError, match=r"collate\.fill"):
+        driver.train(apart.job(apart.rows(3, 4, 5, 6), batch_size=2, sharding="fsdp"))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from fixkit.adapting.lookup import tokenizer_of
 from fixkit.common.optimizers import holds
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Finding, Status
 from fixkit.run import Run
 
 
@@ -95,7 +95,9 @@ class Parts:
         if waits and not run.training and getattr(run.config, fix).enabled:
             seen = "No optimizer has been set up for the model, so it may be a teacher."
             done = "This fix runs once one is."
-            run.report.add(Finding(fix, "warning", seen, done, fix, topic="waiting"))
+            # A script that only evaluates needs no upcast. But the user has asked for the weights.
+            status: Status = "warning" if fix == "init" else "not_needed"
+            run.report.add(Finding(fix, status, seen, done, fix, topic="waiting"))
             return False
         run.report.add(Finding(fix, "not_needed", "No fix is waiting.", topic="waiting"))
         return True

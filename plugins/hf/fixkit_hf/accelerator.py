@@ -76,7 +76,7 @@ class AcceleratorHooks:
             for fix, lost in _UNWATCHED.items():
                 if getattr(session.config, fix).enabled:
                     done = f"{lost} Prepare it."
-                    session.report.add(Finding(fix, "warning", seen, done, fix, "no optimizer"))
+                    session.report.add(Finding(fix, "not_needed", seen, done, fix, "no optimizer"))
             session.report.publish()
             return
         known = describe.of_accelerator(accelerator, optimizers)

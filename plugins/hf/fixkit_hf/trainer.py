@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers.trainer_callback import TrainerCallback
 
-from fixkit import Collator, Finding, Run, Session, Steps
+from fixkit import Finding, Run, Session, Steps
 from fixkit.adapting import Method, SplitBatch, on_meta, postpone, rereading_if_cast, without_guard
 from fixkit_hf import describe, private_api
 from fixkit_hf.accelerator import leave_to_trainer
@@ -149,10 +149,7 @@ def _get_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs:
 
 
 def _keep_columns(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
-    session: Session = trainer._fixkit.session
-    # Only that fix reads them. They are hidden from any other collator, which so sees no change.
-    would_see = session.report.policy.observes and isinstance(trainer.data_collator, Collator)
-    if would_see or not session.config.collate.enabled:
+    if not trainer._fixkit.session.config.collate.enabled:  # Only that fix reads them.
         return get_loader(*args, **kwargs)
     return private_api.loader_with_columns(trainer, get_loader, *args, **kwargs)
 

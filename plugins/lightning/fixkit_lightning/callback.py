@@ -100,10 +100,15 @@ def callback_for(request: Request) -> FixKit:
 def attach_to_trainer(trainer: Any, request: Request) -> None:
     """Do ``fixkit.apply`` for a trainer."""
     if is_too_late(trainer):
-        raise FixkitError(
-            "fixkit.apply came after this Trainer had started. Call it before fit, or return "
-            "fixkit_lightning.FixKit() from the module's configure_callbacks."
+        seen = "fixkit.apply came after this Trainer had started."
+        done = (
+            "Call it before fit, or return fixkit_lightning.FixKit() from the module's "
+            "configure_callbacks."
         )
+        if request.session is None or not request.session.report.policy.observes:
+            raise FixkitError(f"{seen} {done}")
+        request.session.report.add(Finding("health", "warning", seen, done, "health"))
+        return
     _add_callback(trainer, request, position=0)
 
 
