@@ -85,9 +85,8 @@ class GuardedCall:
         if not isinstance(batch, SplitBatch):
             return self._labels(batch, samples, self._labels.snapshot(samples))
         groups = ([samples[index] for index in indices] for indices in batch.indices)
-        return SplitBatch(
-            list(map(self._repaired, batch.parts, groups)), batch.indices, batch.cause
-        )
+        parts = list(map(self._repaired, batch.parts, groups))
+        return SplitBatch(parts, batch.indices, batch.cause, samples)
 
 
 class Guard(CollatorWrapper):
