@@ -28,7 +28,11 @@ def row(length, labels=None, seed=0):
     rng = random.Random(100 * length + seed)
     ids = [rng.randrange(2, samples.VOCAB) for _ in range(length + 1)]
     skipped = 0 if labels is None else length - labels
-    return {"source": ids[:-1], "target": [-100] * skipped + ids[1 + skipped :], "score": rng.random()}
+    return {
+        "source": ids[:-1],
+        "target": [-100] * skipped + ids[1 + skipped :],
+        "score": rng.random(),
+    }
 
 
 def rows(*lengths):
@@ -146,7 +150,9 @@ COMPARING = [
 
 def job(data, loss=token_mean, config=(), **more):
     settings = {"batch_size": len(data), "steps": 2, "lr": 0.2, **more}
-    return Job(None if config is None else {**QUIET, **dict(config)}, rows=data, loss=loss, **settings)
+    return Job(
+        None if config is None else {**QUIET, **dict(config)}, rows=data, loss=loss, **settings
+    )
 
 
 def one_at_a_time(job, ranks=1):
@@ -306,7 +312,10 @@ def on_two_ranks(train, by_sample, checkpointing=True):
     data = rows(*lengths)
     data[-1] = row(4, labels=0)
 
-    for accumulate, model in ((1, with_a_buffer), (2, with_checkpointing if checkpointing else samples.llama)):
+    for accumulate, model in (
+        (1, with_a_buffer),
+        (2, with_checkpointing if checkpointing else samples.llama),
+    ):
         settings = {"batch_size": 3, "accumulate": accumulate, "steps": 4, "sharding": "ddp"}
         assert_right(train, job(data, **settings), ranks=2, model=model)
 

@@ -78,6 +78,15 @@ def test_composer_alone_cannot_count_transposed_lists(config):
         microbatches(with_lists([2] * 4, width=5), None, config)
 
 
+def test_observe_leaves_composers_error_and_exact_rescues():
+    rows = with_lists([2] * 4, width=5)
+    with pytest.raises(NotImplementedError, match="Cannot determine the batch size"):
+        microbatches(rows, None, {"mode": "observe", "report": False})
+    seen, outcome = microbatches(rows, None, {"mode": "exact", "report": False})
+    assert_samples_stay_together(seen, [[0, 1, 2], [3]])
+    assert [f.effect for f in outcome.report.findings if f.status == "fixed"] == ["rescued"]
+
+
 def test_an_unknown_collator_is_read_by_its_shapes():
     def own(rows):
         return default_collate(rows)

@@ -85,5 +85,7 @@ def test_an_optimizer_that_is_never_prepared_is_named(accelerator):
     model = accelerator.prepare(tiny.llama())
     accelerator.backward(model(**transformers.default_data_collator(tiny.rows(2))).loss)
     report = fixkit.Session.of(model).report
-    assert tiny.statuses(report)["health"] == {"warning"}
-    assert tiny.warned_of(report) == {(fix, fix, "no optimizer") for fix in ("loss", "health")}
+    assert {(f.fix, f.status) for f in report.findings if f.topic == "no optimizer"} >= {
+        ("health", "not_needed")
+    }
+    assert not tiny.warned_of(report)

@@ -80,6 +80,7 @@ class TwoPasses(transformers.Trainer):
 
     def training_step(self, model, inputs, num_items_in_batch=None):
         self.calls += 1
+        self.log({"call": self.calls})
         losses = []
         for ids in (inputs["versions"][0], inputs["versions"][-1]):
             losses.append(model(ids).logits.logsumexp(-1).mean())
@@ -101,8 +102,9 @@ def test_a_step_with_several_backward_passes():
     loss.backward()
     torch.optim.SGD(model.parameters(), 0.2).step()
     torch.testing.assert_close(fixed.model.state_dict(), model.state_dict())
-    assert fixed.state.log_history[0]["loss"] == pytest.approx(loss.item(), abs=1e-4)
-    assert fixed.calls == 2
+    history = fixed.state.log_history
+    assert [entry["call"] for entry in history if "call" in entry] == [1, 2]
+    assert history[-1]["train_loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 
 def clips(trainer, loss):

@@ -23,6 +23,7 @@ from fixkit.testing import CHUNKED, Job, assert_same_weights, differ, plain_loop
 from fixkit.testing.checks.hooks import ORDER, recording
 from fixkit.testing.samples import ADAM
 from fixkit_lightning import FixKit
+from tests import apart
 from tests.lightning_plugin import driver, test_fabric
 
 BATCH = samples.stack(samples.rows(2))
@@ -250,6 +251,25 @@ def under_fixkit_run_the_scripts_own_load_works(ties):
     watch_imports()
     assert_loads(None, loaded_on_meta(ties), ties)
     assert_loads(None, llama(ties, "meta"), ties, LoadsAfterSharding)
+
+
+@check()
+def samples_that_will_not_stack_are_run_apart():
+    class Logs(driver.Module):
+        def training_step(self, batch):
+            self.log("loss", loss := self.loss(batch), sync_dist=True)
+            return loss
+
+        def validation_step(self, batch):
+            self.log("validation", self.loss(batch), sync_dist=True)
+
+        def val_dataloader(self):
+            return driver.loader(self.job)
+
+    apart.on_two_ranks(functools.partial(driver.train, kind=Logs), by_sample=True)
+    apart_on_shards = apart.job(apart.rows(3, 4, 5, 6), batch_size=2, sharding="fsdp")
+    with pytest.raises(fixkit.FixkitError, match=r"collate\.fill"):
+        driver.train(apart_on_shards)
 
 
 def main():

@@ -85,7 +85,9 @@ def test_a_module_that_cannot_be_weighed_stops(kind):
 
 def validate(work, kind=Logs):
     callbacks = [] if work.config is None else [FixKit(**work.config)]
-    return driver.trainer(work, callbacks=callbacks).validate(kind(work), driver.loader(work), verbose=False)
+    return driver.trainer(work, callbacks=callbacks).validate(
+        kind(work), driver.loader(work), verbose=False
+    )
 
 
 def test_validation_gives_the_metrics_of_batch_size_one():

@@ -32,7 +32,9 @@ def map_children(value: Any, change: Callable[[Any, Any], Any]) -> Any:
     if isinstance(value, Mapping):
         return items
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(list(items.values()))  # A named tuple has _make.
+        return getattr(value, "_make", type(value))(
+            list(items.values())
+        )  # A named tuple has _make.
     result = copy.copy(value)
     for name, item in items.items():
         object.__setattr__(result, name, item)

@@ -62,7 +62,9 @@ class _Layout:
 
 def extend_data_spec(spec: DataSpec, report: Report) -> None:
     """Extend the spec's default functions. A function that the user gave it stays."""
-    split = spec.split_batch.__wrapped__ if isinstance(spec.split_batch, Wrapped) else spec.split_batch
+    split = (
+        spec.split_batch.__wrapped__ if isinstance(spec.split_batch, Wrapped) else spec.split_batch
+    )
     if isinstance(earlier := getattr(split, "__self__", None), _Splitter):
         earlier.report = report
         return

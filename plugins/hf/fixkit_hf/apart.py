@@ -83,10 +83,12 @@ class LoaderApart:
 
             # `accelerator.accumulate` in the step would count each part as a microbatch.
             accelerator.step, accelerator.sync_gradients = counter, syncs
-            with _around_backward(accelerator, deferred):
+            with _around_backward(accelerator, deferred), _muted(trainer, self._apart.is_testing):
                 return step(part)
 
-        outcome = self._apart.train(batch, run_part, model, prepare=self._move, owners=[trainer])
+        outcome = self._apart.train(
+            batch, run_part, model, prepare=self._move, owners=[trainer, trainer.state]
+        )
         own, whole = (sum(values) for values in zip(*losses, strict=True))
         if torch.isclose(outcome.outputs[-1], own, equal_nan=True).all():
             return whole
@@ -98,7 +100,8 @@ class LoaderApart:
         """Return the mean of the samples' losses. ``step`` runs ``prediction_step`` on a part."""
 
         def measure(part: Any) -> dict[str, float]:
-            loss, *predictions = step(self._move(part))
+            with _muted(trainer, True):
+                loss, *predictions = step(self._move(part))
             if any(each is not None for each in predictions):
                 self._apart.refuse(batch, "Their predictions would not stack either.")
             return {} if loss is None else {"eval_loss": float(loss)}
@@ -153,6 +156,11 @@ def _around_backward(accelerator: Any, wrapper: Method) -> Iterator[None]:
             attributes["backward"] = earlier
 
 
+def _muted(trainer: Any, is_muted: bool) -> Any:
+    """Drop what the step logs while it is tested."""
+    return Wrapped(trainer, "log", lambda *_, **__: None) if is_muted else contextlib.nullcontext()
+
+
 def _loss_scale(trainer: Any, loss: Tensor) -> tuple[int, int]:
     """Return the numbers in the trainer's ``loss * ranks / microbatches``. 1 for one that it omits."""
     counts = (
@@ -162,7 +170,9 @@ def _loss_scale(trainer: Any, loss: Tensor) -> tuple[int, int]:
     node: Any = loss.grad_fn
     count = _integer_operand(node, "DivBackward0", counts)
     node = node.next_functions[0][0] if count else node
-    return _integer_operand(node, "MulBackward0", [trainer.accelerator.num_processes]) or 1, count or 1
+    return _integer_operand(
+        node, "MulBackward0", [trainer.accelerator.num_processes]
+    ) or 1, count or 1
 
 
 def _integer_operand(node: Any, name: str, candidates: Container[int]) -> int | None:

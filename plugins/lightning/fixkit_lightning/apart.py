@@ -66,7 +66,11 @@ class ApartHooks:
     def can_run(self, run: Run) -> bool:
         """Whether the samples of the loader that is being prepared can be run apart."""
         module, name = self._trainer.lightning_module, self._step_name()
-        if name is None or not can_run_apart(run) or not private_api.can_prepare_batches(self._trainer):
+        if (
+            name is None
+            or not can_run_apart(run)
+            or not private_api.can_prepare_batches(self._trainer)
+        ):
             return False
         if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
             return False
@@ -104,7 +108,9 @@ class ApartHooks:
                 return step(part, *args, **kwargs), logged
 
         def measure(part: Any) -> dict[str, float]:
-            values = {name: call["value"] for name, call in run_part(self._prepare(part))[1].items()}
+            values = {
+                name: call["value"] for name, call in run_part(self._prepare(part))[1].items()
+            }
             return {name: float(v) for name, v in values.items() if isinstance(v, Tensor)}
 
         apart.test_metrics(split, measure, model)
@@ -140,7 +146,9 @@ class ApartHooks:
                 self._runners[key] = Apart(self._report, loader)
             if is_nested and len(loaders) > 1:
                 self._runners[key].refuse(split, "The step gets the batches of several loaders.")
-            self._current = _Current(split, nest, index, self._runners[key], moved, Unchanged(moved))
+            self._current = _Current(
+                split, nest, index, self._runners[key], moved, Unchanged(moved)
+            )
         return moved
 
     def _ready(self, batch: Any) -> _Current | None:
@@ -158,7 +166,9 @@ class ApartHooks:
 
     def _prepare(self, part: Any) -> Any:
         current: Any = self._current
-        return private_api.prepare_batch(self._trainer, _with_part(current.nest, part), current.index)
+        return private_api.prepare_batch(
+            self._trainer, _with_part(current.nest, part), current.index
+        )
 
     def _step_name(self) -> str | None:
         return _STEPS.get(getattr(self._trainer.state.stage, "value", ""))
@@ -178,7 +188,9 @@ def _with_part(nest: Any, part: Any) -> Any:
         return part
     if type(nest) is dict:
         return {key: _with_part(item, part) for key, item in nest.items()}
-    return type(nest)(_with_part(item, part) for item in nest) if type(nest) in (list, tuple) else nest
+    return (
+        type(nest)(_with_part(item, part) for item in nest) if type(nest) in (list, tuple) else nest
+    )
 
 
 def _reads_outputs(trainer: Any) -> bool:

@@ -28,7 +28,9 @@ def dry_run(model: nn.Module, owners: Sequence[object]) -> Iterator[None]:
         for attributes in (vars(owner) for owner in owners if hasattr(owner, "__dict__")):
             stack.callback(_reset, attributes, dict(attributes))
             for value in attributes.values():
-                if isinstance(value, dict | list | set | deque | Tensor | nn.Module):
+                if isinstance(
+                    value, dict | list | set | deque | Tensor | nn.Module | torch.Generator
+                ):
                     vars(holder)[f"state {id(value)}"] = value
         stack.enter_context(preserve_rng_state({p.device for p in model.parameters()}))
         stack.enter_context(_SameNoiseForEverySample())  # type: ignore[no-untyped-call]

@@ -175,7 +175,9 @@ def _describe(loss: Tensor | None) -> _Loss:
     if loss is None:
         return _Loss(0.0, tokens=0.0)
     if injects_a_loss(loss):
-        raise CannotRunApart("A layer, such as a router, adds a loss of its own in the backward pass.")
+        raise CannotRunApart(
+            "A layer, such as a router, adds a loss of its own in the backward pass."
+        )
     part = PartLoss.of(loss)
     return _Loss(float(loss.detach()), terms_of(loss), part.tokens, part.scale, loss.requires_grad)
 

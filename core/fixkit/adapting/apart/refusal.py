@@ -21,7 +21,9 @@ class GradientWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.backward, torch.autograd.backward):
-            raise CannotRunApart("The step calls `backward` on a tensor, and not through the trainer.")
+            raise CannotRunApart(
+                "The step calls `backward` on a tensor, and not through the trainer."
+            )
         is_grad = getattr(func, "__self__", None) is vars(torch._C.TensorBase)["grad"]
         if is_grad and isinstance(args[0], nn.Parameter) and not torch.compiler.is_compiling():
             raise CannotRunApart("The step reads, clears or applies the gradients itself.")

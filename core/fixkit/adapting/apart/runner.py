@@ -100,6 +100,7 @@ class Apart:
         outcome = Outcome()
         earlier: list[list[PartLoss]] = []
         watches = passes is None
+        owners = [*owners, self._collate_fn]
         probe = Probe(lambda samples: prepare(self._collate_fn(samples)), model, owners)
 
         def test(count: int) -> None:
@@ -137,7 +138,7 @@ class Apart:
         """The first time, stop unless what ``measure`` finds in a collated batch is per sample."""
         if not self._metrics_tested:
             with self.alone(batch, model):
-                probe = Probe(self._collate_fn, model, owners)
+                probe = Probe(self._collate_fn, model, [*owners, self._collate_fn])
                 self._metrics_tested = probe.test_metrics(measure, batch.samples)
 
     @contextlib.contextmanager
@@ -179,7 +180,9 @@ class Apart:
             reduction, weights = weigh(losses, batch.sizes, known)
             used.append(reduction)
             outcome.weights = outcome.weights or weights
-            total = combine(losses, weights, reduction, before_last=reduce, retain_graph=self.retain_graph)
+            total = combine(
+                losses, weights, reduction, before_last=reduce, retain_graph=self.retain_graph
+            )
             if total is not None:
                 outcome.losses.append(total.detach().clone())
             return total
@@ -200,7 +203,9 @@ class Apart:
         except Exception as error:  # Bad data, as at batch size 1, or a step that needs pairs.
             seen = f"{_seen(batch)} Run apart, they raised {type(error).__name__}."
             done = f"If the data is right and the step needs whole batches, {_TO_PAD}."
-            self._report.add(Finding("collate", "warning", seen, done, "collate.fill", "apart error"))
+            self._report.add(
+                Finding("collate", "warning", seen, done, "collate.fill", "apart error")
+            )
             raise
 
     def _report_once(self, batch: SplitBatch, done: str) -> None:

@@ -66,7 +66,9 @@ def terms_of(loss: Tensor) -> list[Term]:
         inputs = [source for source, _ in node.next_functions if source is not None]
         is_quotient = node.name().startswith("Div") and node.next_functions[0][0] is None
         is_multiple = _MULTIPLES.fullmatch(node.name()) and len(inputs) == 1 and not is_quotient
-        if (is_multiple or _SUMS.fullmatch(node.name())) and all(_KEY in n.metadata for n in inputs):
+        if (is_multiple or _SUMS.fullmatch(node.name())) and all(
+            _KEY in n.metadata for n in inputs
+        ):
             if node.name() == "DivBackward0" and not may_be_offloaded(node._raw_saved_other):
                 divisor *= float(node._saved_other)
             stack += [(source, divisor) for source in inputs]
@@ -113,7 +115,9 @@ def is_close(value: float, expected: float, tolerance: float) -> bool:
 
 
 def _is_separate(one: Term, other: Term, both: Term, tolerance: float) -> bool:
-    is_count = all(math.isclose(t.divisor % 1, t.divisor % 1 > 0.5, abs_tol=1e-3) for t in (one, other))
+    is_count = all(
+        math.isclose(t.divisor % 1, t.divisor % 1 > 0.5, abs_tol=1e-3) for t in (one, other)
+    )
     if not is_count and one.count and other.count and one.divisor != other.divisor:
         return False  # A mean with weights, each of which would cancel in a batch of one.
     expected = [one.value + other.value, (one.value + other.value) / 2]
