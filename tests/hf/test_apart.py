@@ -137,11 +137,11 @@ def test_a_loader_that_dispatches_its_batches_stops():
         trainer_for(OwnLoss, rows(4, 9), 2, args=args).train()
 
 
-def test_the_evaluation_loss_is_that_of_batch_size_one():
-    data, args = rows(4, 9, 6, 13, 5), {"label_names": ["target"]}
+def test_the_evaluation_loss_is_that_of_the_batch():
+    data, args = rows(4, 9), {"label_names": ["target"]}
     fixed = trainer_for(OwnLoss, data, 2, args=args)
-    alone = trainer_for(OwnLoss, data, 1, None, args=args)
-    assert fixed.evaluate(data)["eval_loss"] == pytest.approx(alone.evaluate(data)["eval_loss"])
+    right = apart.one_at_a_time(job(data)).losses[0]
+    assert fixed.evaluate(data)["eval_loss"] == pytest.approx(right)
     assert apart.ran_apart(fixed.report)
     with pytest.raises(fixkit.FixkitError, match=r"collate\.fill"):
         fixed.predict(data)

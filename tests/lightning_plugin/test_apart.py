@@ -90,10 +90,11 @@ def validate(work, kind=Logs):
     )
 
 
-def test_validation_gives_the_metrics_of_batch_size_one():
-    data = rows(4, 19, 7, 7, 5)
-    alone = validate(job(data, config=None, batch_size=1))
-    assert validate(job(data, batch_size=3))[0] == pytest.approx(alone[0])
+@pytest.mark.parametrize("loss", [apart.token_mean, apart.mean_of_samples])
+def test_validation_gives_the_loss_of_the_batch(loss):
+    data = rows(4, 19, 7)
+    right = apart.one_at_a_time(job(data, loss)).losses[0]
+    assert validate(job(data, loss))[0]["validation"] == pytest.approx(right)
 
 
 def test_evaluation_stops_where_parts_would_give_another_result():
@@ -106,6 +107,6 @@ def test_evaluation_stops_where_parts_would_give_another_result():
         validate(job(rows(4, 9), apart.contrastive))
     with pytest.raises(FixkitError, match=r"collate\.fill"):
         validate(work, Collects)
+    fitter = driver.trainer(work, callbacks=[FixKit(**work.config)])
     with pytest.raises(FixkitError, match=r"collate\.fill"):
-        fitter = driver.trainer(work, callbacks=[FixKit(**work.config)])
         fitter.predict(Logs(work), DataLoader(work.rows, 2, collate_fn=samples.stack))

@@ -11,7 +11,7 @@ from fixkit.errors import FixkitError
 class SplitBatch:
     """Samples that will not stack, collated in parts, which are run apart and weighed as one batch.
 
-    It is no container, so loaders and trainers pass it on untouched. Other code that reads it stops.
+    It is no container, so loaders and trainers pass it on as it is. Code that reads it stops.
 
     Attributes:
         parts: What the user's collator made of each group of samples.

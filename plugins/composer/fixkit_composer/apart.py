@@ -1,7 +1,7 @@
 """Runs a batch whose samples will not stack through a ``Trainer``, one part at a time.
 
-One part stands in for the batch in ``state.batch``, so that algorithms and callbacks see an ordinary
-one. The ``DataSpec`` counts and splits the whole batch in its place.
+One part stands in for the batch in ``state.batch``, so that algorithms and callbacks see an
+ordinary one. The ``DataSpec`` counts and splits the whole batch in its place.
 """
 
 from __future__ import annotations
@@ -151,7 +151,7 @@ class _SpecHooks:
         return sum(count(part, *args, **kwargs) for part in batch.parts)
 
     def _split(self, split: Method, /, batch: Any, size: Any) -> Any:
-        """Return the microbatches that the batch would have if it stacked, each of them in parts."""
+        """Return the microbatches that the batch would have if it stacked, each in parts."""
         whole, is_due, self._is_due = self._batch, self._is_due, False
         if whole is None or not (is_due or batch is self._stand_in):
             return split(batch, size)
@@ -170,7 +170,7 @@ class _SpecHooks:
 
 
 def _pieces(parts: list[Any], indices: list[list[int]], split: Method) -> list[Any]:
-    """Return a batch for each sample, in order: Composer takes the last for the sampler's filler."""
+    """Return a batch for each sample, in order: Composer drops the last if it is a repeat."""
     by_place = {}
     for part, places in zip(parts, indices, strict=True):
         by_place.update(zip(places, split(part, 1) if len(places) > 1 else [part], strict=True))

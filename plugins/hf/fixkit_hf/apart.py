@@ -97,23 +97,23 @@ class LoaderApart:
     def prediction_step(
         self, trainer: Any, step: Callable[[Any], Any], model: Any, batch: SplitBatch
     ) -> tuple[Tensor | None, None, None]:
-        """Return the mean of the samples' losses. ``step`` runs ``prediction_step`` on a part."""
+        """Return the batch's loss. ``step`` runs ``prediction_step`` on a part."""
 
-        def measure(part: Any) -> dict[str, float]:
-            with _muted(trainer, True):
-                loss, *predictions = step(self._move(part))
+        def run_part(part: Any) -> tuple[Tensor | None, dict[str, Tensor]]:
+            with _muted(trainer, self._apart.is_testing):
+                loss, *predictions = step(part)
             if any(each is not None for each in predictions):
                 self._apart.refuse(batch, "Their predictions would not stack either.")
-            return {} if loss is None else {"eval_loss": float(loss)}
+            return loss, {} if loss is None else {"eval_loss": loss}
 
-        self._apart.test_metrics(batch, measure, model, [trainer])
-        with self._apart.alone(batch, model):
-            losses = [step(self._move(part))[0] for part in batch.parts]
+        losses, means = self._apart.evaluate(
+            self._moved(batch), run_part, model, prepare=self._move, owners=[trainer]
+        )
         self._apart.report_evaluation(batch)
-        if any(loss is None for loss in losses):
-            return None, None, None
+        if means or any(loss is None for loss in losses):
+            return means.get("eval_loss"), None, None
         each = [loss.repeat(size) for loss, size in zip(losses, batch.sizes, strict=True)]
-        return torch.cat(each).nanmean(), None, None  # A sample with no label token has no loss.
+        return torch.cat(each).mean(), None, None
 
     def _moved(self, batch: SplitBatch) -> SplitBatch:
         batch.parts = [self._move(part) for part in batch.parts]
@@ -143,7 +143,7 @@ class _Inputs(SplitBatch):
 
 @contextlib.contextmanager
 def _around_backward(accelerator: Any, wrapper: Method) -> Iterator[None]:
-    """Wrap ``accelerator.backward`` outside an earlier ``Wrapped``, which a new one would replace."""
+    """Wrap ``accelerator.backward`` around an earlier ``Wrapped``, without replacing it."""
     attributes = vars(accelerator)
     earlier = attributes.get("backward")
     attributes["backward"] = functools.partial(accelerator.backward)
@@ -162,7 +162,7 @@ def _muted(trainer: Any, is_muted: bool) -> Any:
 
 
 def _loss_scale(trainer: Any, loss: Tensor) -> tuple[int, int]:
-    """Return the numbers in the trainer's ``loss * ranks / microbatches``. 1 for one that it omits."""
+    """Return the numbers in the trainer's ``loss * ranks / microbatches``, or 1 for each."""
     counts = (
         getattr(trainer, "current_gradient_accumulation_steps", 1),
         trainer.args.gradient_accumulation_steps,

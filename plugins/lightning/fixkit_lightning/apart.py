@@ -17,7 +17,7 @@ from torch import Tensor
 from fixkit import Report, Run
 from fixkit.adapting import Apart, Method, SplitBatch, Unchanged, Wrapped, can_run_apart
 from fixkit_lightning import private_api
-from fixkit_lightning.logs import PartLogs
+from fixkit_lightning.logs import PartLogs, logged_losses
 
 _STEPS = {
     "train": "training_step",
@@ -93,7 +93,7 @@ class ApartHooks:
         outcome = current.apart.train(split, run_part, model, prepare=self._prepare, passes=1)
         outputs, logged, losses = zip(*outcome.outputs, strict=True)
         total = totals[-1]
-        logs.replay(logged, split.sizes, losses, total)
+        logs.replay(logged, split.sizes, logged_losses(logged, losses, total))
         output = next((output for output in reversed(outputs) if output is not None), None)
         return {**output, "loss": total} if isinstance(output, Mapping) else total
 
@@ -103,23 +103,17 @@ class ApartHooks:
         split, apart, model = current.split, current.apart, self._trainer.strategy.model
         logs = PartLogs(self._trainer.lightning_module)
 
-        def run_part(part: Any) -> tuple[Any, dict[str, Any]]:
+        def run_part(part: Any) -> tuple[Any, dict[str, Tensor]]:
             with logs.recording() as logged:
-                return step(part, *args, **kwargs), logged
+                output = step(part, *args, **kwargs)
+            values = {name: call["value"] for name, call in logged.items()}
+            return (output, logged), {k: v for k, v in values.items() if isinstance(v, Tensor)}
 
-        def measure(part: Any) -> dict[str, float]:
-            values = {
-                name: call["value"] for name, call in run_part(self._prepare(part))[1].items()
-            }
-            return {name: float(v) for name, v in values.items() if isinstance(v, Tensor)}
-
-        apart.test_metrics(split, measure, model)
-        with apart.alone(split, model):
-            results = [run_part(part) for part in split.parts[:-1]]
-        outputs, logged = zip(*results, run_part(batch), strict=True)
+        results, means = apart.evaluate(split, run_part, model, prepare=self._prepare)
+        outputs, logged = zip(*results, strict=True)
         if outputs[-1] is not None and _reads_outputs(self._trainer):
             apart.refuse(split, "A hook reads the step's output, which would be one part's.")
-        logs.replay(logged, split.sizes)
+        logs.replay(logged, split.sizes, means)
         apart.report_evaluation(split)
         return outputs[-1]
 

@@ -39,14 +39,8 @@ class PartLogs:
         with Wrapped(self._module, "log", record):
             yield calls
 
-    def replay(
-        self,
-        parts: Sequence[Calls],
-        sizes: Sequence[int],
-        losses: Sequence[Tensor | None] = (),
-        total: Tensor | None = None,
-    ) -> None:
-        """Log each name once. A value that is each part's loss becomes ``total``, the batch's."""
+    def replay(self, parts: Sequence[Calls], sizes: Sequence[int], known: dict[str, Any]) -> None:
+        """Log each name once: its value in ``known``, or else the parts' values, reduced."""
         for name in dict.fromkeys(name for calls in parts for name in calls):
             places = [place for place, calls in enumerate(parts) if name in calls]
             calls = [parts[place][name] for place in places]
@@ -54,15 +48,30 @@ class PartLogs:
             values = [call["value"] for call in calls]
             if not isinstance(values[-1], Tensor | int | float):  # A Metric has seen every part.
                 value = values[-1]
-            elif total is not None and all(map(_is_same, values, (losses[i] for i in places))):
-                value = total.detach()
+            elif name in known:
+                value = known[name]
             else:
                 value = _reduced(values, counts, calls[-1].get("reduce_fx", "mean"))
             others = {key: item for key, item in calls[-1].items() if key != "value"}
             self._module.log(name, value, **{**others, "batch_size": sum(counts)})
 
 
+def logged_losses(
+    parts: Sequence[Calls], losses: Sequence[Tensor | None], total: Tensor | None
+) -> dict[str, Tensor]:
+    """Return ``total``, the batch's loss, under each name that every part logged its loss as."""
+    pairs = list(zip(parts, losses, strict=True))
+    return {
+        name: total.detach()
+        for name in {name for calls in parts for name in calls}
+        if total is not None
+        and all(_is_same(calls[name]["value"], loss) for calls, loss in pairs if name in calls)
+    }
+
+
 def _is_same(value: Any, loss: Tensor | None) -> bool:
+    if not isinstance(value, Tensor | int | float):
+        return False
     return loss is None or bool(torch.as_tensor(value).to(loss).isclose(loss, equal_nan=True).all())
 
 

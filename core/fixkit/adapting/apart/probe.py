@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fixkit.adapting.apart.dry_run import dry_run
+from fixkit.adapting.apart.metrics import TokenCounter
 from fixkit.adapting.apart.refusal import CannotRunApart
 from fixkit.adapting.apart.samples import partners, smallest_first
 from fixkit.adapting.apart.terms import (
@@ -98,19 +99,24 @@ class Probe:
 
     def test_metrics(
         self, measure: Callable[[Any], Mapping[str, float]], samples: Sequence[Any]
-    ) -> bool:
-        """Stop unless each metric is a mean or a sum over samples. False if it could not tell."""
+    ) -> set[str] | None:
+        """Stop unless each metric is a mean or a sum over samples.
+
+        Returns:
+            The names of those that are means over label tokens. None if it could not tell.
+        """
         for sample in smallest_first(_required(samples)):
             with dry_run(self._model, self._owners), self._precision:
                 alone = measure(self._collate([copy_nested(sample)]))
-            with _needing_two_samples(), dry_run(self._model, self._owners):
+            counter = TokenCounter()
+            with _needing_two_samples(), dry_run(self._model, self._owners), counter:
                 twice = measure(self._collate(copy_nested([sample, sample])))
             for name in alone.keys() & twice.keys():
                 if math.isfinite(twice[name]):
                     self._is_sum(f"`{name}`", alone[name], twice[name])
             if all(map(math.isfinite, alone.values())):
-                return True
-        return False
+                return {name for name, value in twice.items() if counter.tokens(value)}
+        return None
 
     def _reduction(self, alone: _Loss, twice: _Loss) -> Reduction:
         if self._is_sum("The loss", alone.value, twice.value):

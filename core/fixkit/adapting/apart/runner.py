@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from fixkit.adapting.apart.metrics import TokenCounter
 from fixkit.adapting.apart.probe import Probe, Step
 from fixkit.adapting.apart.ranks import delayed_reduction, without_collectives
 from fixkit.adapting.apart.refusal import CannotRunApart, GradientWatch, refusing_batch_norm
@@ -72,7 +73,7 @@ class Apart:
         self._report = report
         self._collate_fn = without_guard(loader.collate_fn)
         self._reductions: list[Reduction] | None = None
-        self._metrics_tested = False
+        self._token_means: set[str] | None = None
         self._reported: set[str] = set()
 
     def train(
@@ -100,16 +101,11 @@ class Apart:
         outcome = Outcome()
         earlier: list[list[PartLoss]] = []
         watches = passes is None
-        owners = [*owners, self._collate_fn]
-        probe = Probe(lambda samples: prepare(self._collate_fn(samples)), model, owners)
 
         def test(count: int) -> None:
             if len(self._reductions or ()) != count:
-                self.is_testing = True
-                try:
+                with self._testing(model, prepare, owners) as probe:
                     self._reductions = probe.reductions(step, batch.samples, count)
-                finally:
-                    self.is_testing = False
 
         with self._stopping(batch):
             with without_collectives(model), refusing_batch_norm(model):
@@ -128,28 +124,50 @@ class Apart:
             self._report_once(batch, f"The step runs on them apart, and the losses are {how}.")
         return outcome
 
-    def test_metrics(
+    def evaluate(
         self,
         batch: SplitBatch,
-        measure: Callable[[Any], Mapping[str, float]],
+        step: Callable[[Any], tuple[Any, Mapping[str, Any]]],
         model: nn.Module,
+        *,
+        prepare: Callable[[Any], Any],
         owners: Sequence[object] = (),
-    ) -> None:
-        """The first time, stop unless what ``measure`` finds in a collated batch is per sample."""
-        if not self._metrics_tested:
-            with self.alone(batch, model):
-                probe = Probe(self._collate_fn, model, [*owners, self._collate_fn])
-                self._metrics_tested = probe.test_metrics(measure, batch.samples)
+    ) -> tuple[list[Any], dict[str, Tensor]]:
+        """Run an evaluation step on the parts. The first time, test that this is right.
 
-    @contextlib.contextmanager
-    def alone(self, batch: SplitBatch, model: nn.Module) -> Iterator[None]:
-        """Evaluate a part that is not the last, of which the other ranks know nothing."""
-        with self._stopping(batch), without_collectives(model), refusing_batch_norm(model):
-            yield
+        ``step(part)`` returns its output, and its scalar metrics by name. The other arguments are
+        as in ``train``.
+
+        Returns:
+            Each part's output, and the batch's value of each metric that is a mean over tokens.
+        """
+
+        def measure(part: Any) -> dict[str, float]:
+            return {name: float(value) for name, value in step(part)[1].items()}
+
+        def run(part: Any) -> tuple[Any, Mapping[str, Any], TokenCounter]:
+            counter = TokenCounter()
+            with counter if self._token_means else contextlib.nullcontext():
+                return *step(part), counter
+
+        with self._stopping(batch):
+            with without_collectives(model), refusing_batch_norm(model):
+                if self._token_means is None:
+                    with self._testing(model, prepare, owners) as probe:
+                        self._token_means = probe.test_metrics(measure, batch.samples)
+                results = [run(part) for part in batch.parts[:-1]]
+            results.append(run(batch.parts[-1]))
+        means = {}
+        for name in self._token_means or ():
+            pairs = [(m[name], counter.tokens(m[name])) for _, m, counter in results if name in m]
+            if all(count is not None for _, count in pairs) and any(count for _, count in pairs):
+                total = sum(value * count for value, count in pairs if count)
+                means[name] = total / sum(count or 0 for _, count in pairs)
+        return [output for output, _, _ in results], means
 
     def report_evaluation(self, batch: SplitBatch) -> None:
         """Report that a batch was evaluated in parts."""
-        self._report_once(batch, "They are evaluated apart, as with a smaller batch size.")
+        self._report_once(batch, "They are evaluated apart, and their metrics are combined.")
 
     def refuse(self, batch: SplitBatch, reason: str) -> NoReturn:
         """Stop the run. ``reason`` says, in whole sentences, why these cannot be run apart."""
@@ -191,6 +209,17 @@ class Apart:
             outcome.outputs.append(step(batch.parts[-1], submit))
         _require_passes(len(used), passes)
         return used
+
+    @contextlib.contextmanager
+    def _testing(
+        self, model: nn.Module, prepare: Callable[[Any], Any], owners: Sequence[object]
+    ) -> Iterator[Probe]:
+        collate = self._collate_fn
+        self.is_testing = True
+        try:
+            yield Probe(lambda samples: prepare(collate(samples)), model, [*owners, collate])
+        finally:
+            self.is_testing = False
 
     @contextlib.contextmanager
     def _stopping(self, batch: SplitBatch) -> Iterator[None]:
