@@ -12,6 +12,8 @@ from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, sample
 from tests.composer_plugin import shims
 from tests.composer_plugin.driver import loader, outcome_of, reported, trainer_for, wrap
 
+PADDED = {**CHUNKED, "collate": {"fill": {"input_ids": 0}, "repeat_entries": True}}
+
 
 class Recorder(ComposerModel):
     """Keeps each microbatch. One of more than ``most`` samples runs out of memory."""
@@ -46,7 +48,7 @@ def with_lists(counts, width=None):
     ]
 
 
-def microbatches(rows, collate_fn, config=CHUNKED, size=3, batch_size=4, model=None, **arguments):
+def microbatches(rows, collate_fn, config=PADDED, size=3, batch_size=4, model=None, **arguments):
     model = model or Recorder()
     trainer = trainer_for(model, config, device_train_microbatch_size=size, **arguments)
     trainer.fit(train_dataloader=loader(rows, collate_fn, batch_size), duration="1ep")
@@ -130,7 +132,9 @@ def test_the_collators_masks_lengths_records_and_strings_are_split_by_sample(bat
 
 def test_tuples_with_transposed_lists_are_split_by_sample():
     rows = [(row["number"], row["input_ids"]) for row in with_lists([2, 3, 1, 2])]
-    seen, _ = microbatches(rows, None)
+    seen, _ = microbatches(
+        rows, None, {**CHUNKED, "collate": {**PADDED["collate"], "fill": {1: 0}}}
+    )
     assert [[entry[:, 0].tolist() for entry in batch[1]] for batch in seen] == [
         [[0, 1, 2]] * 3,
         [[3]] * 3,
@@ -162,14 +166,14 @@ def test_the_users_own_split_stays():
         Recorder(),
         DataSpec(loader(with_lists([2] * 4), None), split_batch=lambda b, _: [b]),
     )
-    trainer = trainer_for(model, CHUNKED, device_train_microbatch_size=1)
+    trainer = trainer_for(model, PADDED, device_train_microbatch_size=1)
     trainer.fit(train_dataloader=spec, duration="1ep")
     assert_samples_stay_together(model.seen, [[0, 1, 2, 3]])
 
 
 def test_eval_and_predict_count_transposed_lists_too():
     model, rows = Recorder(), with_lists([2, 3, 1, 2])
-    trainer = trainer_for(model, CHUNKED)
+    trainer = trainer_for(model, PADDED)
     trainer.eval(loader(rows, None))
     trainer.predict(loader(rows, None))
     assert_samples_stay_together(model.seen, [[0, 1, 2, 3]] * 2)

@@ -55,7 +55,7 @@ def test_a_data_spec_shows_which_functions_are_its_defaults():
     )
     assert not private_api.counts_samples_by_default(own)
     for spec in (own, default):
-        private_api.extend_token_count(spec, lambda batch: 7)
+        private_api.extend_token_count(spec, lambda default, batch: 7)
     assert default.get_num_tokens_in_batch({}) == 7, "_get_num_tokens_in_batch has moved"
     assert own.get_num_tokens_in_batch({}) == 0
 

@@ -14,6 +14,7 @@ from fixkit.testing import Job, Outcome, samples
 from fixkit_lightning import FixKit
 
 UNWEIGHTED = ("loss", "loss.weigh_by_tokens", "accumulation warning")
+FILL = {"collate": {"fill": {"input_ids": samples.PAD, "attention_mask": 0, "labels": -100}}}
 QUIET = {
     "accelerator": "cpu",
     "logger": False,
@@ -26,6 +27,8 @@ QUIET = {
 class Steps:
     """The methods of a module that does a job, for the base class of either package."""
 
+    earlier = 0
+
     def __init__(self, job):
         super().__init__()
         self.job, self.model, self.tokenizer, self.losses = job, job.model, job.tokenizer, []
@@ -37,6 +40,14 @@ class Steps:
         loss = self.loss(batch)
         self.losses.append(loss if loss is None else loss.item())
         return loss
+
+    def on_train_batch_start(self, batch, index):
+        self.earlier = len(self.losses)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.automatic_optimization and len(self.losses) > self.earlier + 1:  # It was in parts.
+            loss = outputs["loss"].item() * self.trainer.accumulate_grad_batches
+            self.losses[self.earlier :] = [loss]
 
     def configure_optimizers(self):
         return self.job.make_optimizer(self.model.parameters())

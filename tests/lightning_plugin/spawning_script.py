@@ -10,6 +10,7 @@ import fixkit
 from fixkit_lightning import FixKit
 from tests.lightning_plugin.bigram import Bigram, ragged_rows
 
+FILL = {"input_ids": 0, "labels": -100}
 CONFIG = {"loss": {"chunk_tokens": 8}, "init": {"weights": "base.pt"}}
 
 
@@ -79,7 +80,7 @@ def main():
         results[strategy] = module.model.state_dict(), statuses(callback.report), logged["bias"]
 
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp_spawn")
-    report = fixkit.apply(fabric, CONFIG)
+    report = fixkit.apply(fabric, {**CONFIG, "collate": {"fill": FILL}})
     results["fabric"] = fabric.launch(loop), statuses(report)
     torch.save(results, sys.argv[1])
 

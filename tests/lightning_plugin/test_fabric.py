@@ -1,6 +1,7 @@
 """A hand-written loop under Fabric."""
 
 import itertools
+import json
 from pathlib import Path
 
 import lightning.fabric
@@ -22,7 +23,7 @@ from fixkit.testing import (
 )
 from fixkit_lightning import FixKit
 from tests.lightning_plugin import driver
-from tests.lightning_plugin.driver import ragged, statuses
+from tests.lightning_plugin.driver import FILL, ragged, statuses
 
 
 def make(package=lightning.fabric, **more):
@@ -54,9 +55,9 @@ def loop(fabric, job, order="together", before_optimizer=lambda model: None):
 @pytest.mark.parametrize("order", ["together", "apart"])
 @pytest.mark.parametrize("way", ["apply", "callback", "entry point", "all"])
 def test_every_way_in_gives_the_fixed_run(way, order, package, capsys):
-    config = {"loss": {"chunk_tokens": 8}}
+    config = {"loss": {"chunk_tokens": 8}, **FILL}
     if way in ("entry point", "all"):
-        Path("fixkit.yaml").write_text("collate: false" if way == "all" else "")
+        Path("fixkit.yaml").write_text("collate: false" if way == "all" else json.dumps(FILL))
     callbacks = [FixKit(**config)] if way in ("callback", "all") else []
     reports = [callback.report for callback in callbacks]
     fabric = make(package, callbacks=callbacks)
@@ -70,7 +71,7 @@ def test_every_way_in_gives_the_fixed_run(way, order, package, capsys):
 
 def test_a_batch_can_be_read_before_there_is_a_model():
     job = ragged()
-    loader = make(callbacks=FixKit(**CHUNKED)).setup_dataloaders(driver.loader(job))
+    loader = make(callbacks=FixKit(**CHUNKED, **FILL)).setup_dataloaders(driver.loader(job))
     assert next(iter(loader))["input_ids"].shape == samples.pad(job.rows[:4])["input_ids"].shape
 
 

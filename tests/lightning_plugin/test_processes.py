@@ -27,7 +27,7 @@ def reference(model, **settings):
 
 def test_with_no_config_a_script_is_left_alone_and_loads_next_to_nothing():
     results = json.loads(processes.run(*UNCHANGED).stdout)
-    assert all("equal size" in results[loop] for loop in LOOPS)
+    assert "equal size" in results["with_a_trainer"]
     assert not {"fixkit.session", "fixkit_lightning.callback"} & set(results["loaded"])
 
 

@@ -56,7 +56,7 @@ def test_several_loaders(combine):
         def loss(self, batches):
             return (self.model(**batches["a"]).loss + self.model(**batches["b"]).loss) / 2
 
-    job = ragged(CHUNKED)
+    job = ragged({**CHUNKED, **driver.FILL})
     data = combine({"a": driver.loader(job), "b": driver.loader(job)})
     assert_same_run(driver.train(job, Both, data), plain_loop(ragged()))
 
@@ -69,7 +69,8 @@ def test_evaluation_gives_the_unpatched_results(stage):
             return evaluate(Evaluated(job), [driver.loader(job)] * 2), meter.largest
 
     unpatched, before = run(ragged(collate_fn=samples.pad), [])
-    fixed, after = run(ragged(), [callback := FixKit(**CHUNKED)])
+    fill = driver.FILL if stage == "predict" else {}  # Predictions cannot be run apart.
+    fixed, after = run(ragged(), [callback := FixKit(**CHUNKED, **fill)])
     assert_close(fixed, unpatched)
     assert statuses(callback.report, "collate") == {"fixed"}
     assert stage == "predict" or after < before

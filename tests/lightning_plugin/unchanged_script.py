@@ -6,6 +6,7 @@ import sys
 import pytorch_lightning as pl
 import torch
 from lightning_fabric import Fabric
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from tests.lightning_plugin.bigram import Bigram, ragged_rows
@@ -29,10 +30,16 @@ def with_a_trainer():
     return module.model
 
 
+def padded(rows):
+    """fixkit cannot run samples apart in a loop of the script's own."""
+    fills = {"input_ids": 0, "labels": -100}
+    return {k: pad_sequence([row[k] for row in rows], True, fill) for k, fill in fills.items()}
+
+
 def with_fabric():
     fabric, model = Fabric(accelerator="cpu"), Bigram()
     wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.5))
-    for batch in fabric.setup_dataloaders(DataLoader(ragged_rows(), 4)):
+    for batch in fabric.setup_dataloaders(DataLoader(ragged_rows(), 4, collate_fn=padded)):
         fabric.backward(wrapped(**batch).loss)
         optimizer.step()
         optimizer.zero_grad()
