@@ -104,9 +104,8 @@ class GuardedCall:
         if not isinstance(batch, SplitBatch):
             return self._labels(batch, samples, self._labels.snapshot(samples))
         groups = ([samples[index] for index in indices] for indices in batch.indices)
-        return SplitBatch(
-            list(map(self._repaired, batch.parts, groups)), batch.indices, batch.cause
-        )
+        parts = list(map(self._repaired, batch.parts, groups))
+        return SplitBatch(parts, batch.indices, batch.cause, samples)
 
 
 def _samples_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
