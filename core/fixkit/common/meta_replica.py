@@ -28,6 +28,11 @@ def is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix") and "config" in vars(module)
 
 
+def is_transformers_own(module: nn.Module) -> bool:
+    """Whether ``module`` is a model of transformers' own code. A subclass may do anything."""
+    return is_pretrained(module) and own_class(module).__module__.startswith("transformers.")
+
+
 def is_building() -> bool:
     """Whether this thread is running a model's code on a replica."""
     return getattr(_thread, "building", False)
@@ -97,8 +102,11 @@ def own_class(module: nn.Module) -> type[nn.Module]:
 def dry_run() -> Iterator[None]:
     """Run a model's code on the CPU, quietly, and leave the random generators as they were."""
     was_building, _thread.building = is_building(), True
+    # A constructor that calls torch.manual_seed seeds the GPU too.
+    on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    devices = [torch.device("cuda", torch.cuda.current_device())] if on_gpu else []
     try:
-        with preserve_rng_state(), warnings.catch_warnings(), torch.device("cpu"):
+        with preserve_rng_state(devices), warnings.catch_warnings(), torch.device("cpu"):
             warnings.simplefilter("ignore")
             yield
     finally:

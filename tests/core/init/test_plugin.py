@@ -68,8 +68,8 @@ def test_assign_is_repaired(reference):
     model.load_state_dict(reference.state_dict(), assign=True)
     assert model.rotary.inv_freq.is_meta
     assert model.head.weight is not model.embed.weight
-    with pytest.raises(FixkitError, match="inv_freq"):
-        run_init(model, {"init": {"repair": False}})
+    findings = run_init(model, {"init": {"repair": False}})
+    assert rows(findings, "warning") == [("init.weights", "on meta")]
     assert ("init.repair", "buffers recomputed: rotary.inv_freq") in rows(run_init(model), "fixed")
     assert model.head.weight is model.embed.weight
     assert same(model, reference)
@@ -108,11 +108,11 @@ def test_a_frozen_teacher_beside_the_student_is_left(reference, order):
         run_init(model, config)
 
 
-def test_master_copies_only_warn():
-    model = Tiny().bfloat16()
-    optimizer = torch.optim.SGD([p.detach().float() for p in model.parameters()], lr=0.1)
-    findings = run_init(model, optimizers=[optimizer])
-    assert rows(findings, "warning") == [("init.check_optimizer", "")]
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_master_copies_are_left_alone(dtype):
+    model = Tiny().to(dtype)
+    masters = [nn.Parameter(p.detach().float().clone()) for p in model.parameters()]
+    assert not rows(run_init(model, optimizers=[torch.optim.SGD(masters, lr=0.1)]), "warning")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from torch.distributed._tensor import DeviceMesh, DTensor, Shard
 from fixkit import FixkitError, load_weights
 from tests.core.init.models import (
     on_meta,
+    run_init,
 )
 
 
@@ -41,8 +42,10 @@ def test_a_model_under_zero_3_is_refused(reference, launch):
     with pytest.raises(FixkitError, match="ZeRO-3"):
         load_weights(model, reference.state_dict())
     launch()
-    with pytest.raises(FixkitError, match="before the model is sharded"):
+    with pytest.warns(UserWarning, match="no-op"):
         model.load_state_dict(reference.state_dict())
+    with pytest.raises(FixkitError, match="meta device"):
+        run_init(model)
 
 
 def test_loaded_weights_survive_sharding_and_to_empty(reference, shard, launch):

@@ -115,8 +115,10 @@ def test_an_unknown_name_lists_the_nearest_and_changes_nothing(config, name, nea
 
 
 def test_the_rest_must_not_stay_on_meta(config):
+    model = pair(Tiny(), on_meta())
+    assert ("init.weights", "on meta") in rows(run_init(model, naming("student")), "warning")
     with pytest.raises(FixkitError, match=r"meta device.*teacher\.embed\.weight"):
-        run_init(pair(Tiny(), on_meta()), naming("student"))
+        same(model.teacher, model.student)
 
 
 def test_a_submodule_that_is_built_later_is_waited_for(reference, config):

@@ -75,8 +75,9 @@ def test_piece_by_piece(reference, launch):
     model = on_meta()
     model.body.load_state_dict(reference.body.state_dict())
     model.load_state_dict({"steps": reference.steps}, strict=False)
+    run_init(model)
     with pytest.raises(FixkitError, match=r"1 tensor on the meta device.*embed\.weight"):
-        run_init(model)
+        model(IDS)
     model.embed.load_state_dict(reference.embed.state_dict())
     findings = run_init(model)
     assert "6 tensors" in message(findings, "fixed", "init.load_into_meta", "load_state_dict")

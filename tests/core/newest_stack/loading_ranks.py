@@ -142,9 +142,11 @@ def materialize(model, initialiser=reset):
             initialiser(module)
 
 
-def start(model, layout, config=None, initialiser=reset, between=nothing, resume=nothing):
+def start(
+    model, layout, config=None, initialiser=reset, between=nothing, resume=nothing, mode="fix"
+):
     """Go through an adapter's calls. FSDP2 shards before the first call unless it is `late`."""
-    session = fixkit.Session({"init": config or {}, "health": False})
+    session = fixkit.Session({"init": config or {}, "health": False, "mode": mode})
     facts = {"sharding": "fsdp", "training": True, "rank": distributed.get_rank()}
     late = "fsdp1" in layout or "late" in layout
     if not late and layout:
@@ -337,20 +339,20 @@ def torchs_own_load_into_shards_survives():
 
 
 @case("fsdp2", "fsdp1")
-def a_buffer_that_nothing_can_compute_stops(layout):
+def a_buffer_that_nothing_can_compute_is_named(layout):
     model = on_meta()
     with torch.device("meta"):
         model.extra = Forgetful()
     weights = {**normal().state_dict(), "extra.weight": torch.ones(4)}
-    with pytest.raises(FixkitError, match=r"extra\.table has had no values.*reset_parameters"):
-        start(model, layout, {"weights": weights})
+    _, findings = start(model, layout, {"weights": weights})
+    assert rows(findings, "warning") == [("init.repair", "buffers unknown: extra.table")]
 
 
 @case()
 def a_name_that_torch_has_moved_is_reported():
     model = shard(normal(), "fsdp1")
     del model._handle.flat_param._shard_param_infos
-    assert rows(run_init(model), "warning") == [("init", "")]
+    assert rows(run_init(model), "not_needed") == [("init", "")]
     with pytest.raises(FixkitError, match="FSDP has changed"):
         run_init(model, {"init": {"weights": normal().state_dict()}})
 
@@ -370,6 +372,32 @@ def a_load_that_did_nothing_stops(layout):
             assert "All keys matched" in str(model.load_state_dict(normal().state_dict()))
     with pytest.raises(FixkitError, match=r"not loaded.*load_state_dict met embed\.weight"):
         start(model, layout)
+
+
+@case(*[(layout, mode) for layout in ("fsdp2", "fsdp1") for mode in ("exact", "observe")])
+def the_safe_modes_leave_the_initialisers_weights(layout, mode):
+    """Without fixkit this run works, from scratch. `to_empty` leaves the table undefined."""
+
+    def initialiser(module):
+        reset(module)
+        if isinstance(module, Rotary):
+            module.inv_freq.fill_(0.5)
+
+    def loaded():
+        model = on_meta(tied=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model.load_state_dict(normal(tied=False).state_dict())
+        return model
+
+    unpatched = shard(loaded(), layout, initialiser)
+    materialize(unpatched, initialiser)
+    with under_fixkit_run(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FIXKIT_MODE", mode)
+        model, findings = start(loaded(), layout, initialiser=initialiser, mode=mode)
+    assert rows(findings, "warning") == [("init.load_into_meta", "arrival")], findings
+    assert not rows(findings, "fixed")
+    assert torch.equal(model(IDS), unpatched(IDS))
 
 
 @case(*FLOWS)
@@ -445,7 +473,7 @@ def overwrite_settles_it(layout, overwrite):
     assert_trains_as(start(on_meta(), layout, config)[0], normal())
     model, findings = start(shard(normal(seed=3), layout), "", config)
     assert not rows(findings, "warning"), findings
-    assert overwrite or rows(findings, "not_needed") == [OVERWRITE]
+    assert overwrite or OVERWRITE in rows(findings, "not_needed")
     assert_trains_as(model, normal(seed=0 if overwrite else 3))
 
 

@@ -23,7 +23,7 @@ from fixkit.errors import FixkitError
 from fixkit.fixes.init import shards, state
 from fixkit.fixes.init.checkpoint import LazyTensor
 from fixkit.fixes.init.tensor_refs import DevicePlacer, TensorRef, by_tensor, tensor_refs
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Effect, Finding
 
 _full_tensors: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()
 
@@ -48,7 +48,7 @@ def release(model: nn.Module) -> None:
         _full_tensors.pop(module, None)
 
 
-def fill_missing(model: nn.Module, groups: Groups, missing: Sequence[str]) -> None:
+def fill_missing(model: nn.Module, groups: Groups, missing: Sequence[str], effect: Effect) -> None:
     """Broadcast each tensor that any rank is ``missing``, then free them. All ranks call it."""
     aliases = {group[0].name: group for group in by_tensor(tensor_refs(model))}
     held = {name: values for name, g in aliases.items() if (values := _held(g)) is not None}
@@ -73,7 +73,8 @@ def fill_missing(model: nn.Module, groups: Groups, missing: Sequence[str]) -> No
     if senders:
         seen = f"load_state_dict gave {plural(len(senders), 'tensor')} to some ranks only."
         done = f"Sent them to the others from rank {min(senders.values())}."
-        state.add_findings(model, [Finding("init", "fixed", seen, done, "init.load_into_meta")])
+        finding = Finding("init", "fixed", seen, done, "init.load_into_meta", effect=effect)
+        state.add_findings(model, [finding])
 
 
 def _held(group: Sequence[TensorRef]) -> torch.Tensor | None:

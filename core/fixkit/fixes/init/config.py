@@ -32,7 +32,7 @@ class InitConfig(Section):
     """Patterns, such as ``score.*``, for new tensors that ``weights`` may lack."""
 
     load_into_meta: bool = True
-    """Whether, under ``fixkit run``, a ``load_state_dict`` into meta tensors takes effect."""
+    """Whether, a ``load_state_dict`` into meta tensors takes effect, where torch is patched."""
 
     repair: bool = True
     """Whether ties and non-persistent buffers are checked and restored after the script's load."""

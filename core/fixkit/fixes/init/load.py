@@ -1,5 +1,6 @@
 """``load_weights``: fills a meta or empty model from a checkpoint."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +21,7 @@ from fixkit.fixes.init.tensor_refs import (
     by_tensor,
     replace_data,
 )
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Effect, Finding
 
 
 def load_weights(
@@ -89,7 +90,13 @@ def load_into(
             state.set_filled(ref)
     state.reset(part.module, state.TensorState.EMPTY)
     state.set_hf_initialized(part.module)
-    return [_summary(part, plan, origin, was_empty), *plan.findings]
+    findings = [_summary(part, plan, origin, was_empty), *plan.findings]
+    return with_effect(findings, "rescued" if was_empty else "changed_result")
+
+
+def with_effect(findings: Sequence[Finding], effect: Effect) -> list[Finding]:
+    """Give each thing that a load did the effect of that load."""
+    return [dataclasses.replace(f, effect=effect) if f.status == "fixed" else f for f in findings]
 
 
 def _summary(part: Submodule, plan: LoadPlan, origin: str, was_empty: bool) -> Finding:

@@ -10,10 +10,9 @@ import torch
 from fixkit.common.modules import is_trainable, unwrapped_name, wrapped_module
 from fixkit.common.text import listed, plural
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import buffers, key_matching, lora, state, tied_weights
+from fixkit.fixes.init import buffers, key_matching, lora, rules, state, tied_weights
 from fixkit.fixes.init.checkpoint import LazyTensor
 from fixkit.fixes.init.replica import Replica
-from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import Submodule, TensorRef, by_tensor, tensor_refs
 from fixkit.report.finding import Finding, Status
 
@@ -179,7 +178,7 @@ class _Planner:
                     plan.loads.append((group, stored))
                 if len(by_tensor(group)) > 1:
                     retied.append(tied_weights.tie_name(group))
-        plan.findings += tied_weights.retied(retied, "init.weights")
+        plan.findings += tied_weights.retied(retied, "rescued", "init.weights")
         # PEFT's copy of a tied head has no key, as the head has none.
         loaded = {ref.name: stored for group, stored in plan.loads for ref in group}
         copies = [(group, loaded.get(lora.original_name(group[0].name))) for group in missing]
@@ -265,6 +264,7 @@ class _Planner:
         recomputed: list[str] = []
         on_meta: list[str] = []
         unknown: list[str] = []
+        own: list[str] = []
         for group in by_tensor(refs):
             ref = group[0]
             is_set = not ref.tensor.is_meta and (trusted or _survived_framework(ref))
@@ -273,20 +273,25 @@ class _Planner:
             stored = self._stored.get(ref.name)
             if (values := self._replica.buffer_values(ref)) is not None:
                 comparable = ref.is_plain and not ref.tensor.is_meta
-                if not (comparable and torch.equal(ref.tensor.cpu(), values)):
+                # Where to_empty() is watched, what it did not empty is the script's own.
+                if comparable and rules.is_patched() and not _was_emptied(ref):
+                    own += [] if buffers.is_close(ref.tensor, values) else [ref.name]
+                elif not (comparable and torch.equal(ref.tensor.cpu(), values)):
                     plan.computed.append((group, values))
                     recomputed.append(ref.name)
             elif stored is not None and stored.shape == ref.shape:
                 plan.loads.append((group, stored))
-            else:
-                (on_meta if ref.tensor.is_meta else unknown).append(ref.name)
+            elif ref.tensor.is_meta:
+                on_meta.append(ref.name)
+            elif _was_emptied(ref) or not rules.is_patched():
+                unknown.append(ref.name)
         if on_meta:
             raise FixkitError(
                 f"{listed(on_meta)} is on the meta device, no checkpoint holds it, and it could "
                 f"not be computed again. {buffers.REMEDY}"
             )
         plan.findings += buffers.recomputed(recomputed, "init.weights")
-        plan.findings += buffers.unknown(unknown, "init.weights")
+        plan.findings += buffers.unknown(unknown, "init.weights") + buffers.differ(own)
 
     def _report_lost_ties(self) -> None:
         sharing: dict[object, list[str]] = {}
@@ -301,10 +306,16 @@ class _Planner:
             self._plan.report("warning", seen, done, f"tie lost: {lost}")
 
 
+def _was_emptied(ref: TensorRef) -> bool:
+    stamp = state.untouched_stamp(ref)
+    from_meta = state.is_emptied(ref) or state.state_of(ref) is state.TensorState.META
+    return from_meta or (stamp is not None and not stamp.filled)
+
+
 def _survived_framework(ref: TensorRef) -> bool:
     """Whether a buffer is known to have kept its values, or got them, in the framework's init."""
     record = state.record(ref)
-    has_sentinel = record.state is TensorState.INITIALIZED and ref.tensor.is_floating_point()
+    has_sentinel = state.is_emptied(ref) and ref.tensor.is_floating_point()
     return record.preserve or (has_sentinel and not state.is_unwritten(ref))
 
 

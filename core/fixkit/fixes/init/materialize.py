@@ -25,11 +25,13 @@ from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import (
     Submodule,
     TensorRef,
+    by_tensor,
     distinct,
+    replace_data,
     swap_parameter_data,
     tensor_refs,
 )
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Effect, Finding
 
 if TYPE_CHECKING:
     from fixkit.run import Run
@@ -41,16 +43,22 @@ def before_framework(run: Run, part: Submodule | None) -> bool:
     ``part`` is what ``init.weights`` will be loaded into, if anything.
     """
     model, settings, groups = run.model, run.config.init, world_groups()
+    effect = _effect(part)
+    allowed = run.policy.allows(effect)
+    if not allowed:
+        _unload(model)
+    for record in state.module_records(model):
+        record.meets_initializer = True
     if has_shards(model):  # Ranks that differ would now take different paths.
         shards.reshard(model)
         shards.refresh(model)
         missing = [ref.name for ref in tensor_refs(model) if ref.persistent and ref.tensor.is_meta]
-        broadcast.fill_missing(model, groups, missing)
+        broadcast.fill_missing(model, groups, missing, effect if allowed else "rescued")
     with raise_on_all_ranks(groups), torch.no_grad():
         refs = tensor_refs(model)
         on_meta = [ref for ref in refs if ref.tensor.is_meta]
         if settings.repair and on_meta and not any(ref.persistent for ref in on_meta):
-            state.add_findings(model, buffers.restore_buffers(model, Replica(model)))
+            state.add_findings(model, buffers.restore_buffers(model, Replica(model), run.policy))
     waiting = any(ref.tensor.is_meta and ref.kind != "attribute" for ref in refs)
     if not any(all_gather(groups, waiting).values()):
         return False
@@ -68,11 +76,31 @@ def before_framework(run: Run, part: Submodule | None) -> bool:
             if ref.tensor.is_meta:
                 record.state = TensorState.META
             elif settings.repair or state.loaded_by_fixkit(ref):
-                record.preserve = True
-        _add_overrides(model, keep_ties=settings.repair)
+                record.preserve = allowed or not ref.persistent or state.loaded_by_fixkit(ref)
+        _add_overrides(model, effect if settings.repair and allowed else None)
     seen = "The model is on the meta device, and the framework will materialize it."
     run.report.add(Finding("init", "not_needed", seen, topic=verify.TOPIC))
     return True
+
+
+def _effect(part: Submodule | None) -> Effect:
+    """Without ``init.weights``, the framework's initialiser may well give a run that works."""
+    return "changed_result" if part is None else "rescued"
+
+
+def _unload(model: nn.Module) -> None:
+    """Put back on the meta device what the patched ``load_state_dict`` took off it."""
+    loaded = [
+        group
+        for group in by_tensor(tensor_refs(model))
+        if group[0].is_plain and any(state.state_of(ref) is TensorState.LOADED for ref in group)
+    ]
+    for group in loaded:
+        replace_data(group, torch.empty_like(group[0].tensor, device="meta", requires_grad=False))
+        for ref in group:
+            state.record(ref).state, state.record(ref).missed = TensorState.NORMAL, True
+    if loaded:
+        state.unset_hf_initialized(model)
 
 
 def is_overridden(module: nn.Module) -> bool:
@@ -85,19 +113,31 @@ def is_pending(model: nn.Module) -> bool:
     return any(map(is_overridden, model.modules()))
 
 
-def restore_values(model: nn.Module) -> None:
+def restore_values(run: Run, part: Submodule | None) -> None:
     """Restore the values that the model had, on any rank, before the framework's initialiser."""
-    groups = world_groups()
+    model, groups = run.model, world_groups()
+    effect = _effect(part) if run.policy.allows(_effect(part)) else "rescued"
     with raise_on_all_ranks(groups), torch.no_grad():
         _remove_overrides(model)
         shards.reshard(model)
         refs = tensor_refs(model)
-        if names := [ref.name for ref in refs if _restore_backup(ref) and ref.persistent]:
-            seen = f"The framework initialised {listed(names)}, which had their weights already."
-            finding = Finding("init", "fixed", seen, "Put those back.", "init.repair")
-            state.add_findings(model, [finding])
+        if names := [ref.name for ref in refs if ref.persistent and _restore_backup(ref)]:
+            state.add_findings(model, [_put_back(names, effect)])
+        # What the initialiser computed for a buffer stands, unless the weights went back too.
+        for ref in (ref for ref in refs if not ref.persistent and state.peek(ref).preserve):
+            if names or state.is_unwritten(ref) or state.untouched_stamp(ref):
+                _restore_backup(ref)
+            state.set_filled(ref)
+        if run.config.init.repair and (names := [r.name for r in refs if state.peek(r).lost]):
+            lost = run.policy.decide(_put_back(names, "changed_result"), "put those back")
+            state.add_findings(model, [lost])
         missing = [ref.name for ref in refs if ref.persistent and _is_initialized(ref)]
-    broadcast.fill_missing(model, groups, missing)
+    broadcast.fill_missing(model, groups, missing, effect)
+
+
+def _put_back(names: Sequence[str], effect: Effect) -> Finding:
+    seen = f"The framework initialised {listed(names)}, which had their weights already."
+    return Finding("init", "fixed", seen, "Put those back.", "init.repair", effect=effect)
 
 
 def finish(run: Run) -> list[Finding]:
@@ -114,16 +154,16 @@ def finish(run: Run) -> list[Finding]:
     shared_rng = first_rank_rng(groups if skipped else [])
     with raise_on_all_ranks(groups), torch.no_grad(), shared_rng:
         if settings.repair:
-            skipped = _initialize_skipped(model, refs, skipped)
+            skipped = _initialize_skipped(run, refs, skipped)
             state.add_findings(model, tied_weights.check_sharded_ties(model))
         state.reset(model, TensorState.META)
         for tensor in state.tensor_records(model):
-            tensor.preserve, tensor.first_shape = False, None
+            tensor.preserve, tensor.lost, tensor.first_shape = False, False, None
         for module in state.module_records(model):
             module.repaired = True
     seen = "The framework materialized the model."
     ready = Finding("init", "not_needed", seen, topic=verify.TOPIC)
-    return verify.expect_load(refs, missed, skipped) or [ready]
+    return verify.expect_load(run, refs, missed, skipped) or [ready]
 
 
 def _check_source_and_tie(run: Run, part: Submodule | None) -> None:
@@ -132,26 +172,35 @@ def _check_source_and_tie(run: Run, part: Submodule | None) -> None:
     whole = Submodule.whole(model)
     if (part or whole).unsupported_reason() is not None:
         return
+    tie = functools.partial(
+        tied_weights.tie_before_sharding,
+        optimizers=run.optimizers,
+        policy=run.policy,
+        effect=_effect(part),
+    )
     if part is not None and not any(r.source for r in state.module_records(part.module)):
         source, origin = open_source(settings.weights), source_name(settings.weights)
         plan = make_plan(part, source, origin, settings.initialize, early=True)
         groups = [group for group, _ in plan.loads]
-        state.add_findings(model, tied_weights.tie_before_sharding(groups, run.optimizers))
+        state.add_findings(model, tie(groups, proved=True))
         if part == whole:
             return
     if settings.repair:
         groups = tied_weights.tie_groups(whole.refs(), Replica(model).ties())
-        state.add_findings(model, tied_weights.tie_before_sharding(groups, run.optimizers))
+        state.add_findings(model, tie(groups, proved=tied_weights.build_lost_ties(whole.refs())))
 
 
 def _to_empty(
-    module: nn.Module, keep_ties: bool, /, *, device: Any, recurse: bool = True
+    module: nn.Module, keep_ties: Effect | None, /, *, device: Any, recurse: bool = True
 ) -> nn.Module:
+    """Override one module's ``to_empty``. With an effect for ``keep_ties``, it keeps them."""
     old = {ref: ref.tensor for ref in tensor_refs(module, recurse) if ref.kind != "attribute"}
     for ref, tensor in old.items():
         record = state.record(ref)
         if record.preserve and record.backup is None and not tensor.is_meta:
             record.backup = tensor.detach()
+        elif not record.preserve and not tensor.is_meta and record.state is TensorState.NORMAL:
+            record.lost = ref.persistent
     type(module).to_empty(module, device=device, recurse=recurse)
     for ref, tensor in old.items():
         record = state.record(ref)
@@ -160,7 +209,8 @@ def _to_empty(
             with torch.no_grad():
                 swap_parameter_data(tensor, ref.tensor.detach(), ref.name)
             ref.set(tensor)
-        if not record.preserve and ref.loadable:
+            state.add_findings(module, [tied_weights.kept(keep_ties)])
+        if not (record.preserve and ref.persistent) and ref.loadable:
             state.set_emptied(ref, TensorState.INITIALIZED)
     return module
 
@@ -175,7 +225,7 @@ def _on_load(
             state.set_filled(ref)
 
 
-def _add_overrides(model: nn.Module, keep_ties: bool) -> None:
+def _add_overrides(model: nn.Module, keep_ties: Effect | None) -> None:
     for module in model.modules():
         if "to_empty" not in vars(module):
             vars(module)["to_empty"] = functools.partial(_to_empty, module, keep_ties)
@@ -211,20 +261,16 @@ def _is_initialized(ref: TensorRef) -> bool:
     return state.state_of(ref) is TensorState.INITIALIZED
 
 
-def _initialize_skipped(
-    model: nn.Module, refs: Sequence[TensorRef], skipped: Sequence[str]
-) -> list[str]:
+def _initialize_skipped(run: Run, refs: Sequence[TensorRef], skipped: Sequence[str]) -> list[str]:
     """Compute the buffers and set the vectors among ``skipped``. Return the names that remain."""
     # A matrix without values means that a load is missing, which an initialiser would hide.
     from_scratch = not any(ref.is_matrix and ref.name in skipped for ref in refs)
-    replica = Replica(model)
+    model, replica = run.model, Replica(run.model)
     computed: list[str] = []
     vectors: list[str] = []
     unknown: list[str] = []
     for ref in refs:
-        no_sentinel = _is_initialized(ref) and not (
-            ref.persistent or ref.tensor.is_floating_point()
-        )
+        no_sentinel = _is_initialized(ref) and state.untouched_stamp(ref) is not None
         if not (no_sentinel or (ref.name in skipped and (from_scratch or not ref.persistent))):
             continue
         if (values := replica.initial_values(ref)) is None:
@@ -237,7 +283,7 @@ def _initialize_skipped(
         seen = f"The framework's initialiser skipped {plural(len(vectors), 'tensor')}"
         seen, done = f"{seen}: {listed(vectors)}.", "Set them with the model's."
         topic = f"initialiser skipped: {listed(vectors)}"
-        findings.append(Finding("init", "fixed", seen, done, "init.repair", topic))
-    findings += buffers.unknown(unknown) + buffers.restore_buffers(model, replica)
+        findings.append(Finding("init", "fixed", seen, done, "init.repair", topic, "rescued"))
+    findings += buffers.unknown(unknown) + buffers.restore_buffers(model, replica, run.policy)
     state.add_findings(model, findings)
     return [name for name in skipped if name not in {*computed, *vectors}]

@@ -9,7 +9,7 @@ source or, once a model has been trained from it, if this one is not going to be
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -21,9 +21,9 @@ from fixkit.errors import FixkitError
 from fixkit.fixes.init import key_matching, shards, state
 from fixkit.fixes.init.checkpoint import Source, model_tensors, open_source, source_name
 from fixkit.fixes.init.compare import Comparison, Relation, compare, parameter_keys
-from fixkit.fixes.init.load import load_into
+from fixkit.fixes.init.load import load_into, with_effect
 from fixkit.fixes.init.tensor_refs import Submodule, is_plain, tensor_refs
-from fixkit.report.finding import Finding, Status
+from fixkit.report.finding import Effect, Finding
 
 if TYPE_CHECKING:
     from fixkit.run import Run
@@ -174,10 +174,16 @@ def _decide(run: Run, part: Submodule, groups: Groups, just_materialized: bool) 
             _set_source(part.module, origin)
         return
 
+    effect: Effect = "changed_result" if situation.has_all_values else "rescued"
+    if not run.policy.allows(effect):
+        if comparison.relation is not Relation.SAME:
+            run.report.add(not_loaded(run, effect))
+        return
+
     copies = list(_copies_among_companions(run, part))
-    _load(run, part, groups, just_materialized)
+    _load(run, part, groups, just_materialized, effect)
     for copy in copies:
-        _load(run, copy, [], False)
+        _load(run, copy, [], False, effect)
     history.replaced.add(comparison.fingerprint)
     doubt = _doubt(origin, situation, comparison) if settings.overwrite is None else None
     if doubt is None or (run.resuming and not situation.derived):
@@ -187,9 +193,18 @@ def _decide(run: Run, part: Submodule, groups: Groups, just_materialized: bool) 
         run.report.add(Finding("init", "warning", doubt, done, "init.overwrite", _TOPIC))
     if copies:
         seen, done = "Another model of the run was a copy of this one.", "It got the weights too."
-        may_be_teacher = doubt and comparison.relation is Relation.DERIVED
-        status: Status = "warning" if may_be_teacher else "fixed"
-        run.report.add(Finding("init", status, seen, done, "init.weights", f"copy: {origin}"))
+        finding = Finding("init", "warning", seen, done, "init.weights", f"copy: {origin}")
+        if not (doubt and comparison.relation is Relation.DERIVED):  # Else it may be a teacher.
+            finding = replace(finding, status="fixed", effect=effect)
+        run.report.add(finding)
+
+
+def not_loaded(run: Run, effect: Effect) -> Finding:
+    """Return the warning for ``init.weights`` in a mode that does not allow this effect."""
+    origin = source_name(run.config.init.weights)
+    seen = f"init.weights names {origin}, which was not loaded."
+    load = Finding("init", "fixed", seen, "", "init.weights", _TOPIC, effect)
+    return run.policy.decide(load, "load it")
 
 
 def _will_train(run: Run) -> bool:
@@ -241,17 +256,21 @@ def _doubt(origin: str, model: Situation, comparison: Comparison) -> str | None:
     return None
 
 
-def _load(run: Run, part: Submodule, groups: Groups, just_materialized: bool) -> None:
+def _load(
+    run: Run, part: Submodule, groups: Groups, just_materialized: bool, effect: Effect
+) -> None:
     weights, initialize = run.config.init.weights, run.config.init.initialize
+    findings: list[Finding] = []
     if just_materialized and not has_shards(part.root):
         # The framework shards after it has read a checkpoint on rank 0, and sends from there.
         on_meta = any(parameter.is_meta for parameter in part.module.parameters())
         first_on_meta = next(iter(all_gather(groups, on_meta).values()))
         with raise_on_all_ranks(groups):
             if first_on_meta or not on_meta:
-                state.add_findings(part.module, load_into(part, weights, initialize, []))
+                findings = load_into(part, weights, initialize, [])
     else:
-        state.add_findings(part.module, load_into(part, weights, initialize, groups))
+        findings = load_into(part, weights, initialize, groups)
+    state.add_findings(part.module, with_effect(findings, effect))
     _set_source(part.module, source_name(weights))
     for record in state.module_records(part.module):
         record.loaded = record.repaired = True

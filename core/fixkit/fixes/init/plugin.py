@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -20,6 +19,14 @@ def fixkit_add_config() -> dict[str, type[Section]]:
     from fixkit.fixes.init.config import InitConfig
 
     return {"init": InitConfig}
+
+
+@hookimpl
+def fixkit_validate(run: Run) -> None:
+    """Make the patches of torch follow this run's config, for its models."""
+    from fixkit.fixes.init.rules import Rules, remember
+
+    remember(run.model, Rules.of(run.config))
 
 
 @hookimpl
@@ -52,9 +59,6 @@ def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
 def _patch_torch(torch: ModuleType) -> None:
     from fixkit.config.load import load_config
     from fixkit.fixes.init import torch_patches
+    from fixkit.fixes.init.rules import Rules
 
-    settings = functools.cache(lambda: load_config().init)
-    torch_patches.install(
-        load_into_meta=lambda: settings().enabled and settings().load_into_meta,
-        repair=lambda: settings().enabled and settings().repair,
-    )
+    torch_patches.install(lambda: Rules.of(load_config()))

@@ -20,7 +20,7 @@ class Replica:
 
     Args:
         model: The model.
-        only_transformers: Whether to run no code but that of transformers models.
+        only_transformers: Whether to run no code but that of transformers itself.
     """
 
     def __init__(self, model: nn.Module, only_transformers: bool = False) -> None:
@@ -73,7 +73,7 @@ class Replica:
 
     def _rebuild(self, module: nn.Module) -> nn.Module | None:
         if module not in self._rebuilt:
-            wanted = not self._only_transformers or meta_replica.is_pretrained(module)
+            wanted = not self._only_transformers or meta_replica.is_transformers_own(module)
             self._rebuilt[module] = meta_replica.build_on_meta(module) if wanted else None
         return self._rebuilt[module]
 

@@ -38,23 +38,51 @@ class TensorState(enum.Enum):
     """The patched ``load_state_dict`` materialized and filled it."""
 
 
+@dataclass(frozen=True)
+class Stamp:
+    """A tensor as ``to_empty()`` left it, to see later whether the script has set it.
+
+    Attributes:
+        identity: The ``id`` of the tensor. A weak reference would keep it from being swapped.
+        version: Its version counter.
+        kind: Its device and dtype.
+        head: Its first values, as text, in which NaN equals NaN.
+        filled: Whether fixkit gave it its values.
+    """
+
+    identity: int
+    version: int
+    kind: tuple[torch.device, torch.dtype]
+    head: str
+    filled: bool
+
+
 @dataclass
 class TensorRecord:
-    """One tensor's state. The last four fields matter only around a framework's ``to_empty()``.
+    """One tensor's state. The last five fields matter only around a framework's ``to_empty()``.
 
     Attributes:
         state: Where its values come from.
         tie: A token that it shares with the parameters that it was seen tied to.
+        missed: Whether its last load met it on the meta device, and so did nothing. If fixkit
+            could not have helped, the reason.
+        stamp: Set for a buffer that went through ``to_empty()``.
+        emptied_id: The ``id`` of the tensor that ``to_empty()`` made.
         first_shape: Its shape when the model was left on meta. The tokenizer fix may resize it.
         preserve: Whether it had values then, which must survive the framework's initialiser.
+        lost: Whether it had values then, and the mode let ``to_empty()`` discard them.
         backup: Those values, from the framework's ``to_empty()`` until they are restored.
         initial_values: Its first values as the initialiser left them, if a load on meta missed it.
     """
 
     state: TensorState = TensorState.NORMAL
     tie: object = None
+    missed: bool | str = False
+    stamp: Stamp | None = None
+    emptied_id: int | None = None
     first_shape: tuple[int, ...] | None = None
     preserve: bool = False
+    lost: bool = False
     backup: torch.Tensor | None = None
     initial_values: torch.Tensor | None = None
 
@@ -70,6 +98,8 @@ class ModuleRecord:
         loaded: Whether it was loaded from that source.
         selected_as: The ``init.module`` that named it. A later wrapper changes its name.
         repaired: Whether its ties and buffers have been checked, which is done only once.
+        flagged: Whether fixkit marked it as initialised, for transformers.
+        meets_initializer: Whether its trainer would have initialised it, had it stayed on meta.
         deferred: Whether its model was left on the meta device for a framework to materialize.
     """
 
@@ -79,6 +109,8 @@ class ModuleRecord:
     loaded: bool = False
     selected_as: str | None = None
     repaired: bool = False
+    flagged: bool = False
+    meets_initializer: bool = False
     deferred: bool = False
 
 
@@ -121,7 +153,12 @@ def findings_of(model: nn.Module) -> list[Finding]:
 
 def state_of(ref: TensorRef) -> TensorState:
     """Return a tensor's state."""
-    return _peek(ref).state
+    return peek(ref).state
+
+
+def is_emptied(ref: TensorRef) -> bool:
+    """Whether ``to_empty()`` made a tensor, and no load has filled it since."""
+    return state_of(ref) in (TensorState.EMPTY, TensorState.INITIALIZED)
 
 
 def count(model: nn.Module, *states: TensorState) -> int:
@@ -142,9 +179,34 @@ def set_emptied(ref: TensorRef, state: TensorState) -> None:
     The sentinel is negative zero in its first values. That computes as zero and no initialiser
     writes it. Unlike a version counter it survives casts, broadcasts and FSDP's flattening.
     """
-    record(ref).state = state
-    if ref.loadable and ref.tensor.is_floating_point():
+    tensor = record(ref)
+    tensor.state, tensor.stamp, tensor.emptied_id = state, None, id(ref.tensor)
+    if ref.loadable and ref.tensor.is_floating_point() and ref.local.is_contiguous():
         first_values(ref).fill_(-0.0)
+    elif ref.is_plain and not ref.persistent:
+        stamp(ref, filled=False)
+
+
+def stamp(ref: TensorRef, *, filled: bool) -> None:
+    """Record a buffer as it is now."""
+    record(ref).stamp = _stamp_of(ref, filled)
+
+
+def untouched_stamp(ref: TensorRef) -> Stamp | None:
+    """Return a buffer's stamp if the script has at most moved or cast it since."""
+    if (then := peek(ref).stamp) is None or not ref.is_plain or ref.tensor.is_meta:
+        return None
+    now = _stamp_of(ref, then.filled)
+    if now.kind == then.kind:
+        return then if now == then else None
+    return then if now.head == then.head or now.kind[1] != then.kind[1] else None
+
+
+def _stamp_of(ref: TensorRef, filled: bool) -> Stamp:
+    tensor = ref.tensor
+    version = 0 if tensor.is_inference() else tensor._version
+    head = repr(first_values(ref).tolist())
+    return Stamp(id(tensor), version, (tensor.device, tensor.dtype), head, filled)
 
 
 def set_filled(ref: TensorRef) -> None:
@@ -152,17 +214,19 @@ def set_filled(ref: TensorRef) -> None:
     tensor = record(ref)
     if tensor.state is not TensorState.LOADED:
         tensor.state = TensorState.NORMAL
-    tensor.backup = tensor.initial_values = None
+    tensor.backup = tensor.initial_values = tensor.stamp = None
+    tensor.missed = tensor.lost = False
 
 
 def is_unwritten(ref: TensorRef) -> bool:
     """Whether this rank can see that nothing has written to a tensor since ``to_empty()``."""
-    if state_of(ref) not in (TensorState.EMPTY, TensorState.INITIALIZED) or not ref.loadable:
+    if not is_emptied(ref) or not ref.loadable:
         return False
     if not (ref.tensor.is_floating_point() and ref.local.is_contiguous()):
         # It cannot hold the sentinel. Its version counter can tell, unless it has been replaced,
         # as sharding and frameworks do.
         counts = state_of(ref) is TensorState.EMPTY and ref.is_plain
+        counts = counts and peek(ref).emptied_id == id(ref.tensor)
         return counts and (ref.tensor.is_inference() or ref.tensor._version == 0)
     if ref.flat is not None and ref.region.start:  # The sentinel is on another rank.
         return False
@@ -201,7 +265,7 @@ def known_ties(refs: Sequence[TensorRef]) -> list[list[str]]:
     """Return the groups of names that were seen tied."""
     groups: dict[object, list[str]] = {}
     for ref in refs:
-        if (tie := _peek(ref).tie) is not None:
+        if (tie := peek(ref).tie) is not None:
             groups.setdefault(tie, []).append(ref.name)
     return list(groups.values())
 
@@ -216,10 +280,19 @@ def set_hf_initialized(model: nn.Module) -> None:
     for module in {module for top in pretrained for module in top.modules()}:
         refs = tensor_refs(module)
         if not any(ref.tensor.is_meta or state_of(ref) is TensorState.EMPTY for ref in refs):
+            module_record(module).flagged |= not vars(module).get("_is_hf_initialized")
             vars(module)["_is_hf_initialized"] = True
 
 
-def _peek(ref: TensorRef) -> TensorRecord:
+def unset_hf_initialized(model: nn.Module) -> None:
+    """Undo ``set_hf_initialized``."""
+    for module in model.modules():
+        if module_record(module).flagged:
+            vars(module).pop("_is_hf_initialized", None)
+            module_record(module).flagged = False
+
+
+def peek(ref: TensorRef) -> TensorRecord:
     """Return a tensor's record without starting one."""
     tensors = _records[ref.module].tensors if ref.module in _records else {}
     return tensors.get(ref.attr) or TensorRecord()

@@ -21,7 +21,13 @@ from fixkit.fixes.init.tensor_refs import (
     tensor_refs,
     view_key,
 )
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Effect, Finding
+from fixkit.report.policy import Policy
+
+DROPPED_MARK = "_fixkit_dropped"
+"""Set, to the tie's effect, on a parameter that a restored tie has taken out of the model."""
+
+_MAY_BE_MEANT = "The script may have untied them on purpose."
 
 
 def tie_groups(
@@ -65,6 +71,7 @@ def tie(group: Sequence[TensorRef], kept: TensorRef) -> None:
         dropped = aliases[0].tensor
         if aliases[0].identity == kept.identity:
             continue
+        effect = "rescued" if state.lacks_values(aliases[0]) else "changed_result"
         for ref in aliases:
             ref.set(kept.tensor)
         # An optimizer may still hold the dropped one. As an alias it costs no memory, and shows
@@ -72,36 +79,64 @@ def tie(group: Sequence[TensorRef], kept: TensorRef) -> None:
         if isinstance(dropped, nn.Parameter) and kept.is_plain:
             with contextlib.suppress(FixkitError):
                 swap_parameter_data(dropped, kept.tensor.detach(), aliases[0].name)
+                vars(dropped)[DROPPED_MARK] = effect
+
+
+def build_lost_ties(refs: Sequence[TensorRef]) -> bool:
+    """Whether the model was built as by accelerate's ``init_empty_weights``, which unties weights.
+
+    That leaves real buffers beside parameters on meta. ``torch.device("meta")`` keeps ties.
+    """
+    buffers = [ref for ref in refs if ref.kind in ("buffer", "non_persistent")]
+    on_meta = any(ref.kind == "parameter" and ref.tensor.is_meta for ref in refs)
+    return on_meta and bool(buffers) and not any(ref.tensor.is_meta for ref in buffers)
+
+
+def forget_replaced(refs: Sequence[TensorRef]) -> None:
+    """Forget a tie if the script has put a parameter of its own there since ``to_empty()``."""
+    for ref in refs:
+        record = state.peek(ref)
+        if ref.is_plain and record.emptied_id not in (None, id(ref.tensor)):
+            record.tie = None
 
 
 def tie_before_sharding(
-    groups: Iterable[Sequence[TensorRef]], optimizers: Sequence[torch.optim.Optimizer]
+    groups: Iterable[Sequence[TensorRef]],
+    optimizers: Sequence[torch.optim.Optimizer],
+    policy: Policy,
+    effect: Effect,
+    proved: bool,
 ) -> list[Finding]:
     """Tie each group in which at most one tensor has values, also in the optimizers."""
-    names = []
+    findings = []
     for group in groups:
         parts = distinct(group)
         materialized = [ref for ref in parts if not ref.tensor.is_meta]
         if len(parts) > 1 and len(materialized) <= 1 and can_tie(group):
-            names.append(tie_name(group))
-            kept = (materialized or parts)[0]
-            _merge_in_optimizers(optimizers, [ref.tensor for ref in parts], kept.tensor)
-            tie(group, kept)
-    return retied(names)
+            findings.append(_decide(group, policy, effect, proved))
+            if findings[-1].status == "fixed":
+                kept = (materialized or parts)[0]
+                _merge_in_optimizers(optimizers, [ref.tensor for ref in parts], kept.tensor)
+                tie(group, kept)
+    return findings
 
 
-def restore_ties(model: nn.Module, replica: Replica, after_load: bool) -> list[Finding]:
+def restore_ties(
+    model: nn.Module, replica: Replica, policy: Policy, after_load: bool, build_lost: bool = False
+) -> list[Finding]:
     """Tie again what a meta build, ``to_empty()`` or ``assign=True`` untied.
 
     Args:
         model: A model whose weights someone else loaded.
         replica: Its replica.
+        policy: What may be done.
         after_load: Whether the weights were loaded just now. At any other time, two equal copies
             may be the user's wish, and are only reported.
+        build_lost: What ``build_lost_ties`` said before the load.
     """
     refs = tensor_refs(model)
     known = state.known_ties(refs)
-    findings, names = [], []
+    findings = []
     for group in tie_groups(refs, [*known, *replica.ties()]):
         parts = distinct(group)
         if len(parts) == 1 or group[0].kind != "parameter":
@@ -114,22 +149,42 @@ def restore_ties(model: nn.Module, replica: Replica, after_load: bool) -> list[F
         filled = [r for r in parts if not (r.tensor.is_meta or (loaded and state.is_unwritten(r)))]
         if not filled:
             continue
+        seen_tied = any({ref.name for ref in parts} <= set(tied) for tied in known)
         shared = len({view_key(ref.tensor) for ref in filled}) == 1
         same = shared or all(_equal(filled[0].tensor, ref.tensor) for ref in filled[1:])
+        lacking = len(filled) < len(parts)
         if same and (shared or after_load) and can_tie(group):
-            names.append(tie_name(group))
-            tie(group, filled[0])
-            for ref in group:
-                if state.state_of(ref) is TensorState.EMPTY:
-                    state.set_filled(ref)
+            failing = lacking or any(state.state_of(ref) is TensorState.LOADED for ref in parts)
+            effect: Effect = "rescued" if failing else "changed_result"
+            proved = seen_tied or build_lost or (shared and not (lacking and after_load))
+            findings.append(_decide(group, policy, effect, proved))
+            if findings[-1].status == "fixed":
+                tie(group, filled[0])
+                for ref in group:
+                    if state.state_of(ref) is TensorState.EMPTY:
+                        state.set_filled(ref)
         elif same and can_tie(group):
             seen = f"Weights that the model's code ties are separate copies: {tie_name(group)}."
             done = "They will drift apart. If to_empty() untied them, call tie_weights()."
             topic = f"tie copied: {tie_name(group)}"
             findings.append(Finding("init", "warning", seen, done, "init.repair", topic))
-        elif same or (after_load and loaded) or any(group[0].name in tied for tied in known):
+        elif same or (after_load and loaded) or seen_tied:
             findings.append(left_untied(group, same, "init.repair"))
-    return retied(names) + findings
+    for group in by_tensor(refs) if after_load else ():
+        for ref in group if group[1:] else ():  # If they come apart now, the script did it.
+            state.peek(ref).tie = None
+    return findings
+
+
+def _decide(group: Sequence[TensorRef], policy: Policy, effect: Effect, proved: bool) -> Finding:
+    (finding,) = retied([tie_name(group)], effect)
+    return policy.decide(finding, "tie them again", doubt="" if proved else _MAY_BE_MEANT)
+
+
+def kept(effect: Effect) -> Finding:
+    """Return the finding for ties that fixkit has kept from coming apart."""
+    seen = "to_empty() or load_state_dict(assign=True) would have untied the model's tied weights."
+    return Finding("init", "fixed", seen, "They stay tied.", "init.repair", "ties kept", effect)
 
 
 def check_sharded_ties(model: nn.Module) -> list[Finding]:
@@ -148,10 +203,11 @@ def tie_name(group: Sequence[TensorRef]) -> str:
     return " = ".join(ref.name for ref in distinct(group))
 
 
-def retied(names: Sequence[str], setting: str = "init.repair") -> list[Finding]:
+def retied(names: Sequence[str], effect: Effect, setting: str = "init.repair") -> list[Finding]:
     """Return the finding for ties that were restored, if there are any."""
     seen, topic = f"Tied weights had come apart: {listed(names)}.", f"retied: {listed(names)}"
-    return [Finding("init", "fixed", seen, "Tied them again.", setting, topic)] if names else []
+    finding = Finding("init", "fixed", seen, "Tied them again.", setting, topic, effect)
+    return [finding] if names else []
 
 
 def left_untied(group: Sequence[TensorRef], same_values: bool, setting: str) -> Finding:

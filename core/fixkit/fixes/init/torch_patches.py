@@ -1,7 +1,8 @@
-"""The patches of ``load_state_dict`` and ``to_empty`` that ``fixkit run`` installs."""
+"""The patches of ``load_state_dict`` and ``to_empty``: ``fixkit run`` and ``fixkit.enable()``."""
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,13 +11,15 @@ import torch
 from torch import nn
 
 from fixkit.common import meta_replica
-from fixkit.common.modules import is_offloaded, unwrapped_name
+from fixkit.common.distributed import is_initialized
+from fixkit.common.modules import unwrapped_name
 from fixkit.common.tensors import is_dtensor
-from fixkit.common.text import listed
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import broadcast, buffers, materialize, shards, state, tied_weights
+from fixkit.faults import Attempt, safety_net
+from fixkit.fixes.init import broadcast, buffers, materialize, rules, shards, state, tied_weights
 from fixkit.fixes.init.checkpoint import LazyTensor
 from fixkit.fixes.init.replica import Replica
+from fixkit.fixes.init.rules import Rules
 from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import (
     DevicePlacer,
@@ -29,17 +32,19 @@ from fixkit.fixes.init.tensor_refs import (
     swap_parameter_data,
     tensor_refs,
 )
-from fixkit.report.finding import Finding
 
 # These pass assign=True as one step of a load that they finish themselves.
 _LOADERS = {"accelerate", "diffusers", "peft", "torch", "transformers"}
 
 
-def install(load_into_meta: Callable[[], bool], repair: Callable[[], bool]) -> None:
-    """Patch ``nn.Module``, once. The two settings are read only when a call needs help."""
-    original_load, original_to_empty = nn.Module.load_state_dict, nn.Module.to_empty
-    if hasattr(original_load, "_fixkit"):
+def install(default_rules: Callable[[], Rules]) -> None:
+    """Patch ``nn.Module``, once.
+
+    ``default_rules`` are for a model that no run has yet, and are read only if a call needs help.
+    """
+    if rules.is_patched():
         return
+    original_load, original_to_empty = nn.Module.load_state_dict, nn.Module.to_empty
 
     @functools.wraps(original_load)
     def load_state_dict(
@@ -47,47 +52,134 @@ def install(load_into_meta: Callable[[], bool], repair: Callable[[], bool]) -> N
     ) -> Any:
         load = functools.partial(original_load, self, state_dict, strict, assign)
         caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        if (assign and caller in _LOADERS) or meta_replica.is_building():
+        if meta_replica.is_building() or not isinstance(state_dict, Mapping):
             return load()
-        refs = [ref for ref in tensor_refs(self) if ref.persistent]
-        on_meta = any(ref.tensor.is_meta for ref in refs)
-        emptied = state.count(self, TensorState.EMPTY, TensorState.INITIALIZED)
-        if not (on_meta or emptied) or any(ref.flat for ref in refs):  # FSDP1 has its own way.
-            return load()
-        if (reason := Submodule.whole(self).unsupported_reason()) is not None:
-            if on_meta and not assign and isinstance(state_dict, Mapping) and load_into_meta():
-                _report_unloadable(self, refs, state_dict, reason)
-            return load()
-        if on_meta and not assign and not load_into_meta():
-            return load()
-        shards.reshard(self)
-        state.remember_ties(refs)
-        with _sharding_full_tensors(refs):
-            result = _materialize_and_load(self, load, refs, assign, assign and repair())
-        if repair():
-            _repair(self)
-        state.set_hf_initialized(self)
-        return result
+        helped: Callable[[], Any] | None = None
+        with _net(self, "help with load_state_dict"):
+            refs = [ref for ref in tensor_refs(self) if ref.persistent]
+            if assign and caller in _LOADERS:
+                for ref in (ref for ref in refs if ref.name in state_dict):
+                    state.peek(ref).missed = False
+            elif _needs_help(self, refs):
+                given = rules.remembered(self) or default_rules()
+                helped = _plan_load(self, load, refs, state_dict, assign, given)
+        return (helped or load)()
 
     @functools.wraps(original_to_empty)
     def to_empty(self: nn.Module, *, device: Any, recurse: bool = True) -> nn.Module:
         empty = functools.partial(original_to_empty, self, device=device, recurse=recurse)
         if meta_replica.is_building() or materialize.is_overridden(self):
             return empty()
-        refs = tensor_refs(self, recurse)
-        on_meta = any(ref.tensor.is_meta for ref in refs)
-        if not (any(map(state.loaded_by_fixkit, refs)) or (on_meta and repair())):
+        given = None
+        with _net(self, "help with to_empty"):
+            refs = tensor_refs(self, recurse)
+            loaded = any(map(state.loaded_by_fixkit, refs))
+            if loaded or any(ref.tensor.is_meta for ref in refs):
+                given = rules.remembered(self) or default_rules()
+        if given is None:
             return empty()
-        _empty_and_refill(self, empty, refs)
+        if given.policy.observes or not (loaded or given.repair):
+            _empty_and_watch(self, empty, refs)
+        else:
+            _empty_and_refill(self, empty, refs, given)
         return self
 
-    vars(load_state_dict)["_fixkit"] = True
+    vars(load_state_dict)[rules.PATCH_MARK] = True
     nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
     nn.Module.to_empty = to_empty  # type: ignore[method-assign, assignment]
 
 
-def _empty_and_refill(
+def _net(model: nn.Module, lost: str) -> contextlib.AbstractContextManager[Attempt]:
+    return safety_net(lambda finding: state.add_findings(model, [finding]), "init", lost)
+
+
+def _needs_help(model: nn.Module, refs: Sequence[TensorRef]) -> bool:
+    watched = (TensorState.EMPTY, TensorState.INITIALIZED, TensorState.LOADED)
+    return any(ref.tensor.is_meta for ref in refs) or any(
+        record.missed or record.state in watched for record in state.tensor_records(model)
+    )
+
+
+def _plan_load(
+    model: nn.Module,
+    load: Callable[[], Any],
+    refs: Sequence[TensorRef],
+    state_dict: Mapping[str, Any],
+    assign: bool,
+    given: Rules,
+) -> Callable[[], Any]:
+    """Return what to call in place of torch's ``load``. Changes nothing."""
+    values = {unwrapped_name(str(key)): value for key, value in state_dict.items()}
+    tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+    named = [ref for ref in refs if ref.name in tensors and not tensors[ref.name].is_meta]
+    into_meta = not assign and any(ref.tensor.is_meta for ref in refs)
+    unsupported = Submodule.whole(model).unsupported_reason()
+    # A trainer that shards the model initialises it if it is on meta, and so the run may work.
+    may_work = is_initialized() or os.environ.get("WORLD_SIZE", "1") != "1"
+    allowed = given.policy.allows("changed_result" if into_meta and may_work else "rescued")
+    if (
+        allowed
+        and not (unsupported or any(ref.flat for ref in refs))  # FSDP1 has its own way.
+        and not any(tensor.is_meta for tensor in tensors.values())  # They cannot be copied.
+        and (given.load_into_meta or not into_meta)
+        and any(ref.tensor.is_meta or state.is_emptied(ref) for ref in refs)
+    ):
+        return functools.partial(_load_and_repair, model, load, refs, assign, given)
+    missed = {ref for ref in named if into_meta and ref.tensor.is_meta}
+
+    def watch() -> Any:
+        with _net(model, "the check of load_state_dict"):
+            if assign and given.repair:
+                state.remember_ties(refs)
+        result = load()
+        for ref in named:
+            record = state.record(ref)
+            record.missed = (unsupported or True) if ref in missed else False
+            if ref not in missed and record.state is TensorState.LOADED:
+                record.state = TensorState.NORMAL  # The earlier load turns out not to matter.
+        return result
+
+    return watch
+
+
+def _load_and_repair(
+    model: nn.Module, load: Callable[[], Any], refs: Sequence[TensorRef], assign: bool, given: Rules
+) -> Any:
+    shards.reshard(model)
+    tied_weights.forget_replaced(refs)
+    state.remember_ties(refs)
+    build_lost = tied_weights.build_lost_ties(tensor_refs(model))
+    rebind = assign and given.repair and given.policy.allows("changed_result")
+    # A module that the model holds twice is under two names too, but nothing unties it.
+    groups = by_tensor(ref for ref in refs if ref.kind == "parameter")
+    shared = [group for group in groups if len({(r.module, r.attr) for r in group}) > 1]
+    with _sharding_full_tensors(refs):
+        result = _materialize_and_load(model, load, refs, assign, rebind)
+    with _net(model, "restored ties and buffers"):
+        if given.repair:
+            if rebind and any(len(by_tensor(group)) == 1 for group in shared):
+                state.add_findings(model, [tied_weights.kept("changed_result")])
+            _repair(model, given, build_lost)
+        if given.policy.allows("changed_result") or state.count(model, TensorState.LOADED):
+            state.set_hf_initialized(model)
+    return result
+
+
+def _empty_and_watch(
     model: nn.Module, empty: Callable[[], object], refs: Sequence[TensorRef]
+) -> None:
+    """Run ``to_empty``, and only record the ties and buffers that it loses."""
+    with _net(model, "the check of to_empty"):
+        state.remember_ties(refs)
+    empty()
+    with _net(model, "the check of to_empty"):
+        for ref in refs:
+            if ref.kind == "non_persistent" and ref.is_plain and not ref.tensor.is_meta:
+                state.stamp(ref, filled=False)
+
+
+def _empty_and_refill(
+    model: nn.Module, empty: Callable[[], object], refs: Sequence[TensorRef], given: Rules
 ) -> None:
     """Run ``to_empty``, but keep the weights that fixkit loaded and fill non-persistent buffers.
 
@@ -104,21 +196,23 @@ def _empty_and_refill(
     device = next((ref.tensor.device for ref in refs if ref.kind != "attribute"), None)
     if device is None or device.type == "meta":
         return
+    if loaded and not given.policy.allows("changed_result"):
+        state.unset_hf_initialized(model)  # An init_weights() does what it would have done.
     replica = Replica(model)
-    known, unknown = [], []
     for ref in refs:
         values = before.pop(ref, None)
-        if ref.persistent and values is None:
-            state.set_emptied(ref, TensorState.EMPTY)
-        elif not ref.is_plain:
-            if values is not None:  # It was sharded after it was loaded.
-                ref.local.copy_(values)
-        elif values is not None or (values := replica.buffer_values(ref)) is not None:
+        if values is None and not ref.persistent and ref.is_plain:
+            with _net(model, "restored buffers"):
+                values = replica.buffer_values(ref)
+        if values is None:
+            if ref.kind != "attribute":
+                state.set_emptied(ref, TensorState.EMPTY)
+        elif not ref.is_plain:  # It was sharded after it was loaded.
+            ref.local.copy_(values)
+        else:
             replace_data([ref], values.to(device))
-            known += [] if ref.persistent else [ref.name]
-        elif ref.kind == "non_persistent":
-            unknown.append(ref.name)
-    state.add_findings(model, buffers.recomputed(known) + buffers.unknown(unknown))
+            if ref.kind == "non_persistent":
+                state.stamp(ref, filled=True)
 
 
 @contextlib.contextmanager
@@ -178,7 +272,10 @@ def _materialize_and_load(
                 replace_data(group, group[0].tensor.detach().to(device))
             if group[0].is_plain:
                 broadcast.hold(group[0], group[0].tensor)
+    materialized = {group[0] for group, _ in undo}
     for ref in written:
+        if ref not in materialized and state.state_of(ref) is TensorState.LOADED:
+            state.record(ref).state = TensorState.NORMAL  # The earlier load did not matter.
         state.set_filled(ref)
         if materialize.is_overridden(ref.module):
             state.record(ref).preserve = True
@@ -215,34 +312,10 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and not tensor.is_meta
 
 
-def _repair(model: nn.Module) -> None:
-    all_meta = all(ref.tensor.is_meta for ref in tensor_refs(model) if ref.persistent)
-    if all_meta or Submodule.whole(model).unsupported_reason() is not None:
+def _repair(model: nn.Module, given: Rules, build_lost: bool) -> None:
+    if all(ref.tensor.is_meta for ref in tensor_refs(model) if ref.persistent):
         return
     replica = Replica(model)
     with torch.inference_mode(False), torch.no_grad():
-        state.add_findings(model, tied_weights.restore_ties(model, replica, after_load=True))
-        state.add_findings(model, buffers.restore_buffers(model, replica))
-
-
-def _report_unloadable(
-    model: nn.Module, refs: Sequence[TensorRef], state_dict: Mapping[str, Any], reason: str
-) -> None:
-    """Raise or warn if torch would load nothing into meta tensors that fixkit cannot fill."""
-    values = {unwrapped_name(str(key)): value for key, value in state_dict.items()}
-    lost = [
-        ref.name
-        for ref in refs
-        if ref.tensor.is_meta
-        if isinstance(value := values.get(ref.name), torch.Tensor) and not value.is_meta
-    ]
-    if not lost:
-        return
-    seen = f"load_state_dict cannot fill {listed(lost)} on the meta device: {reason}."
-    if not any(map(is_offloaded, model.modules())):
-        raise FixkitError(
-            f"{seen} Load the weights before the model is sharded or quantised, or call to_empty() "
-            "first. `init.load_into_meta: false` turns this check off."
-        )
-    done = "They keep their old values. Load them before offloading."
-    state.add_findings(model, [Finding("init", "warning", seen, done, "init.load_into_meta")])
+        ties = tied_weights.restore_ties(model, replica, given.policy, True, build_lost)
+        state.add_findings(model, ties + buffers.restore_buffers(model, replica, given.policy))
