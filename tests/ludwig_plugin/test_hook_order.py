@@ -50,7 +50,7 @@ def test_before_ludwig_generates_by_itself(base, monkeypatch):
     with pytest.raises(ValueError, match=r"quantiz|GPU"):  # Ludwig refuses, after the hooks.
         model.generate("Sky?")
     assert recorder.first_calls == PREDICTING
-    assert "LudwigModel.generate" in tiny.topics(fixkit.apply(model), "warning", "collate")
+    assert "LudwigModel.generate" in tiny.topics(fixkit.apply(model), "not_needed", "collate")
 
 
 def test_no_plugin_is_given_init_weights_for_a_trained_model(base):

@@ -139,11 +139,15 @@ def test_a_loaded_adapter_trains_on_from_its_weights(tmp_path, bias):
     assert "second adapter" in tiny.topics(fixkit.apply(loaded), "fixed", "init")
 
 
-def test_a_merged_adapter_is_not_trained_further(base):
-    model, _ = tiny.build(tiny.config(base("healthy"), adapter=MERGED))
+def test_a_merged_adapter_that_is_trained_further_is_named(base):
+    model, report = tiny.build(tiny.config(base("healthy"), adapter=MERGED))
     tiny.train(model)
-    with pytest.raises(fixkit.FixkitError, match="adapter is merged"):
+    if tiny.IS_OLD:  # It adds a second adapter, and so can train.
         tiny.train(model)
+        assert "merged adapter" in tiny.topics(report, "warning", "init")
+    else:
+        with pytest.raises(fixkit.FixkitError, match="adapter is merged"):
+            tiny.train(model)
 
 
 @pytest.mark.skipif(tiny.IS_OLD, reason="It has no named adapters.")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fixkit import Finding, FixkitError, Session
 from fixkit.adapting import Wrapped
-from fixkit_ludwig import findings, llm_hooks, peft_adapters, private_api
+from fixkit_ludwig import findings, llm_hooks, modes, peft_adapters, private_api
 from fixkit_ludwig.patching import Overrides
 from fixkit_ludwig.preprocessing import BaseModelInfo, patched_preprocessing
 from fixkit_ludwig.trainer_hooks import StepCallback, hooked
@@ -23,10 +23,14 @@ else:
 
 @dataclass
 class _State:
-    """``calls`` counts the calls that are under way, since ``train`` calls other methods."""
+    """``calls`` counts the calls that are under way, since ``train`` calls other methods.
+
+    ``record`` is what the model's folder keeps beside Ludwig's files. The ``LLM`` shares it.
+    """
 
     session: Session
     base_model: BaseModelInfo | None = None
+    record: dict[str, Any] = field(default_factory=dict)
     calls: int = 0
     training: bool = False
     keep_in_pickle = False
@@ -41,6 +45,13 @@ class LudwigModelHooks(Overrides, LudwigModel):  # type: ignore[misc]
         super().__setattr__(name, value)
         if name == "model":  # Ludwig builds it in the middle of train, and of load.
             _hook_llm(self)
+
+    def load_weights(self, model_dir: str, *args: Any, **kwargs: Any) -> None:
+        super().load_weights(model_dir, *args, **kwargs)
+        saved, record = modes.read(model_dir), self._fixkit.record
+        self.model._fixkit.own_prompts = bool(saved.get(modes.OWN_PROMPTS))
+        record.pop(modes.OWN_PROMPTS, None)
+        record.update({**saved, **record})
 
     def preprocess(self, *args: Any, **kwargs: Any) -> Any:
         self._fixkit.base_model = None  # The files may have changed since the last call.
@@ -98,15 +109,16 @@ class LudwigModelHooks(Overrides, LudwigModel):  # type: ignore[misc]
             return super().generate(*args, **kwargs)
 
 
-def install(model: Any, session: Session, *, fix_now: bool) -> None:
-    """Put ``LudwigModelHooks`` on ``model``, unless it has them."""
+def install(model: Any, session: Session, saved_keys: dict[str, Any], *, fix_now: bool) -> None:
+    """Put ``LudwigModelHooks`` on ``model``, unless it has them. It saves ``saved_keys``."""
     if not isinstance(model, LudwigModelHooks):
-        LudwigModelHooks.put_with_state(model, _State(session))
+        LudwigModelHooks.put_with_state(model, _State(session, record=saved_keys))
     model._fixkit.session = session
     if model.model is not None:
         settings = model.config_obj
         is_trained = settings.trainer.type != "none" and not peft_adapters.are_configured(settings)
         state = llm_hooks.install(model.model, session, is_trained=is_trained)
+        state.record = model._fixkit.record
         if fix_now:
             state.reset()
             state.fix_model(model.model)
@@ -120,7 +132,7 @@ def _preprocessing(model: Any) -> contextlib.AbstractContextManager[None]:
 
 def _base_model_info(model: Any) -> BaseModelInfo:
     state: _State = model._fixkit
-    state.base_model = state.base_model or BaseModelInfo(model.config_obj)
+    state.base_model = state.base_model or BaseModelInfo(model.config_obj, state.session.report.add)
     return state.base_model
 
 
@@ -129,6 +141,7 @@ def _hook_llm(model: Any) -> None:
     state: _State = model._fixkit
     if model.model is not None:
         llm_state = llm_hooks.install(model.model, state.session)
+        llm_state.record = state.record
         if state.calls:
             llm_state.keep_in_pickle = model.backend.BACKEND_TYPE == "ray"
             llm_state.fix_base_model(model.model, training=state.training)

@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from fixkit import ConfigError, Finding, FixkitError, Session, find_config_file, load_config
-from fixkit_ludwig import loading, private_api, releases
+from fixkit_ludwig import loading, modes, private_api, releases
 from fixkit_ludwig.patching import ScopedPatch
 
 _FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
@@ -33,8 +33,7 @@ def attach(model: Any, session: Session, *, fix_now: bool) -> None:
             "Ludwig loads the tokenizer from base_model, here and wherever the model is loaded. "
             "Save yours in that folder, and leave out tokenizer=."
         )
-    if model not in _attached:
-        _read_section(model, session)
+    saved_keys = {} if model in _attached else _read_section(model, session)
     _warn_if_unsupported(session)
     if (reason := _skip_reason(model)) is not None:
         session.report.add(*(Finding(fix, *reason, setting=fix) for fix in _FIXES))
@@ -42,7 +41,7 @@ def attach(model: Any, session: Session, *, fix_now: bool) -> None:
     else:
         from fixkit_ludwig.api_hooks import install
 
-        install(model, session, fix_now=fix_now)
+        install(model, session, saved_keys, fix_now=fix_now)
     _attached.add(model)
     session.adopt(model)
 
@@ -55,7 +54,8 @@ def patch_class(model_class: Any) -> None:
             init(*args, **kwargs)
 
     def on_load(load: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        with _loading(_being_loaded.get() or Session()):
+        folder = args[0] if args else kwargs.get("model_dir", "")
+        with _loading(_being_loaded.get() or Session(), os.fspath(folder)):
             return load(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(model_class, "__init__", on_init)
@@ -75,7 +75,7 @@ def load_attached(model_class: Any, path: str, session: Session, options: Mappin
         with _attaching(model, session):
             init(model, *args, **kwargs)
 
-    with _loading(session), _init.apply(model_class, on_init):
+    with _loading(session, path), _init.apply(model_class, on_init):
         return model_class.load(path, **options)
 
 
@@ -91,10 +91,11 @@ def _attaching(model: Any, session: Session) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loading(session: Session) -> Iterator[None]:
+def _loading(session: Session, folder: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_being_loaded.reset, _being_loaded.set(session))
         if not private_api.missing():
+            modes.use_saved_keys(session, folder)
             stack.enter_context(loading.accepting_nulls(session))
         yield
 
@@ -106,26 +107,31 @@ def _warn_if_unsupported(session: Session) -> None:
         session.report.publish()
 
 
-def _read_section(model: Any, session: Session) -> None:
-    """Use the ``fixkit:`` section of Ludwig's config, unless a config was given after it."""
+def _read_section(model: Any, session: Session) -> dict[str, Any]:
+    """Use the ``fixkit:`` section of Ludwig's config, unless a config was given after it.
+
+    Return those of its keys that are in force, and that a saved model keeps.
+    """
     section = private_api.user_config(model).get("fixkit")
     if section is None:
-        return
+        return {}
     try:
         config = load_config(section)
     except ConfigError as error:
         raise ConfigError(f"In the fixkit section of Ludwig's config: {error}") from None
     ours, differs = "the fixkit section of Ludwig's config", config != session.config
+    saved_keys = {} if differs and session.config_given else modes.keys_to_save(section)
     if session.config_given:
         seen, topic = f"fixkit uses the config that it was given, and not {ours}.", "unused section"
     else:
         session.config = config
         if (file := find_config_file()) is None:
-            return
+            return saved_keys
         seen, topic = f"fixkit uses {ours}, and not {file}.", "unused file"
     if differs:
         done = "Configs are not merged. Keep one."
         session.report.add(Finding("config", "warning", seen, done, topic=topic))
+    return saved_keys
 
 
 def _skip_reason(model: Any) -> tuple[Any, str, str] | None:

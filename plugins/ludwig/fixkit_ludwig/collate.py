@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fixkit import Collator, Finding, Run, Session
+from fixkit.adapting import safety_net
 from fixkit_ludwig import findings, private_api
 from fixkit_ludwig.patching import unpatched_view
 from fixkit_ludwig.token_ids import IGNORE_INDEX, Ids, SampleReader, pad_ids, special_ids
@@ -24,7 +25,7 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Collation:
-    """A ``collate_fn``, and what to report when it pads."""
+    """A ``collate_fn``, and what whole samples would change, or do change, when it pads."""
 
     collate_fn: Callable[[Any], Any]
     if_padded: tuple[Finding, ...]
@@ -34,30 +35,43 @@ class Collation:
 
         It has at most ``limit`` tokens for each sample.
         """
-        samples = []
-        for stored_prompt, stored_target in zip(prompts.tolist(), targets.tolist(), strict=True):
-            prompt, labels = reader.prompt(stored_prompt), reader.labels(stored_target)
-            if reader.config.collate.enabled:
-                prompt, labels = reader.truncate(prompt, labels, limit)
-            ignored = [IGNORE_INDEX] * len(prompt)
-            samples.append({"input_ids": prompt + labels, "labels": ignored + labels})
-        batch = dict(self.collate_fn(samples))
-        if len({len(sample["input_ids"]) for sample in samples}) > 1:
-            for finding in self.if_padded:
-                reader.notify(finding)
+        batch = dict(self.collate_fn(self.samples(reader, prompts, targets, limit)))
         return {
             key: value.to(prompts.device) if isinstance(value, Tensor) else value
             for key, value in batch.items()
         }
 
+    def samples(
+        self, reader: SampleReader, prompts: Tensor, targets: Tensor, limit: int
+    ) -> list[dict[str, Ids]]:
+        """Return the samples of that batch, and report how they differ from Ludwig's."""
+        samples = []
+        for stored_prompt, stored_target in zip(prompts.tolist(), targets.tolist(), strict=True):
+            prompt, labels = reader.prompt(stored_prompt), reader.labels(stored_target)
+            if reader.fix_collate:
+                prompt, labels = reader.truncate(prompt, labels, limit)
+            ignored = [IGNORE_INDEX] * len(prompt)
+            samples.append({"input_ids": prompt + labels, "labels": ignored + labels})
+        if reader.fix_collate and len({len(sample["input_ids"]) for sample in samples}) > 1:
+            for finding in self.if_padded:
+                reader.notify(finding)
+        return samples
 
-def make_collation(session: Session, run: Run, llm: Any, stored_pad: int) -> Collation:
-    """Choose a collator, and pass it through ``fixkit_wrap_collator``."""
+
+def make_collation(session: Session, run: Run, llm: Any, stored_pad: int, whole: bool) -> Collation:
+    """Choose a collator, and pass it through ``fixkit_wrap_collator``.
+
+    ``whole`` says whether the mode allows whole samples in place of Ludwig's own tokens.
+    """
+    collate_fn: Any = _LudwigCollator(llm, stored_pad)
+    if_padded: tuple[Finding, ...] = ()
     if run.config.collate.enabled:
-        collate_fn, if_padded = _fixkit_collator(run)
+        if whole:
+            collate_fn, if_padded = _fixkit_collator(run)
+        else:
+            with safety_net(run.report.add, "collate", "the check of left padding"):
+                _, if_padded = _fixkit_collator(run)
         if_padded = if_padded if stored_pad == 0 else (findings.UNMASKED_PADDING, *if_padded)
-    else:
-        collate_fn, if_padded = _LudwigCollator(llm, stored_pad), ()
     no_data: Any = []
     loader: DataLoader[Any] = DataLoader(no_data, collate_fn=collate_fn)
     session.wrap_loader(run, loader)
@@ -79,7 +93,7 @@ def _fixkit_collator(run: Run) -> tuple[Any, tuple[Finding, ...]]:
 
 
 class _LudwigCollator:
-    """Truncates, pads and finds the labels with Ludwig's own functions, for ``collate: false``."""
+    """Truncates, pads and finds the labels with Ludwig's own functions."""
 
     def __init__(self, llm: Any, pad: int) -> None:
         self._llm = weakref.ref(llm)

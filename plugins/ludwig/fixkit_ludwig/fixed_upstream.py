@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from ludwig.utils import llm_utils
@@ -26,6 +27,11 @@ def obsolete_findings() -> frozenset[Finding]:
         findings.UNMASKED_PADDING: _masks_padding(),
     }
     return frozenset(finding for finding, is_fixed in outcomes.items() if is_fixed)
+
+
+def fails_on(tokenizer: Any) -> bool:
+    """Whether Ludwig raises on every sample of this tokenizer."""
+    return tokenizer.bos_token_id is None and findings.NO_BOS not in obsolete_findings()
 
 
 def _keeps(ids: Ids, bos: int | None = _BOS) -> bool:

@@ -11,7 +11,17 @@ from ludwig.accounting.used_tokens import get_used_tokens_for_llm
 from torch import Tensor
 
 from fixkit import FixkitError, Session
-from fixkit_ludwig import findings, generation, loading, metrics, peft_adapters, private_api
+from fixkit.adapting import safety_net
+from fixkit_ludwig import (
+    findings,
+    fixed_upstream,
+    generation,
+    loading,
+    metrics,
+    modes,
+    peft_adapters,
+    private_api,
+)
 from fixkit_ludwig.collate import Batch
 from fixkit_ludwig.patching import Overrides, unpatched_view
 from fixkit_ludwig.state import LLMState
@@ -41,18 +51,30 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         if not state.init_done:  # A pretrained adapter, for prediction alone.
             state.fix_base_model(self, training=False)
         trains = self.config_obj.trainer.type != "none"
-        if trains and state.session.config.init.enabled and peft_adapters.is_peft_model(self.model):
-            peft_adapters.unfreeze(self.model)
-            if not private_api.keeps_adapter(self):
-                state.session.report.add(findings.SECOND_ADAPTER)
-        else:
+        session = state.session
+        if not (trains and session.config.init.enabled and peft_adapters.is_peft_model(self.model)):
             super().initialize_adapter()
+        elif private_api.keeps_adapter(self):
+            super().initialize_adapter()
+            if not any(parameter.requires_grad for parameter in self.model.parameters()):
+                _unfreeze_kept_adapter(self)
+        elif peft_adapters.are_merged(self.model):
+            session.report.add(findings.MERGED_ADAPTER)
+            super().initialize_adapter()
+        else:
+            session.report.add(state.gate.decide(findings.SECOND_ADAPTER))
+            if state.gate.is_open:
+                peft_adapters.unfreeze(self.model)
+            else:
+                super().initialize_adapter()
 
     def to_device(self, device: Any) -> Any:
-        before, settings = self.model, self._fixkit.session.config.init
+        before, session = self.model, self._fixkit.session
         result = super().to_device(device)
-        has_source = settings.enabled and settings.weights is not None
-        if has_source and self.model is not before and self.config_obj.adapter:
+        settings, policy = session.config.init, session.report.policy
+        loaded = settings.enabled and settings.weights is not None
+        loaded = loaded and policy.allows("changed_result")
+        if loaded and self.model is not before and self.config_obj.adapter:
             raise FixkitError(
                 "To spread an adapter's model over several GPUs, Ludwig reads base_model again, "
                 "which drops init.weights. Name those weights as base_model, or show Ludwig one "
@@ -70,24 +92,31 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         super().load(save_path)
 
     def save(self, save_path: str) -> None:
-        state, copied = self._fixkit, False
+        state, eos_ids = self._fixkit, None
         if self.config_obj.trainer.type != "none":
             state.fix_base_model(self, training=False)
             settings = state.session.config.tokenizer
-            copied = settings.enabled and settings.align_ids and generation.copy_eos_ids(self)
+            if settings.enabled and settings.align_ids:
+                eos_ids = generation.eos_ids_to_lose(self)
+            if eos_ids is not None and state.gate.is_open:
+                self.generation.eos_token_id = eos_ids
         super().save(save_path)
-        if copied and self.model.generation_config is self.generation:
-            state.session.report.add(findings.EOS_IDS_LOST)
+        state.save_record(save_path)
+        if eos_ids is not None and self.model.generation_config is self.generation:
+            state.session.report.add(state.gate.decide(findings.EOS_IDS_LOST))
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         session = self._fixkit.session
-        if session.config.init.enabled and (orphans := loading.orphaned_scales(self, state_dict)):
-            session.report.add(findings.ORPHANED_SCALES)
+        orphans = loading.orphaned_scales(self, state_dict) if session.config.init.enabled else ()
+        if orphans and modes.may(session, findings.ORPHANED_SCALES):
             state_dict = {key: value for key, value in state_dict.items() if key not in orphans}
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def forward(self, inputs: Any, mask: Tensor | None = None) -> Any:
         if self.output_feature_type != "text":  # Such a model only generates.
+            return super().forward(inputs, mask)
+        _warn_of_batch(self, inputs)
+        if self._fixkit.observes:
             return super().forward(inputs, mask)
         batch = _batch(self, inputs)
         labels = batch.pop("labels")
@@ -98,14 +127,24 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         state = self._fixkit
         state.tuning_batch_size = False
         state.fix_model(self)
-        return generation.generate(self, state.reader(self), inputs, mask)
+        reader = state.whole_reader(self)
+        if state.gate.is_open:
+            return generation.generate(self, reader, inputs, mask)
+        with safety_net(state.session.report.add, "collate", "the check of the prompts"):
+            generation.read_prompts(self, reader, inputs)
+        outputs = super().generate(inputs, mask)
+        with safety_net(state.session.report.add, "collate", "the check of the responses"):
+            generation.check_padding(self, reader, outputs)
+        return outputs
 
     def train_loss(self, targets: Any, predictions: Any, *args: Any, **kwargs: Any) -> Any:
+        step = self._fixkit.step
         if "labels" not in predictions:
-            return super().train_loss(targets, predictions, *args, **kwargs)
+            loss, parts = super().train_loss(targets, predictions, *args, **kwargs)
+            return loss if step is None else step.before_backward(loss), parts
         view = unpatched_view(self, **private_api.known_labels(_name(self), predictions["labels"]))
         loss, parts = view.train_loss(targets, predictions, *args, **kwargs)
-        if (step := self._fixkit.step) is not None:
+        if step is not None:
             if "scores" in predictions or not step.updates_metrics:
                 # Deferred logits that outlive the optimizer step force a copy of the head's weight.
                 del predictions["logits"]
@@ -114,29 +153,62 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         return loss, parts
 
     def update_metrics(self, targets: Any, predictions: Any) -> None:
-        name, reader = _name(self), self._fixkit.reader(self)
+        state, name = self._fixkit, _name(self)
         outputs = predictions[name]
         if "scores" in outputs:
             metrics.update(self, self.output_features.get(name), outputs)
             return
         if "labels" in outputs:
             targets = {name: outputs["labels"]}
-        elif self.output_feature_type == "text" and reader.config.collate.enabled:
-            width = outputs["predictions"].shape[1]
-            targets = {name: generation.aligned_labels(reader, targets[name], width)}
+        elif self.output_feature_type == "text" and state.session.config.collate.enabled:
+            state.notify(findings.MISALIGNED_LABELS)
+            if state.gate.is_open:
+                reader, width = state.reader(self), outputs["predictions"].shape[1]
+                targets = {name: generation.aligned_labels(reader, targets[name], width)}
         super().update_metrics(targets, predictions)
 
     def update_metrics_finetune_llm(self, targets: Any, predictions: Any) -> None:
-        self.update_metrics(targets, predictions)
+        if self._fixkit.observes:
+            super().update_metrics_finetune_llm(targets, predictions)
+        else:
+            self.update_metrics(targets, predictions)
 
 
 def install(llm: Any, session: Session, *, is_trained: bool = False) -> LLMState:
     """Put ``LLMHooks`` on ``llm``, unless it has them. No hook is called yet."""
     if not isinstance(llm, LLMHooks):
-        LLMHooks.put_with_state(llm, LLMState(session, AddedIds.of(llm.tokenizer), is_trained))
+        added_ids = AddedIds.of(llm.tokenizer, session.report.add)
+        fails = fixed_upstream.fails_on(llm.tokenizer)
+        LLMHooks.put_with_state(llm, LLMState(session, added_ids, fails, is_trained))
     state: LLMState = llm._fixkit
     state.session = session
     return state
+
+
+def _unfreeze_kept_adapter(llm: Any) -> None:
+    state: LLMState = llm._fixkit
+    if not peft_adapters.are_merged(llm.model):
+        if modes.may(state.session, findings.FROZEN_ADAPTER):
+            peft_adapters.unfreeze(llm.model)
+    elif not state.observes:
+        raise FixkitError(
+            "This model's adapter is merged, so Ludwig has nothing to train. "
+            + findings.MERGED_ADAPTER.done
+        )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _warn_of_batch(llm: Any, inputs: Any) -> None:
+    """Where the model gets Ludwig's own tokens, report how whole samples would differ."""
+    state: LLMState = llm._fixkit
+    if state.gate.is_open:
+        return
+    collation = state.collation(llm)
+    prompts, targets = private_api.unpack(llm, inputs)
+    with safety_net(state.session.report.add, "collate", "the check of the samples"):
+        if targets is not None:
+            limit = llm.global_max_sequence_length
+            collation.samples(state.whole_reader(llm), prompts, targets, limit)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -173,7 +245,7 @@ def _outputs(llm: Any, logits: Tensor, labels: Tensor) -> dict[str, Any]:
         )
         if step is None:
             outputs["probabilities"] = logits.softmax(-1)  # Deferred: computed only if read.
-    if state.session.config.collate.enabled and llm.attention_masks is not None:
+    if state.reader(llm).fix_collate and llm.attention_masks is not None:
         used = int(llm.attention_masks.sum())
     else:
         used = get_used_tokens_for_llm(llm.model_inputs, llm.tokenizer)

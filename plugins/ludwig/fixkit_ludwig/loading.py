@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fixkit import Session
-from fixkit_ludwig import findings, private_api
+from fixkit_ludwig import findings, modes, private_api
 from fixkit_ludwig.patching import ScopedPatch
 
 _check_schema = ScopedPatch("check_schema")
@@ -47,9 +47,10 @@ def _check_without_nulls(
     cleaned = config
     if session.config.init.enabled and config.get("model_type") == "llm":
         cleaned = _without_null(config, private_api.llm_schema(), "adapters", "merge")
+    if cleaned != config and not modes.may(session, findings.NULL_ADAPTERS):
+        session.report.publish()  # Ludwig's error comes next.
+        cleaned = config
     check_schema(cleaned)
-    if cleaned != config:
-        session.report.add(findings.NULL_ADAPTERS)
 
 
 def _without_null(values: Any, schema: dict[str, Any], key: str, *inner: str) -> Any:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from fixkit import FixkitError
-
 
 def are_configured(config: Any) -> bool:
     """Whether Ludwig will load a saved model of this config as an adapter on ``base_model``.
@@ -34,12 +32,6 @@ def are_merged(model: Any) -> bool:
 
 def unfreeze(model: Any) -> None:
     """Make the adapter that ``model`` has trainable. PEFT loads one frozen."""
-    if are_merged(model):
-        raise FixkitError(
-            "This model's adapter is merged, and Ludwig cannot train it further: it would load a "
-            "second adapter onto base_model, without the first. Continue with model_resume_path, "
-            "or save the merged weights with save_pretrained and name them as base_model."
-        )
     saved: set[int] = set()
     for name in model.active_adapters:
         model.peft_config[name].inference_mode = False

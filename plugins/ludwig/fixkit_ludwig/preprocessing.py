@@ -18,7 +18,8 @@ from ludwig.utils.tokenizers import HFTokenizer
 from transformers import AutoConfig
 
 from fixkit import Finding, Session
-from fixkit_ludwig import findings
+from fixkit.adapting import safety_net
+from fixkit_ludwig import findings, fixed_upstream, modes
 from fixkit_ludwig.patching import ScopedPatch
 from fixkit_ludwig.token_ids import LEADING_PAD, AddedIds, Ids
 
@@ -35,11 +36,11 @@ _get_cache = ScopedPatch("get_dataset_cache")
 class BaseModelInfo:
     """The tokenizer and the context length of a Ludwig config's base model, as they are now."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, notify: Callable[[Finding], None]) -> None:
         options = {"trust_remote_code": True} if getattr(config, "trust_remote_code", 0) else {}
         self.tokenizer = HFTokenizer(config.base_model, **options).tokenizer
         self.context = get_context_len(AutoConfig.from_pretrained(config.base_model, **options))
-        self.added_ids = AddedIds.of(self.tokenizer)
+        self.added_ids = AddedIds.of(self.tokenizer, notify)
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         content = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         self.digest = _digest([content, vars(self.added_ids), self.context])
@@ -61,6 +62,11 @@ def patched_preprocessing(
         yield
 
 
+def _gate(session: Session, base_model: BaseModelInfo) -> modes.Gate:
+    fails = session.config.tokenizer.enabled and fixed_upstream.fails_on(base_model.tokenizer)
+    return modes.Gate(session.report.policy, fails)
+
+
 def _cache_class(model: Any) -> type:
     classes = type(model.backend.cache).__mro__
     return [kind for kind in classes if "get_dataset_cache" in vars(kind)][-1]
@@ -76,7 +82,9 @@ def _get_dataset_cache(
     """Ludwig's key leaves out the tokenizer, the columns' names and all files but the first."""
     cache = get(*args, **kwargs)
     config = session.config
-    if config.tokenizer.enabled or config.collate.enabled:
+    if (config.tokenizer.enabled or config.collate.enabled) and _gate(
+        session, base_model()
+    ).is_open:
         _, settings, *data = args
         splits = enumerate((*data, *kwargs.values()))
         files = [(place, wrap(one).checksum) for place, one in splits if one is not None]
@@ -105,12 +113,11 @@ def _add_feature_data(
         return add(feature, texts, results, all_metadata, settings, backend, *args)
     metadata = all_metadata[feature["name"]]
     fills = {key: settings[key] for key in _FILLS if key in settings}
-    if session.config.collate.enabled:
-        is_prompt = feature["name"] == model.config_obj.input_features[0].name
-        column = texts[feature["column"]]
-        results[feature["proc_column"]] = _tokenize(
-            column, metadata, settings, base_model(), backend.df_engine, is_prompt, session
-        )
+    is_prompt = feature["name"] == model.config_obj.input_features[0].name
+    collates, engine = session.config.collate.enabled, backend.df_engine
+    tokenize = functools.partial(_tokenize, texts[feature["column"]], metadata, settings, engine)
+    if collates and _gate(session, base_model()).is_open:
+        results[feature["proc_column"]] = tokenize(base_model(), is_prompt, session)
         # As Ludwig's own function does, which can leave None.
         settings.update({key: metadata[key] for key in ("padding_symbol", "unknown_symbol")})
         settings.update(
@@ -118,30 +125,36 @@ def _add_feature_data(
         )
     else:
         add(feature, texts, results, all_metadata, settings, backend, *args)
-    if session.config.tokenizer.enabled and metadata["unknown_symbol"] is None:
+        with safety_net(session.report.add, "collate", "the check of the texts"):
+            if collates:  # Only for what it reports.
+                tokenize(base_model(), is_prompt, session)
+    keeps_fills = session.config.tokenizer.enabled and not session.report.policy.observes
+    if keeps_fills and metadata["unknown_symbol"] is None:
         settings.update(fills)
     return results
 
 
 def _restore_fills(settings: dict[str, Any], metadata: dict[str, Any], session: Session) -> None:
-    if metadata["unknown_symbol"] is None:
+    if metadata["unknown_symbol"] is not None:
+        return
+    if settings["missing_value_strategy"] == "fill_with_const":
+        modes.may(session, findings.NO_UNK)
+    if not session.report.policy.observes:
         settings.update({key: UNKNOWN_SYMBOL for key in _FILLS if settings.get(key) is None})
-        if settings["missing_value_strategy"] == "fill_with_const":
-            session.report.add(findings.NO_UNK)
 
 
 def _tokenize(
     texts: Any,
     metadata: dict[str, Any],
     settings: dict[str, Any],
-    base_model: BaseModelInfo,
     engine: Any,
+    base_model: BaseModelInfo,
     is_prompt: bool,
     session: Session,
 ) -> Any:
     """Return a column of ids padded as Ludwig does, but as wide as the longest text needs."""
     tokenizer, context, pad = base_model.tokenizer, base_model.context, base_model.added_ids.pad
-    lowercase = settings["lowercase"]
+    gate, lowercase = _gate(session, base_model), settings["lowercase"]
     limit = settings["sequence_length"] or settings["max_sequence_length"]
 
     def encode(text: str) -> Any:
@@ -155,7 +168,12 @@ def _tokenize(
     needed = min(longest, limit or longest, context + 1)
     width = max(needed, int(metadata["max_sequence_length"]), 1)
     if needed > metadata["max_sequence_length"]:
-        session.report.add(findings.CUT_TO_TRAINING_LENGTH)
+        session.report.add(gate.decide(findings.CUT_TO_TRAINING_LENGTH))
+    if not gate.is_open:  # In what Ludwig stores, such a token looks like padding.
+        starts = engine.map_objects(encoded, lambda ids: pad in ids[:1], meta=(encoded.name, bool))
+        if int(engine.compute(starts.sum())):
+            cut = findings.PAD_IN_PROMPT if is_prompt else findings.PAD_IN_RESPONSE
+            session.report.add(gate.decide(cut))
     if limit and longest > limit:
         count = int(engine.compute((lengths > limit).sum()))
         part = "prompts" if is_prompt else "responses"

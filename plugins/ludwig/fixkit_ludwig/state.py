@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit_ludwig import findings, fixed_upstream, peft_adapters
+from fixkit_ludwig import findings, fixed_upstream, modes, peft_adapters
 from fixkit_ludwig.collate import Collation, make_collation
 from fixkit_ludwig.token_ids import AddedIds, SampleReader
 
@@ -23,6 +23,7 @@ class TrainStep:
         last: Whether the optimizer steps after it.
         updates_metrics: Whether Ludwig will update its training metrics from this batch.
         loss: The loss as Ludwig computed it, once it has.
+        is_weighted: Whether a fix replaced that loss.
     """
 
     steps: Steps
@@ -30,11 +31,14 @@ class TrainStep:
     last: bool
     updates_metrics: bool
     loss: torch.Tensor | None = None
+    is_weighted: bool = False
 
     def before_backward(self, loss: torch.Tensor) -> Any:
         """Return the loss to backpropagate."""
         self.loss = loss.detach()
-        return self.steps.before_backward(loss, share=self.loss_scale, last=self.last)
+        weighted = self.steps.before_backward(loss, share=self.loss_scale, last=self.last)
+        self.is_weighted = weighted is not loss
+        return weighted
 
 
 @dataclass
@@ -45,6 +49,7 @@ class LLMState:
     are first called in their order, whichever of Ludwig's methods comes first.
 
     Attributes:
+        ludwig_fails: Whether Ludwig raises on every sample of the tokenizer, as it loaded that.
         is_trained: Whether the weights are a result of training, which ``init.weights`` must leave.
         init_done: Whether the init hook has run.
         precision_done: Whether the precision hook has run.
@@ -53,10 +58,13 @@ class LLMState:
         tuning_batch_size: Whether the batches are the random ones of Ludwig's batch-size search.
         step: The training step that is under way.
         keep_in_pickle: Whether a pickle keeps the fixes, as it must for Ray's workers.
+        own_prompts: Whether it was last trained on Ludwig's own prompts, by the mode.
+        record: What its folder keeps beside Ludwig's files.
     """
 
     session: Session
     added_ids: AddedIds
+    ludwig_fails: bool = False
     is_trained: bool = False
     init_done: bool = False
     precision_done: bool = False
@@ -65,22 +73,40 @@ class LLMState:
     tuning_batch_size: bool = False
     step: TrainStep | None = None
     keep_in_pickle: bool = False
+    own_prompts: bool = False
+    record: dict[str, Any] = field(default_factory=dict)
     _collation: Collation | None = None
+
+    @property
+    def gate(self) -> modes.Gate:
+        """What decides on the changes to the tokens."""
+        fails = self.ludwig_fails and self.session.config.tokenizer.enabled
+        return modes.Gate(self.session.report.policy, fails)
+
+    @property
+    def observes(self) -> bool:
+        """Whether Ludwig's own methods must run, on its own arguments."""
+        return self.session.report.policy.observes
 
     def fix_base_model(self, llm: Any, *, training: bool) -> None:
         """Call the init and tokenizer hooks. In training, that is before PEFT wraps the model."""
         if not self.init_done:
             self._load_weights(llm, training)
         if not _points_to(self.tokenizer_done_for, llm.model):
+            pad = llm.tokenizer.pad_token_id
             self._unset_ordinary_pad(llm.tokenizer)
             self.session.fix(self.describe(llm, training=training), "tokenizer")
-            llm.generation.pad_token_id = llm.tokenizer.pad_token_id
+            if llm.tokenizer.pad_token_id != pad:
+                llm.generation.pad_token_id = llm.tokenizer.pad_token_id
             self.tokenizer_done_for = weakref.ref(llm.model)
 
     def fix_for_training(self, llm: Any) -> None:
         """Call the hooks that need to know which parameters are trainable."""
         self.session.fix(self.describe(llm, training=True), "tokenizer", "precision")
         self.precision_done = True
+        if self.gate.is_open:
+            self.record.pop(modes.OWN_PROMPTS, None)
+        self.own_prompts = not (self.gate.is_open or self.ludwig_fails)
 
     def fix_model(self, llm: Any) -> None:
         """Call the hooks that must precede a forward pass and have not run yet."""
@@ -97,7 +123,8 @@ class LLMState:
         self.fix_model(llm)
         if self._collation is None:
             run = self.describe(llm, training=llm.training)
-            self._collation = make_collation(self.session, run, llm, self.added_ids.pad)
+            pad, whole = self.added_ids.pad, self.gate.is_open
+            self._collation = make_collation(self.session, run, llm, pad, whole)
         return self._collation
 
     def reset(self) -> None:
@@ -116,13 +143,36 @@ class LLMState:
         return self.session.describe(llm.model, tokenizer=llm.tokenizer, **{**known, **fields})
 
     def reader(self, llm: Any) -> SampleReader:
-        """Return the reader of the stored token ids."""
-        return SampleReader(llm.tokenizer, self.added_ids, self.session.config, self.notify)
+        """Return the reader of the token ids that the model gets."""
+        if self.gate.is_open:
+            return self.whole_reader(llm)
+        return SampleReader(llm.tokenizer, self.added_ids, self.notify)
+
+    def whole_reader(self, llm: Any) -> SampleReader:
+        """Return the reader of ``mode: fix``. In another mode it finds what to warn of."""
+        config = self.session.config
+        return SampleReader(
+            llm.tokenizer,
+            self.added_ids,
+            self.notify,
+            fix_tokenizer=config.tokenizer.enabled,
+            fix_collate=config.collate.enabled,
+            single_bos=config.collate.single_bos,
+            own_prompts=self.own_prompts and self.gate.is_open,
+        )
 
     def notify(self, finding: Finding) -> None:
-        """Report a finding about the user's data."""
-        if not self.tuning_batch_size and finding not in fixed_upstream.obsolete_findings():
-            self.session.report.add(finding)
+        """Report a finding about the user's data, or what the mode makes of it."""
+        is_data = not self.tuning_batch_size or finding is findings.NO_BOS
+        if is_data and finding not in fixed_upstream.obsolete_findings():
+            self.session.report.add(self.gate.decide(finding))
+
+    def save_record(self, folder: str) -> None:
+        """Save the mode that the user wrote, and whether prediction needs Ludwig's own prompts."""
+        warnings = {f.topic for f in self.session.report.findings if f.status == "warning"}
+        if self.own_prompts and warnings & findings.PROMPT_TOPICS:
+            self.record[modes.OWN_PROMPTS] = True
+        modes.write(folder, self.record)
 
     def __getstate__(self) -> dict[str, Any]:
         dropped = ("tokenizer_done_for", "loss_done_for", "_collation", "step")
@@ -140,7 +190,8 @@ class LLMState:
         self.session.fix(run, "init")
         if has_source and keeps_weights:
             run.report.add(findings.KEPT_TRAINED_WEIGHTS)
-        if has_source and training and peft_adapters.are_configured(llm.config_obj):
+        loads = has_source and run.policy.allows("changed_result")
+        if loads and training and peft_adapters.are_configured(llm.config_obj):
             run.report.add(findings.ADAPTER_NEEDS_WEIGHTS)
         self.init_done = True
 
@@ -150,8 +201,9 @@ class LLMState:
         if not (settings.enabled and settings.fill_special_tokens):
             return
         if tokenizer.pad_token_id == 0 and 0 not in tokenizer.added_tokens_decoder:
-            tokenizer.pad_token = None
-            self.session.report.add(findings.WORD_AS_PAD)
+            self.session.report.add(self.gate.decide(findings.WORD_AS_PAD))
+            if self.gate.is_open:
+                tokenizer.pad_token = None
 
 
 def _points_to(reference: weakref.ref[Any] | None, model: object) -> bool:

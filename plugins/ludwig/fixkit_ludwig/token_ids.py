@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -10,7 +12,8 @@ from typing import Any
 import torch
 from ludwig.utils import llm_utils
 
-from fixkit import Config, Finding
+from fixkit import Finding
+from fixkit.adapting import safety_net
 from fixkit_ludwig import findings
 
 Ids = list[int]
@@ -39,36 +42,60 @@ class AddedIds:
     after: Ids
 
     @staticmethod
-    def of(tokenizer: Any) -> AddedIds:
+    def of(tokenizer: Any, notify: Callable[[Finding], None]) -> AddedIds:
         """Read them from the tokenizer as Ludwig loaded it."""
-        specials = set(tokenizer.all_special_ids)
-        ordinary = [
-            n for n in range(tokenizer.vocab_size // 2, len(tokenizer)) if n not in specials
-        ]
-        sample = tokenizer(tokenizer.decode(ordinary[:8]), return_special_tokens_mask=True)
-        ids, added = list(sample["input_ids"]), list(sample["special_tokens_mask"])
-        start, end = added.index(0), len(added) - added[::-1].index(0)
-        return AddedIds(tokenizer.pad_token_id or 0, ids[:start], ids[end:])
+        before, after = [], []
+        with safety_net(notify, "tokenizer", "the check of the tokens around a text"):
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            if backend is not None and (backend.truncation or backend.padding):
+                tokenizer = copy.deepcopy(tokenizer)  # A call resets those, and they are saved.
+            specials = set(tokenizer.all_special_ids)
+            upper_half = range(tokenizer.vocab_size // 2, len(tokenizer))
+            ordinary = [n for n in upper_half if n not in specials]
+            sample = tokenizer(tokenizer.decode(ordinary[:8]), return_special_tokens_mask=True)
+            ids, added = list(sample["input_ids"]), list(sample["special_tokens_mask"])
+            start, end = added.index(0), len(added) - added[::-1].index(0)
+            before, after = ids[:start], ids[end:]
+        return AddedIds(tokenizer.pad_token_id or 0, before, after)
 
 
 @dataclass(frozen=True)
 class SampleReader:
-    """Reads one sample's stored ids. Where a fix is off, it does that part as Ludwig does."""
+    """Reads one sample's stored ids. Where a fix is off, it does that part as Ludwig does.
+
+    Attributes:
+        fix_tokenizer: Whether BOS and EOS are repaired.
+        fix_collate: Whether padding and truncation are.
+        single_bos: The key ``collate.single_bos``.
+        own_prompts: Whether the model was trained on Ludwig's own prompts, and must get those.
+    """
 
     tokenizer: Any
     added_ids: AddedIds
-    config: Config
     notify: Callable[[Finding], None]
+    fix_tokenizer: bool = False
+    fix_collate: bool = False
+    single_bos: bool = True
+    own_prompts: bool = False
 
     def prompt(self, stored: Ids) -> Ids:
         """Return the prompt, as it is given to the model in training and in prediction."""
+        if self.own_prompts:
+            own = SampleReader(self.tokenizer, self.added_ids, self.notify).prompt(stored)
+            quiet = dataclasses.replace(self, own_prompts=False, notify=lambda _: None)
+            if own != quiet.prompt(stored):
+                self.notify(findings.TRAINED_ON_CUT_PROMPTS)
+            return own
         ids = self._text(stored, findings.PAD_IN_PROMPT)
-        if not self.config.tokenizer.enabled:
+        if not self.fix_tokenizer:
             return ids
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         if self.added_ids.before == [self.added_ids.pad] != ids[:1]:  # Stored without fixkit.
+            if self.fix_collate:
+                self.notify(findings.PAD_IN_PROMPT)
             ids = [self.added_ids.pad, *ids]
-        while ids[:2] == [bos, bos]:
+        # Two that the text itself has are the user's.
+        if self.single_bos and self.added_ids.before == [bos] and ids[:2] == [bos, bos]:
             self.notify(findings.DOUBLE_BOS)
             ids = ids[1:]
         if self.added_ids.after == [eos] == ids[-1:]:
@@ -82,14 +109,10 @@ class SampleReader:
     def response(self, stored: Ids) -> Ids:
         """Return the response without the EOS that closes it."""
         ids = self._text(stored, findings.PAD_IN_RESPONSE)
-        if not self.config.tokenizer.enabled:
+        if not self.fix_tokenizer:
             return ids
-        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        before = self.added_ids.before
+        before, eos = self.added_ids.before, self.tokenizer.eos_token_id
         start = len(before) if ids[: len(before)] == before else 0
-        # Where the tokenizer adds none, BOS may open a turn of the chat, and so is text.
-        while bos in before and ids[start : start + 1] == [bos]:
-            start += 1
         if start:
             self.notify(findings.BOS_IN_RESPONSE)
         ids = ids[start:]
@@ -107,10 +130,13 @@ class SampleReader:
         return self.response(stored) + ([] if eos is None else [eos])
 
     def truncate(self, prompt: Ids, labels: Ids, limit: int) -> tuple[Ids, Ids]:
-        """Cut a sample to ``limit`` tokens. Each part can claim half, and what the other leaves."""
+        """Cut a sample's end to ``limit`` tokens, as Ludwig does.
+
+        Where that would leave no label token, the response can claim half of the limit.
+        """
         if len(prompt) + len(labels) <= limit:
             return prompt, labels
-        room = max(limit - len(prompt), min(len(labels), limit // 2), 1)
+        room = limit - len(prompt) if len(prompt) < limit else max(min(len(labels), limit // 2), 1)
         if len(labels) > room:
             self.notify(findings.LONG_RESPONSE)
         if len(prompt) > limit - room:
@@ -127,7 +153,7 @@ class SampleReader:
 
     def _text(self, stored: Ids, if_pad_inside: Finding) -> Ids:
         pad, bos = self.added_ids.pad, self.tokenizer.bos_token_id
-        if self.config.collate.enabled:
+        if self.fix_collate:
             ids = stored[next((i for i, token in enumerate(stored) if token != pad), len(stored)) :]
             if ids[:1] == [LEADING_PAD]:
                 ids[0] = pad
@@ -137,7 +163,7 @@ class SampleReader:
             ids = _remove_left_padding(
                 [pad if token == LEADING_PAD else token for token in stored], pad, NO_ID
             )
-        if not self.config.tokenizer.enabled:
+        if not self.fix_tokenizer:
             return _remove_left_padding(ids, NO_ID, bos)
         if bos is None:
             self.notify(findings.NO_BOS)

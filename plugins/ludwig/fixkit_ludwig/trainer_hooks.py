@@ -14,7 +14,7 @@ from ludwig.callbacks import Callback
 
 from fixkit import Steps
 from fixkit.adapting import Method, Wrapped
-from fixkit_ludwig import findings, private_api
+from fixkit_ludwig import findings, modes, private_api
 from fixkit_ludwig.llm_hooks import LLMHooks
 from fixkit_ludwig.state import LLMState, TrainStep
 
@@ -96,8 +96,7 @@ class TrainerHooks:
         settings = state.session.config.loss
         is_token_weighted = settings.enabled and settings.weigh_by_tokens
         if not should_step and is_token_weighted and self._is_last_batch():
-            should_step = True
-            state.notify(findings.DROPPED_GRADIENTS)
+            should_step = modes.may(state.session, findings.DROPPED_GRADIENTS)
         step = TrainStep(
             steps,
             loss_scale=1 / trainer.gradient_accumulation_steps,
@@ -124,7 +123,9 @@ class TrainerHooks:
             raise
         finally:
             state.step = None
-        return loss if step.loss is None else step.loss * step.loss_scale, *rest
+        if step.is_weighted and step.loss is not None:
+            loss = step.loss * step.loss_scale
+        return loss, *rest
 
     def close(self) -> None:
         """Tell the fixes that training has ended."""
