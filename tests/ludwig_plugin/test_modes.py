@@ -154,6 +154,24 @@ def test_observe_leaves_the_load_that_fails(base):
     assert "null adapters" in tiny.topics(report, "fixed")
 
 
+def test_a_model_that_cannot_be_probed_keeps_ludwigs_padding(base, monkeypatch):
+    forward = tiny.transformers.LlamaForCausalLM.forward
+
+    def only_in_batches(self, input_ids=None, attention_mask=None, **options):
+        assert len(input_ids) > 1
+        return forward(self, input_ids, attention_mask, **options)
+
+    monkeypatch.setattr(tiny.transformers.LlamaForCausalLM, "forward", only_in_batches)
+    settings = tiny.config(base("healthy"), adapter={"type": "lora", "dropout": 0.5})
+    weights = []
+    for fixes in (None, QUIET):
+        model, report = tiny.build(settings, fixes)
+        tiny.train(model)
+        weights.append(tiny.weights(model))
+    assert_close(*weights)
+    assert not tiny.found(report, "fixed", "collate")
+
+
 def test_fix_leaves_ludwigs_truncation_while_a_label_token_is_left(base):
     limit = {"preprocessing": {"global_max_sequence_length": 30}}
     settings = tiny.config(base("healthy"), "<s><s>" + 10 * "x" + "{question}", **limit)

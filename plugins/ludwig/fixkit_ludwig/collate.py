@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -17,10 +18,13 @@ from torch.utils.data import DataLoader
 from fixkit import Collator, Finding, Run, Session
 from fixkit.adapting import safety_net
 from fixkit_ludwig import findings, private_api
+from fixkit_ludwig.modes import Gate
 from fixkit_ludwig.patching import unpatched_view
 from fixkit_ludwig.token_ids import IGNORE_INDEX, Ids, SampleReader, pad_ids, special_ids
 
 Batch = dict[str, Tensor]
+
+_NOT_PROBED = "could not be run"
 
 
 @dataclass(frozen=True)
@@ -58,19 +62,16 @@ class Collation:
         return samples
 
 
-def make_collation(session: Session, run: Run, llm: Any, stored_pad: int, whole: bool) -> Collation:
-    """Choose a collator, and pass it through ``fixkit_wrap_collator``.
-
-    ``whole`` says whether the mode allows whole samples in place of Ludwig's own tokens.
-    """
+def make_collation(session: Session, run: Run, llm: Any, stored_pad: int, gate: Gate) -> Collation:
+    """Choose a collator, and pass it through ``fixkit_wrap_collator``."""
     collate_fn: Any = _LudwigCollator(llm, stored_pad)
     if_padded: tuple[Finding, ...] = ()
     if run.config.collate.enabled:
-        if whole:
-            collate_fn, if_padded = _fixkit_collator(run)
+        if gate.is_open:
+            collate_fn, if_padded = _fixkit_collator(run, gate)
         else:
             with safety_net(run.report.add, "collate", "the check of left padding"):
-                _, if_padded = _fixkit_collator(run)
+                _, if_padded = _fixkit_collator(run, gate)
         if_padded = if_padded if stored_pad == 0 else (findings.UNMASKED_PADDING, *if_padded)
     no_data: Any = []
     loader: DataLoader[Any] = DataLoader(no_data, collate_fn=collate_fn)
@@ -78,18 +79,31 @@ def make_collation(session: Session, run: Run, llm: Any, stored_pad: int, whole:
     return Collation(loader.collate_fn, if_padded)
 
 
-def _fixkit_collator(run: Run) -> tuple[Any, tuple[Finding, ...]]:
-    """Pad on the left, as Ludwig does, if the model allows."""
+def _fixkit_collator(run: Run, gate: Gate) -> tuple[Any, tuple[Finding, ...]]:
+    """Pad on the left, as Ludwig does, unless that is shown to change the model's output."""
     ids = {name: getattr(run.tokenizer, name) for name in ("pad_token_id", "eos_token_id")}
     # The Collator runs the model under no_grad. Autocast would cache those casts for training.
     with torch.autocast(next(run.model.parameters()).device.type, enabled=False):
         left = Collator(SimpleNamespace(**ids, padding_side="left"), model=run.model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns if it falls back to right padding.
+    with warnings.catch_warnings(record=True) as reasons:
+        warnings.simplefilter("always")  # It says why, if it falls back to right padding.
         batch = left([{"input_ids": [0]}, {"input_ids": [0, 0]}])
     if "attention_mask" in batch and batch["attention_mask"][0].tolist() == [0, 1]:
         return left, (findings.SHIFTED_POSITIONS,) if "position_ids" in batch else ()
-    return Collator(SimpleNamespace(**ids), model=run.model), (findings.RIGHT_PADDING,)
+    right = Collator(SimpleNamespace(**ids), model=run.model)
+    if not any(_NOT_PROBED in str(reason.message) for reason in reasons):
+        return right, (findings.RIGHT_PADDING,)
+    # Right padding is exact for any causal model, as a rescue must be.
+    return right if gate.ludwig_fails else functools.partial(_pad_left, ids["pad_token_id"]), ()
+
+
+def _pad_left(pad: int | None, samples: list[dict[str, Ids]]) -> Batch:
+    ids = [sample["input_ids"] for sample in samples]
+    return {
+        "input_ids": pad_ids(ids, pad or 0),
+        "attention_mask": pad_ids([[1] * len(one) for one in ids], 0),
+        "labels": pad_ids([sample["labels"] for sample in samples], IGNORE_INDEX),
+    }
 
 
 class _LudwigCollator:

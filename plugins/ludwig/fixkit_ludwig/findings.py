@@ -186,7 +186,7 @@ SHIFTED_POSITIONS = _fixed(
 RIGHT_PADDING = _fixed(
     "collate",
     "right padding",
-    "Ludwig pads on the left, which may change this model's output.",
+    "Ludwig pads on the left, which changes this model's output.",
     "Batches are padded on the right.",
     "pad on the right",
 )

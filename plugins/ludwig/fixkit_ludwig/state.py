@@ -123,8 +123,7 @@ class LLMState:
         self.fix_model(llm)
         if self._collation is None:
             run = self.describe(llm, training=llm.training)
-            pad, whole = self.added_ids.pad, self.gate.is_open
-            self._collation = make_collation(self.session, run, llm, pad, whole)
+            self._collation = make_collation(self.session, run, llm, self.added_ids.pad, self.gate)
         return self._collation
 
     def reset(self) -> None:

@@ -38,7 +38,7 @@ def restore_buffers(model: nn.Module, replica: Replica, policy: Policy) -> list[
 
 
 def unset_by_script(model: nn.Module) -> list[Finding]:
-    """Report the buffers that were on the meta device or emptied, and that the script did not set."""
+    """Report the buffers that were on meta or emptied, and that the script did not set."""
     refs = [ref for ref in tensor_refs(model) if not ref.persistent]
     stamps = {ref: stamp for ref in refs if (stamp := state.untouched_stamp(ref)) is not None}
     watched = [ref.name for ref, s in stamps.items() if not (s.filled or state.is_emptied(ref))]

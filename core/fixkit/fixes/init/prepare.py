@@ -11,7 +11,7 @@ from fixkit.common.text import plural
 from fixkit.errors import FixkitError
 from fixkit.faults import safety_net
 from fixkit.fixes.init import broadcast, materialize, overwrite, rules, shards, state, verify
-from fixkit.fixes.init.buffers import check_buffers, unset_by_script, restore_buffers
+from fixkit.fixes.init.buffers import check_buffers, restore_buffers, unset_by_script
 from fixkit.fixes.init.optimizers import check_optimizers
 from fixkit.fixes.init.replica import Replica
 from fixkit.fixes.init.tensor_refs import Submodule, tensor_refs, view_key
