@@ -1,6 +1,7 @@
 """Each mode against Ludwig without fixkit."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -42,9 +43,10 @@ def prompt_of(model):
 
 
 def saved_files(folder):
-    """Without the checkpoints and the logs, which hold times."""
+    """Without what differs between any two runs: times, and the name of a table's cache."""
     files = [*folder.glob("*.json"), *(folder / "model_weights").iterdir()]
-    return {file.name: file.read_bytes() for file in files if "progress" not in file.name}
+    unique = rb'"(checksum|data_\w+_fp)": "[^"]*"'
+    return {f.name: re.sub(unique, b"", f.read_bytes()) for f in files if "progress" not in f.name}
 
 
 @pytest.mark.parametrize("more", [{}, {"adapter": LORA}], ids=["full", "lora"])

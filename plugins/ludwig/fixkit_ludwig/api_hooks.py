@@ -48,7 +48,7 @@ class LudwigModelHooks(Overrides, LudwigModel):  # type: ignore[misc]
 
     def load_weights(self, model_dir: str, *args: Any, **kwargs: Any) -> None:
         super().load_weights(model_dir, *args, **kwargs)
-        saved, record = modes.read(model_dir), self._fixkit.record
+        saved, record = modes.read_record(model_dir), self._fixkit.record
         self.model._fixkit.own_prompts = bool(saved.get(modes.OWN_PROMPTS))
         record.pop(modes.OWN_PROMPTS, None)
         record.update({**saved, **record})

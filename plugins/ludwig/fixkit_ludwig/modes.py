@@ -65,13 +65,13 @@ def use_saved_keys(session: Session, folder: str) -> None:
     """Give the session a saved model's ``mode`` and ``strict``, unless it was given its own."""
     given = session.config_given
     written = session.config.model_fields_set if given else ()
-    if keys := {k: v for k, v in keys_to_save(read(folder)).items() if k not in written}:
+    if keys := {k: v for k, v in keys_to_save(read_record(folder)).items() if k not in written}:
         session.config = session.config.model_copy(update=keys)
         session.config_given = given
 
 
-def read(folder: str) -> dict[str, Any]:
-    """Return what ``write`` left in a saved model's folder, which may be a URL."""
+def read_record(folder: str) -> dict[str, Any]:
+    """Return what ``write_record`` left in a saved model's folder, which may be a URL."""
     from ludwig.utils import data_utils, fs_utils
 
     if not fs_utils.path_exists(path := os.path.join(folder, SAVED_FILE)):
@@ -82,7 +82,7 @@ def read(folder: str) -> dict[str, Any]:
         raise ConfigError(f"{path} holds no JSON object ({error}). Repair or delete it.") from None
 
 
-def write(folder: str, record: Mapping[str, Any]) -> None:
+def write_record(folder: str, record: Mapping[str, Any]) -> None:
     """Save ``record`` beside Ludwig's files, or leave no file if it is empty."""
     from ludwig.utils import data_utils, fs_utils
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit_ludwig import findings, fixed_upstream, modes, peft_adapters
+from fixkit_ludwig import findings, fixed_upstream, peft_adapters
 from fixkit_ludwig.collate import Collation, make_collation
+from fixkit_ludwig.modes import OWN_PROMPTS, Gate, write_record
 from fixkit_ludwig.token_ids import AddedIds, SampleReader
 
 
@@ -23,7 +24,6 @@ class TrainStep:
         last: Whether the optimizer steps after it.
         updates_metrics: Whether Ludwig will update its training metrics from this batch.
         loss: The loss as Ludwig computed it, once it has.
-        is_weighted: Whether a fix replaced that loss.
     """
 
     steps: Steps
@@ -31,14 +31,11 @@ class TrainStep:
     last: bool
     updates_metrics: bool
     loss: torch.Tensor | None = None
-    is_weighted: bool = False
 
     def before_backward(self, loss: torch.Tensor) -> Any:
         """Return the loss to backpropagate."""
         self.loss = loss.detach()
-        weighted = self.steps.before_backward(loss, share=self.loss_scale, last=self.last)
-        self.is_weighted = weighted is not loss
-        return weighted
+        return self.steps.before_backward(loss, share=self.loss_scale, last=self.last)
 
 
 @dataclass
@@ -78,10 +75,10 @@ class LLMState:
     _collation: Collation | None = None
 
     @property
-    def gate(self) -> modes.Gate:
+    def gate(self) -> Gate:
         """What decides on the changes to the tokens."""
         fails = self.ludwig_fails and self.session.config.tokenizer.enabled
-        return modes.Gate(self.session.report.policy, fails)
+        return Gate(self.session.report.policy, fails)
 
     @property
     def observes(self) -> bool:
@@ -105,7 +102,7 @@ class LLMState:
         self.session.fix(self.describe(llm, training=True), "tokenizer", "precision")
         self.precision_done = True
         if self.gate.is_open:
-            self.record.pop(modes.OWN_PROMPTS, None)
+            self.record.pop(OWN_PROMPTS, None)
         self.own_prompts = not (self.gate.is_open or self.ludwig_fails)
 
     def fix_model(self, llm: Any) -> None:
@@ -171,8 +168,8 @@ class LLMState:
         """Save the mode that the user wrote, and whether prediction needs Ludwig's own prompts."""
         warnings = {f.topic for f in self.session.report.findings if f.status == "warning"}
         if self.own_prompts and warnings & findings.PROMPT_TOPICS:
-            self.record[modes.OWN_PROMPTS] = True
-        modes.write(folder, self.record)
+            self.record[OWN_PROMPTS] = True
+        write_record(folder, self.record)
 
     def __getstate__(self) -> dict[str, Any]:
         dropped = ("tokenizer_done_for", "loss_done_for", "_collation", "step")

@@ -123,7 +123,7 @@ class TrainerHooks:
             raise
         finally:
             state.step = None
-        if step.is_weighted and step.loss is not None:
+        if step.loss is not None and not state.observes:  # Ludwig logs it without our weights.
             loss = step.loss * step.loss_scale
         return loss, *rest
 
