@@ -22,6 +22,8 @@ _MEMBERS = {
         "LLM.update_metrics_finetune_llm",
     ),
     "ludwig.utils.llm_utils": ("generate_merged_ids", "get_context_len", "remove_left_padding"),
+    "ludwig.utils.data_utils": ("load_json", "save_json"),
+    "ludwig.utils.fs_utils": ("delete", "path_exists"),
     "ludwig.utils.tokenizers": ("HFTokenizer",),
     "ludwig.accounting.used_tokens": ("get_used_tokens_for_llm",),
     "ludwig.features.text_feature": ("TextFeatureMixin.add_feature_data",),

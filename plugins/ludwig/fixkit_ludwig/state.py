@@ -72,6 +72,7 @@ class LLMState:
     keep_in_pickle: bool = False
     own_prompts: bool = False
     record: dict[str, Any] = field(default_factory=dict)
+    _reported: set[Finding] = field(default_factory=set)
     _collation: Collation | None = None
 
     @property
@@ -129,6 +130,7 @@ class LLMState:
         The precision hook needs no reset: it is called whenever training starts.
         """
         self.init_done = False
+        self._reported.clear()
         self.tokenizer_done_for = self.loss_done_for = self._collation = None
 
     def describe(self, llm: Any, **fields: Any) -> Run:
@@ -161,8 +163,10 @@ class LLMState:
     def notify(self, finding: Finding) -> None:
         """Report a finding about the user's data, or what the mode makes of it."""
         is_data = not self.tuning_batch_size or finding is findings.NO_BOS
-        if is_data and finding not in fixed_upstream.obsolete_findings():
-            self.session.report.add(self.gate.decide(finding))
+        if is_data and finding not in self._reported:
+            self._reported.add(finding)
+            if finding not in fixed_upstream.obsolete_findings():
+                self.session.report.add(self.gate.decide(finding))
 
     def save_record(self, folder: str) -> None:
         """Save the mode that the user wrote, and whether prediction needs Ludwig's own prompts."""

@@ -72,18 +72,20 @@ def check_before_training(run: Run) -> None:
 def _observe(run: Run, part: Submodule | None) -> None:
     """Only look. No rank waits for another, and a meta model is left to its framework."""
     with safety_net(run.report.add, "init", "the check of its weights"):
-        refs = tensor_refs(run.model)
-        on_meta = [ref for ref in refs if ref.tensor.is_meta]
+        on_meta = [ref for ref in tensor_refs(run.model) if ref.tensor.is_meta]
         if part is not None and (on_meta or run.config.init.overwrite is not False):
             run.report.add(overwrite.not_loaded(run, "rescued" if on_meta else "changed_result"))
         if on_meta and not rules.is_patched():
             names = set(verify.missed_by_meta_load(on_meta))
-            for ref in on_meta:
-                if ref.name in names:
-                    state.record(ref).missed = True
-    # `mode: fix` would not stop a model that init.weights, or the framework, is about to fill.
-    if not (on_meta and (run.materializes or part is not None)):
-        _repair_and_check(run)
+            for ref in (ref for ref in on_meta if ref.name in names):
+                state.record(ref).missed = True
+        would_load = rules.is_patched() and any(state.peek(ref).missed is True for ref in on_meta)
+        # `mode: fix` would not stop a model that it, or the framework, fills.
+        if not (on_meta and (run.materializes or would_load or part is not None)):
+            _repair_and_check(run)
+        elif not run.materializes:
+            run.report.add(*verify.missed_loads(run))
+            run.report.publish()  # The trainer's next call may be the one that fails.
 
 
 def _skip(run: Run, reason: str) -> None:
