@@ -115,6 +115,7 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
     def forward(self, inputs: Any, mask: Tensor | None = None) -> Any:
         if self.output_feature_type != "text":  # Such a model only generates.
             return super().forward(inputs, mask)
+        self._fixkit.generated = False
         _warn_of_batch(self, inputs)
         if self._fixkit.observes:
             return super().forward(inputs, mask)
@@ -125,7 +126,7 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
 
     def generate(self, inputs: Any, mask: Tensor | None = None) -> Any:
         state = self._fixkit
-        state.tuning_batch_size = False
+        state.tuning_batch_size, state.generated = False, True
         state.fix_model(self)
         reader = state.whole_reader(self)
         if state.gate.is_open:
@@ -158,9 +159,10 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         if "scores" in outputs:
             metrics.update(self, self.output_features.get(name), outputs)
             return
+        is_response = state.generated and self.output_feature_type == "text"
         if "labels" in outputs:
             targets = {name: outputs["labels"]}
-        elif self.output_feature_type == "text" and state.session.config.collate.enabled:
+        elif is_response and state.session.config.collate.enabled:
             state.notify(findings.MISALIGNED_LABELS)
             if state.gate.is_open:
                 reader, width = state.reader(self), outputs["predictions"].shape[1]

@@ -53,6 +53,7 @@ class LLMState:
         tokenizer_done_for: The model that the tokenizer hook last got. Ludwig can replace it.
         loss_done_for: The model that the loss hook last got.
         tuning_batch_size: Whether the batches are the random ones of Ludwig's batch-size search.
+        generated: Whether its last outputs are generated text, and not those of a forward pass.
         step: The training step that is under way.
         keep_in_pickle: Whether a pickle keeps the fixes, as it must for Ray's workers.
         own_prompts: Whether it was last trained on Ludwig's own prompts, by the mode.
@@ -68,6 +69,7 @@ class LLMState:
     tokenizer_done_for: weakref.ref[Any] | None = None
     loss_done_for: weakref.ref[Any] | None = None
     tuning_batch_size: bool = False
+    generated: bool = False
     step: TrainStep | None = None
     keep_in_pickle: bool = False
     own_prompts: bool = False
