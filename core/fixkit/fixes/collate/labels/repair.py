@@ -82,12 +82,11 @@ class LabelRepair:
     ) -> LabelRepair:
         """Return the checks that ``run`` asks for, for a loader with this collator."""
         settings = run.config.collate
-        own_loss = bool(getattr(run, "own_loss", False))
         with safety_net(notify, "collate", _CHECKS):
             empty = None
             if settings.require_targets and run.train_data is not None:
                 alone = run.sharding == "none"  # Another rank may have other data.
-                empty = LabelTokenCheck(run.train_data, collate_fn, can_stop=own_loss and alone)
+                empty = LabelTokenCheck(run.train_data, collate_fn, can_stop=run.own_loss and alone)
             return cls(
                 info,
                 notify,
@@ -96,12 +95,17 @@ class LabelRepair:
                 restore_eos=settings.restore_eos,
                 apply_masks=settings.apply_masks,
                 single_bos=settings.single_bos,
-                own_loss=own_loss,
+                own_loss=run.own_loss,
                 lacks_pad=getattr(text_tokenizer(run.tokenizer), "pad_token_id", 0) is None,
                 decided_masks=run.decided_masks,
                 empty=empty,
             )
         return cls(info, notify, list, restore_eos=False, apply_masks=False, single_bos=False)
+
+    @property
+    def done(self) -> bool:
+        """Whether every later batch will be left as it is, and not looked at."""
+        return not self._checks and self._empty is None
 
     def snapshot(self, samples: Sequence[Any]) -> Any:
         """Return what must be kept of ``samples``, in case the collator pads them in place."""
@@ -118,7 +122,7 @@ class LabelRepair:
         Raises:
             FixkitError: If it is certain that the training data has no label tokens.
         """
-        if not self._checks and self._empty is None:
+        if self.done:
             return batch
         repaired = batch
         with safety_net(self._notify, "collate", _CHECKS) as attempt:
