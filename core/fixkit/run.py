@@ -45,6 +45,8 @@ class Run:
         train_data: While the collate hook is called for a training loader, its data set.
         runs_apart: While the collate hook is called, whether the adapter can run the parts of a
             ``SplitBatch`` from this loader one after another.
+        own_weighting: The user's setting of the trainer that decides how microbatches and ranks are
+            weighted, as the report should name it. Empty if there is none.
         called_again: The stages whose fixes should do nothing in this call. The adapter calls them
             again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
@@ -68,6 +70,7 @@ class Run:
     train_data: Any = None
     runs_apart: bool = False
     called_again: Sequence[str] = ()
+    own_weighting: str = ""
 
     @property
     def policy(self) -> Policy:

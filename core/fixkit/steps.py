@@ -35,12 +35,15 @@ class Microbatch:
         last: Whether the optimizer step follows this backward pass.
         divisor: The trainer's count of the update's label tokens (``num_items_in_batch``), if a
             model that is given it returns its summed loss divided by it.
+        no_sync: Whether DDP leaves this backward pass's gradients on this rank. The other ranks
+            then need not make the pass, and may have more or fewer such microbatches.
     """
 
     loss: Any
     share: float | None = 1.0
     last: bool = True
     divisor: Tensor | float | None = None
+    no_sync: bool = False
 
     @functools.cached_property
     def origin(self) -> CrossEntropyInfo | None:
@@ -106,9 +109,10 @@ class Steps:
         share: float | None = 1.0,
         last: bool = True,
         divisor: Tensor | float | None = None,
+        no_sync: bool = False,
     ) -> Any:
         """Return the loss to go on with. The arguments are the fields of a ``Microbatch``."""
-        microbatch = Microbatch(loss=loss, share=share, last=last, divisor=divisor)
+        microbatch = Microbatch(loss=loss, share=share, last=last, divisor=divisor, no_sync=no_sync)
         self._microbatch = microbatch
         self._for_each_watcher(lambda watcher: watcher.before_backward(microbatch))
         return microbatch.loss
