@@ -65,7 +65,51 @@ def test_activations_that_are_offloaded_for_the_whole_step_are_not_read():
 
     (unpatched, _), (fixed, report) = train(None), train({"report": False})
     tiny.assert_same_run(fixed, unpatched)
-    assert tiny.UNWEIGHTED in tiny.warned_of(report)
+    assert tiny.UNWEIGHTED not in tiny.warned_of(report)
+
+
+def weighting(report):
+    return [found for found in report.findings if found.setting == "loss.weigh_by_tokens"]
+
+
+def one_update(model, config, size, flags=None):
+    settings = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5, "max_steps": 1}
+    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+    trainer = tiny.trainer(model, args={**settings, **sizes}, train_dataset=tiny.rows(8))
+    vars(trainer).update(flags or {})
+    report = config and fixkit.apply(trainer, config)
+    trainer.train()
+    return tiny.outcome(trainer), report
+
+
+@pytest.mark.parametrize("build", [tiny.t5, tiny.bert])
+def test_a_model_s_own_mean_is_weighted_and_a_change_of_scale_is_stated(build):
+    def model():
+        model = build()
+        model.train = lambda mode=True: nn.Module.train(model, False)  # No dropout.
+        return model
+
+    (whole_loss, _, right), _ = one_update(model(), None, 8)
+    (logged, _, weights), report = one_update(model(), {"report": False}, 1)
+    torch.testing.assert_close(weights, right, rtol=1e-4, atol=1e-5)
+    (found,) = weighting(report)
+    assert (found.status, found.effect) == ("fixed", "changed_result")
+    assert ("1/8" in found.message) == bool(logged > 4 * whole_loss)
+
+
+def test_a_trainer_that_is_right_is_left_bit_for_bit_and_without_a_word():
+    unpatched, _ = one_update(tiny.llama(), None, 1)
+    fixed, report = one_update(tiny.llama(), {"report": False}, 1)
+    torch.testing.assert_close(fixed, unpatched, rtol=0, atol=0)
+    assert not weighting(report)
+
+
+def test_a_user_who_turns_the_trainer_s_count_off_is_not_overruled():
+    flags = {"model_accepts_loss_kwargs": False}
+    unpatched, _ = one_update(tiny.llama(), None, 1, flags)
+    fixed, report = one_update(tiny.llama(), {"report": False}, 1, flags)
+    torch.testing.assert_close(fixed, unpatched, rtol=0, atol=0)
+    assert [found.status for found in weighting(report)] == ["not_needed"]
 
 
 def test_a_training_step_that_the_script_wraps_is_weighted_once():

@@ -39,8 +39,5 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
         for fix in ("init", "precision", "loss", "collate"):
             assert f"{fix:11}fixed" in report
     assert re.search(r"^loss +fixed .*teacher.*lm_head.*\b8\b", reports[-1], re.MULTILINE)
-    # Across ranks, the hand-written loop's mixed loss cannot be token-weighted.
-    warnings = re.findall(r"^\w+ +warning .*", printed, re.MULTILINE)
-    assert len(warnings) == ranks - 1
-    assert all(w in reports[-1] and "[loss.weigh_by_tokens]" in w for w in warnings)
+    assert not re.findall(r"^\w+ +warning .*", printed, re.MULTILINE)
     assert "no trainer" not in printed

@@ -5,8 +5,9 @@ from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
 from fixkit.adapting.manual_loop import Parts, postpone
 from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
 from fixkit.common.collators import SplitBatch, without_guard
+from fixkit.common.ddp import skips_sync, uses_join
 from fixkit.common.hooks import TransientHook
-from fixkit.common.loss_graph import may_be_offloaded
+from fixkit.common.loss_graph import mark_token_mean, may_be_offloaded, without_loss_scale
 from fixkit.common.modules import is_trainable, on_meta, unwrap_model
 from fixkit.common.optimizers import holds, optimizer_params, unwrap_optimizer
 from fixkit.faults import no_safety_net, safety_net
@@ -21,6 +22,7 @@ __all__ = [
     "holds",
     "is_spawning",
     "is_trainable",
+    "mark_token_mean",
     "may_be_offloaded",
     "no_safety_net",
     "on_meta",
@@ -28,10 +30,13 @@ __all__ = [
     "postpone",
     "rereading_if_cast",
     "safety_net",
+    "skips_sync",
     "tokenizer_of",
     "unwrap_model",
     "unwrap_optimizer",
+    "uses_join",
     "without_guard",
+    "without_loss_scale",
 ]
 
 add_old_modules(__name__)

@@ -6,15 +6,20 @@ their autograd nodes directly. That runs no hook and frees nothing.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _MARK = "cross-entropy"
+_COPY = "copy"
+_EQUALS = "equals"
+_VOUCHED = "token mean"
 _NLL = re.compile(r"NllLoss(2D)?Backward0")
 _COPIES = re.compile(r"(ToCopy|Clone|Alias)Backward0")
 _LINEAR = re.compile(
@@ -30,6 +35,33 @@ _HAS_UNPACK_HOOK = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 _Edge = tuple[Any, int]
 
 
+class LinearOp(NamedTuple):
+    """An autograd node between a cross-entropy and the loss, with the gradients on its sides."""
+
+    node: Any
+    grad_output: Tensor
+    grad_input: Tensor
+
+
+@dataclass
+class LossPath:
+    """How a loss was computed from its cross-entropy.
+
+    Attributes:
+        ops: The operations in between, the last one first. Copies and casts are left out.
+        node: The cross-entropy's autograd node.
+        averaged: Whether the cross-entropy took the mean itself.
+        token_shape: The shape of its labels.
+        vouched: Whether an adapter has called ``mark_token_mean`` on the loss.
+    """
+
+    ops: list[LinearOp] = field(default_factory=list)
+    node: Any = None
+    averaged: bool = False
+    token_shape: tuple[int, ...] = ()
+    vouched: bool = False
+
+
 @dataclass(frozen=True)
 class CrossEntropyInfo:
     """A loss whose gradient is ``scale`` times that of a cross-entropy summed over label tokens.
@@ -38,11 +70,13 @@ class CrossEntropyInfo:
         targets: The number of label tokens or, with class weights, the sum of their weights.
         scale: NaN if it is not the same for all label tokens.
         classes: The number of classes, such as the vocabulary's size.
+        path: The evidence for ``token_mean.TokenMeanProof``.
     """
 
     targets: Tensor
     scale: Tensor
     classes: int
+    path: LossPath | None = field(default=None, compare=False, repr=False)
 
 
 def mark_cross_entropy(
@@ -56,9 +90,58 @@ def mark_cross_entropy(
     """Mark ``result`` as a cross-entropy: per token, or summed and multiplied by ``factor``."""
     node: Any = result.grad_fn
     if node is not None:
+        averaged = factor is not None
         if factor is None and result.dim() == 0:
             factor = torch.ones((), device=result.device)
-        node.metadata[_MARK] = _token_counts(labels, keep, class_weights), factor, classes
+        node.metadata[_MARK] = _token_counts(labels, keep, class_weights), factor, classes, averaged
+
+
+def mark_as_copy(result: Tensor) -> None:
+    """Mark an operation of fixkit's own, on a cross-entropy, that passes its gradient through."""
+    node: Any = result.grad_fn
+    if node is not None:
+        node.metadata[_COPY] = True
+
+
+def mark_token_mean(loss: Tensor) -> None:
+    """State that the framework's own code, at any batch size, averages this loss over tokens."""
+    node: Any = loss.grad_fn
+    if node is not None:
+        node.metadata[_VOUCHED] = True
+
+
+def without_loss_scale(
+    loss: Any, divisors: Container[int], factors: Container[int] = ()
+) -> tuple[Any, float]:
+    """Undo a trainer's ``loss * factor / divisor``, as far as the loss's graph ends in that.
+
+    Returns:
+        A tensor that stands for the loss before, and the scale that the trainer applied to it.
+    """
+    if (node := getattr(loss, "grad_fn", None)) is None:
+        return loss, 1.0
+    edge, numbers = (node, loss.output_nr), []
+    for name, candidates in (("DivBackward0", divisors), ("MulBackward0", factors)):
+        number = _python_integer(edge[0]) if edge[0].name() == name else None
+        if number and number in candidates:
+            edge = edge[0].next_functions[0]
+        numbers.append(number if number and number in candidates else 1)
+    if edge[0] is node:
+        return loss, 1.0
+    own = loss * (numbers[0] / numbers[1])
+    if own.grad_fn is None:  # Gradients are off.
+        return loss, 1.0
+    own.grad_fn.metadata[_EQUALS] = edge
+    return own, numbers[1] / numbers[0]
+
+
+def _python_integer(node: Any) -> int | None:
+    """Return the second operand of a product or quotient, if it was a Python integer."""
+    if node.next_functions[1][0] or may_be_offloaded(node._raw_saved_other):
+        return None
+    # torch saves that as a tensor, but one that has no say in type promotion.
+    other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
+    return int(other) if torch.result_type(other, narrow) == narrow.dtype else None
 
 
 def cross_entropy_info(loss: object) -> CrossEntropyInfo | None:
@@ -68,39 +151,48 @@ def cross_entropy_info(loss: object) -> CrossEntropyInfo | None:
     if not _HAS_UNPACK_HOOK and _saved_tensors_hooks_are_on():
         return None
     grad_output = torch.ones(loss.shape, dtype=torch.float32, device=loss.device)
+    node: Any = loss.grad_fn
+    path = LossPath(vouched=_VOUCHED in node.metadata)
     try:
         with torch.no_grad():
-            return _info_at((loss.grad_fn, loss.output_nr), grad_output)
+            info = _info_at(node.metadata.get(_EQUALS, (node, loss.output_nr)), grad_output, path)
     except RuntimeError:  # Per-token losses were broadcast, or the graph is freed already.
         return None
+    return info and dataclasses.replace(info, path=path)
 
 
-def _info_at(edge: _Edge, grad_output: Tensor) -> CrossEntropyInfo | None:
-    node, grad_output = _follow(edge, grad_output)
+def _info_at(edge: _Edge, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo | None:
+    node, grad_output = _follow(edge, grad_output, path.ops)
     if _MARK in node.metadata:
-        return _of_tokens(grad_output, *node.metadata[_MARK])
+        token_counts, factor, classes, path.averaged = node.metadata[_MARK]
+        path.node, path.token_shape = node, tuple(token_counts.shape)
+        return _of_tokens(grad_output, token_counts, factor, classes)
     if _is_offloaded(node):
         return None
     if _NLL.fullmatch(node.name()):
-        return _of_nll(node, grad_output)
+        return _of_nll(node, grad_output, path)
     if node.name() == "AddBackward0" and node._saved_alpha == 1:
-        return _of_smoothed(node, grad_output)
+        return _of_smoothed(node, grad_output, path)
     return None
 
 
-def _follow(edge: _Edge, grad_output: Tensor, end: Any = None) -> tuple[Any, Tensor]:
-    """Return the first node that is not linear in one input, or leads to ``end``."""
+def _follow(
+    edge: _Edge, grad_output: Tensor, ops: list[LinearOp], end: Any = None
+) -> tuple[Any, Tensor]:
+    """Return the first node that is not linear in one input, or leads to ``end``. Fills ``ops``."""
     node, output = edge
     for _ in range(_MAX_NODES):
         name, edges = node.name(), node.next_functions
         with_grad = [i for i, (following, _) in enumerate(edges) if following is not None]
+        if _MARK in node.metadata:
+            break
         if name in _PASS_THROUGH and (
             output == 0 or len(edges) == len(getattr(node, "_input_metadata", ()))
         ):
             edge_index = output
         elif len(with_grad) != 1 or edges[with_grad[0]][0] is end:
             break
-        elif _COPIES.fullmatch(name):
+        elif _COPIES.fullmatch(name) or _COPY in node.metadata:
             edge_index = with_grad[0]
         elif _LINEAR.fullmatch(name) and not _is_offloaded(node):
             edge_index = with_grad[0]
@@ -108,9 +200,9 @@ def _follow(edge: _Edge, grad_output: Tensor, end: Any = None) -> tuple[Any, Ten
                 break
             # A scalar that was broadcast gets the sum of its copies' gradients.
             gradients = node(grad_output.sum() if name in _FULL_REDUCTIONS else grad_output)
-            grad_output = (
-                gradients if isinstance(gradients, Tensor) else gradients[edge_index]
-            ).float()
+            gradient = gradients if isinstance(gradients, Tensor) else gradients[edge_index]
+            ops.append(LinearOp(node, grad_output, gradient.float()))
+            grad_output = ops[-1].grad_input
         else:
             break
         if edges[edge_index][0] is None:
@@ -126,14 +218,17 @@ def _averages_each_sample(node: Any, grad_output: Tensor) -> bool:
     return bool(node.name() == "MeanBackward1" and grad_output.dim())
 
 
-def _of_nll(node: Any, grad_output: Tensor) -> CrossEntropyInfo:
-    labels, class_weights = node._saved_target, node._saved_weight
+def _of_nll(node: Any, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo:
+    labels, class_weights, reduction = node._saved_target, node._saved_weight, node._saved_reduction
+    path.node, path.averaged, path.token_shape = node, reduction == 1, tuple(labels.shape)
     # torch gives a negative ignore_index back as an unsigned number.
     keep = labels != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
     token_counts = _token_counts(labels, keep, class_weights)
     total = token_counts.sum(dtype=torch.float32)
-    factors = (None, 1 / total, torch.ones_like(total))  # For none, mean and sum.
-    return _of_tokens(grad_output, token_counts, factors[node._saved_reduction], _classes(node))
+    if not reduction:  # The three are none, mean and sum.
+        return _of_tokens(grad_output, token_counts, None, _classes(node))
+    scale = grad_output.to(total.device).sum()
+    return CrossEntropyInfo(total, scale / total if path.averaged else scale, _classes(node))
 
 
 def _classes(nll: Any) -> int:
@@ -164,20 +259,20 @@ def _of_tokens(
     return CrossEntropyInfo((token_counts * counted).sum(dtype=torch.float32), scale, classes)
 
 
-def _of_smoothed(total: Any, grad_output: Tensor) -> CrossEntropyInfo | None:
+def _of_smoothed(total: Any, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo | None:
     """Label smoothing adds a second term to the NLL: the mean of the same log-probabilities."""
     if any(node is None for node, _ in total.next_functions):
         return None
-    nll, nll_grad = _follow(total.next_functions[0], grad_output)
+    nll, nll_grad = _follow(total.next_functions[0], grad_output, [])
     if not _NLL.fullmatch(nll.name()) or _is_offloaded(nll) or nll._saved_weight is not None:
         return None
     log_probs = nll.next_functions[0][0]
     if log_probs.name() == "ViewBackward0":
         log_probs = log_probs.next_functions[0][0]
-    token_sums, smoothing_grad = _follow(total.next_functions[1], grad_output, end=log_probs)
+    token_sums, smoothing_grad = _follow(total.next_functions[1], grad_output, [], end=log_probs)
     if token_sums.name() != "SumBackward1" or token_sums.next_functions[0][0] is not log_probs:
         return None
-    first = _of_nll(nll, nll_grad)
+    first = _of_nll(nll, nll_grad, path)
     second = _of_tokens(-smoothing_grad, smoothing_grad != 0, None, first.classes)
     scale = first.scale + token_sums._saved_self_sym_sizes[1] * second.scale
     scale = torch.where(first.targets == second.targets, scale, torch.nan)

@@ -1,18 +1,19 @@
 """Reports the backward pass inside a trainer's ``training_step`` to the fixes.
 
-Whether the trainer divides the loss by the number of microbatches depends on its version, on the
-model's signature and on subclasses. So it is read from the loss that reaches the accelerator.
+Whether the trainer divides the loss by the number of microbatches, or multiplies it by the number
+of ranks, depends on its version, on the model's signature and on subclasses. So it is read from the
+loss that reaches the accelerator.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from fixkit import Steps
-from fixkit.adapting import Method, Wrapped, may_be_offloaded
+from fixkit.adapting import Method, Wrapped, skips_sync, without_loss_scale
+from fixkit_hf.overrides import unpatched_method
 
 
 def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], Any]) -> Any:
@@ -22,53 +23,78 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
         return step()  # The script has wrapped training_step, and the outer call is watching.
     is_deepspeed = accelerator.distributed_type.value == "DEEPSPEED"
     accelerate_divisor = 1 if is_deepspeed else accelerator.gradient_accumulation_steps
+    accumulation_steps = trainer.args.gradient_accumulation_steps
+    counts = (getattr(trainer, "current_gradient_accumulation_steps", 1), accumulation_steps)
+    is_averaged = num_items is not None and trainer.args.average_tokens_across_devices
+    ranks = _data_parallel_size(trainer) if is_averaged else 1
+    is_whole_batch = accumulation_steps == accelerator.num_processes == 1
     passes = 0
 
     def watched_backward(backward: Method, /, loss: Any, **kwargs: Any) -> None:
         nonlocal passes
         passes += 1
-        count = _microbatches_divided_by(trainer, loss)
-        undivided = loss if count == 1 else loss * count
+        own, scale = loss, 1.0
+        if not is_whole_batch:
+            own, scale = without_loss_scale(loss, counts, [ranks] if is_averaged else [])
         weighted = steps.before_backward(
-            undivided,
-            share=1 / (count * accelerate_divisor) if passes == 1 else None,
+            own,
+            share=scale / accelerate_divisor if passes == 1 else None,
             last=accelerator.sync_gradients,
-            divisor=_divisor(trainer, num_items),
+            divisor=num_items if ranks == 1 else num_items / ranks,
+            no_sync=skips_sync(trainer.model_wrapped),
         )
-        backward(loss if weighted is undivided else weighted / count, **kwargs)
-        if weighted is not undivided:  # The trainer logs this tensor: 0, not NaN, with no labels.
-            loss.data = weighted.detach() / count
+        backward(loss if weighted is own else weighted * scale, **kwargs)
+        if weighted is not own:  # The trainer logs this tensor: 0, not NaN, with no labels.
+            loss.data = weighted.detach() * scale
         steps.after_backward()
 
     with Wrapped(accelerator, "backward", watched_backward):
         result = step()
     if not passes:  # A subclass ran the backward pass in another way, or left it out.
-        share = 1 / trainer.args.gradient_accumulation_steps
-        steps.before_backward(result, share=share, last=accelerator.sync_gradients)
+        steps.before_backward(
+            result,
+            share=1 / accumulation_steps,
+            last=accelerator.sync_gradients,
+            no_sync=skips_sync(trainer.model_wrapped),
+        )
         steps.after_backward()
     return result
 
 
-def _microbatches_divided_by(trainer: Any, loss: Any) -> int:
-    node: Any = getattr(loss, "grad_fn", None)
-    if node is None or node.name() != "DivBackward0":
-        return 1
-    if node.next_functions[1][0] or may_be_offloaded(node._raw_saved_other):
-        return 1
-    # Unlike a count of label tokens, the trainer's divisor is a Python integer. torch saves that
-    # as a tensor, but one that has no say in type promotion.
-    other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
-    if torch.result_type(other, narrow) != narrow.dtype:
-        return 1
-    counts = (
-        getattr(trainer, "current_gradient_accumulation_steps", 1),
-        trainer.args.gradient_accumulation_steps,
-    )
-    return int(other) if int(other) in counts else 1
+def own_weighting(trainer: Any) -> str:
+    """Return the user's setting that decides how microbatches or ranks are weighted, if any."""
+    args, has_ranks = trainer.args, trainer.accelerator.num_processes > 1
+    if not has_ranks and args.gradient_accumulation_steps == 1:
+        return ""
+    is_default = args.average_tokens_across_devices == type(args).average_tokens_across_devices
+    if has_ranks and not args.average_tokens_across_devices and not is_default:
+        return "`average_tokens_across_devices=False`"
+    if any(getattr(trainer, size, lambda: 1)() > 1 for size in ("get_cp_size", "get_sp_size")):
+        return "context or sequence parallelism"
+    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if is_scaled:
+        return "`loss_is_scaled_for_ga=True`"
+    # With a compute_loss of one's own, the flags below only say that it returns a mean.
+    compute_loss = unpatched_method(trainer, "compute_loss")
+    if getattr(compute_loss, "__module__", None) != "transformers.trainer":
+        return ""
+    if is_scaled is not None:
+        return "`loss_is_scaled_for_ga=False`"
+    if not trainer.model_accepts_loss_kwargs and _class_takes_loss_kwargs(trainer):
+        return "`model_accepts_loss_kwargs=False`"
+    return ""
 
 
-def _divisor(trainer: Any, num_items: Any) -> Any:
-    if num_items is None or not trainer.args.average_tokens_across_devices:
-        return num_items
+def _class_takes_loss_kwargs(trainer: Any) -> bool:
+    """Return what the trainer would have found, had nobody set a flag on it or on the model."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = getattr(model, "_orig_mod", model)
+    kind = type(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    parameters = inspect.signature(kind.forward).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return bool(getattr(kind, "accepts_loss_kwargs", takes_any))
+
+
+def _data_parallel_size(trainer: Any) -> int:
     tensor_parallel = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1
-    return num_items / (trainer.accelerator.num_processes // tensor_parallel)
+    return int(trainer.accelerator.num_processes // tensor_parallel)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fixkit import Run, Session, Steps
+from fixkit.adapting import skips_sync, uses_join
+from fixkit_hf import private_api
 
 
 class LoopSteps:
@@ -51,7 +53,7 @@ class LoopSteps:
     def microbatch(self, *models: Any) -> Iterator[None]:
         """Within ``accelerator.accumulate(*models)``, Accelerate knows where an update ends."""
         self._note_a_skipped_step()
-        outer, self._in_accumulate = self._in_accumulate, not any(map(_uses_ddp_join, models))
+        outer, self._in_accumulate = self._in_accumulate, not any(map(uses_join, models))
         try:
             yield
         except Exception as error:
@@ -66,10 +68,19 @@ class LoopSteps:
         if (steps := self._steps()) is None:
             return backward(loss)
         self._accelerator, last = weakref.ref(accelerator), accelerator.sync_gradients
-        is_weighted, self._in_accumulate = self._in_accumulate, False
-        self._is_accumulating, self._awaits_update = is_weighted and not last, is_weighted and last
+        in_accumulate, self._in_accumulate = self._in_accumulate, False
+        replicas = _ddp_models(accelerator)
+        unsynced = list(map(skips_sync, replicas))
+        # As in local SGD, a last pass may be unsynchronised too: each rank then has its own update.
+        is_weighted = in_accumulate and not any(map(uses_join, replicas))
+        is_weighted = is_weighted and not (last and any(unsynced))
+        self._is_accumulating, self._awaits_update = (
+            is_weighted and not last,
+            in_accumulate and last,
+        )
         share = 1 / accelerator.gradient_accumulation_steps if is_weighted else None
-        backward(steps.before_backward(loss, share=share, last=last))
+        no_sync = bool(unsynced) and all(unsynced)
+        backward(steps.before_backward(loss, share=share, last=last, no_sync=no_sync))
         steps.after_backward()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,7 +90,10 @@ class LoopSteps:
             return  # A closure may yet run it.
         if steps and accelerator and accelerator.sync_gradients:
             self._is_accumulating = False
-            steps.before_backward(None, share=1 / accelerator.gradient_accumulation_steps)
+            # Without that pass the ranks have not met, and one may not come to this step.
+            is_alone = accelerator.num_processes == 1
+            share = 1 / accelerator.gradient_accumulation_steps if is_alone else None
+            steps.before_backward(None, share=share)
             steps.after_backward()
 
     def _after_step(self, steps: Steps) -> None:
@@ -93,6 +107,6 @@ class LoopSteps:
             self._after_step(steps)
 
 
-def _uses_ddp_join(model: Any) -> bool:
-    """Under DDP's ``join``, a rank that is out of batches answers only DDP's own collectives."""
-    return bool(getattr(getattr(model, "_join_config", None), "enable", False))
+def _ddp_models(accelerator: Any) -> list[Any]:
+    models = private_api.prepared_models(accelerator)
+    return [model for model in models if hasattr(model, "require_backward_grad_sync")]

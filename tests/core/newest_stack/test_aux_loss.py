@@ -2,7 +2,7 @@
 
 import torch
 
-from fixkit.fixes.loss.grad_accumulation import SkipReason
+from fixkit.fixes.loss.token_counts import SkipReason
 from tests.core.loss.support import with_label_tokens
 from tests.core.loss.test_accumulation import Loop, assert_left_alone
 

@@ -1,49 +1,45 @@
 """Token-weighted gradient accumulation: microbatches and ranks give one large batch's gradient.
 
 An update's number of label tokens is known only after its last microbatch. So each backward pass
-divides its summed loss by a provisional divisor, the same on all ranks, and the accumulated
-gradients are then corrected by one factor. That divisor starts as the trainer's own, so where all
-microbatches have equally many label tokens, nothing is multiplied at all.
+divides its summed loss by a provisional divisor, and the accumulated gradients are then corrected
+by one factor. That divisor starts as the trainer's own, so where all microbatches have equally many
+label tokens, nothing is multiplied at all.
+
+Ranks exchange their counts before an update's first backward pass that may synchronise gradients
+and, unless that is the last, after the last. Every rank must make those passes anyway; others it
+may skip. Every decision that changes the number of exchanges is taken from their result.
 """
 
 from __future__ import annotations
 
-import enum
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
-from fixkit.common.distributed import collective_device
+from fixkit.common.token_mean import TokenMeanProof
+from fixkit.faults import safety_net
+from fixkit.fixes.loss import weighting_findings as findings
 from fixkit.fixes.loss.gradients import AccumulatedGrads, inspect_graph
-from fixkit.report.finding import Finding, Notify, Status
+from fixkit.fixes.loss.token_counts import SkipReason, Totals, Update, is_one
+from fixkit.report.finding import Notify
+from fixkit.report.policy import Policy
 from fixkit.steps import Microbatch, StepWatcher
 
-SETTING = "loss.weigh_by_tokens"
 _DEFAULT_DIVISOR = 1024.0
-
-
-class SkipReason(enum.Enum):
-    """Why token weighting cannot go on. Each value completes a sentence of the report."""
-
-    OTHER_LOSS = (
-        "the step's loss is not a plain mean cross-entropy, or is hidden by compiling or offloading"
-    )
-    AUX_LOSS = "a layer, such as a router, adds a loss of its own during the backward pass"
-    SEVERAL_TASKS = "their cross-entropies are over different numbers of classes"
-    GRADS_CHANGED = "the gradients are clipped, cleared or used before its last backward pass"
+_MANUAL_UPDATES_CHECKED = 5
 
 
 class TokenWeighting(StepWatcher):
-    """Weights each microbatch by its number of label tokens.
+    """Weights each microbatch by its number of label tokens, or warns where it must not.
 
     Args:
         grads: The run's gradients.
         notify: Gets the findings.
         ranks: How many ranks average their gradients: one, or all of the default group.
-        unsupported_reason: Why the gradients must not be changed, if so. It then only warns.
+        policy: Whether it may change the result, and whether it needs proof.
+        obstacle: Why the gradients must not be changed, if that is known already.
     """
 
     fix = "loss"
@@ -53,251 +49,269 @@ class TokenWeighting(StepWatcher):
         grads: AccumulatedGrads,
         notify: Notify,
         ranks: int = 1,
-        unsupported_reason: str | None = None,
+        policy: Policy | None = None,
+        obstacle: SkipReason | None = None,
     ) -> None:
-        self._grads = grads
-        self._notify = notify
-        self._ranks = ranks
-        self._unsupported_reason = unsupported_reason
-        self._update = _Update()
-        self._final_totals: _Totals | None = None
-        self._previous_tokens: float | None = None
-        self._backward_passes = 0
+        self._grads, self._notify, self._ranks = grads, notify, ranks
+        self._policy = policy or Policy()
+        self._proof = None if findings.SETTING in self._policy.forced else TokenMeanProof()
+        self._manual = _ManualAccumulation(grads, notify)
+        self._update = Update()
+        self._obstacle = obstacle
         self._enabled = True
-        self._graph_inspected = False
-        self._reported: set[Status] = set()
+        self._acts = obstacle is None and self._policy.allows("changed_result")
+        self._graph_inspected = obstacle is not None
+        self._previous_tokens = 0.0
+        self._reported_scale: float | None = None  # Not None once an update has been changed.
 
     def begin_window(self, tokens: int | None) -> None:
         self._reset()
         if tokens is not None and self._ranks > 1:
             divisor = self._previous_tokens or float(tokens) or _DEFAULT_DIVISOR
-            self._update.provisional_divisor = divisor
+            self._update.provisional_divisor, self._update.agreed = divisor, True
 
     def before_backward(self, microbatch: Microbatch) -> None:
-        self._backward_passes += 1
-        if microbatch.share is None:
-            self._skip_manual_backward()
+        if not self._enabled:
             return
-        update = self._update
-        is_whole_batch = (
-            microbatch.last and microbatch.share == self._ranks == 1 and not update.label_tokens
-        )
-        if not self._enabled or is_whole_batch:
+        update, share = self._update, microbatch.share
+        if share is None:
+            self._before_manual_backward(microbatch)
             return
-        trainer_divisor = self._count(microbatch, microbatch.share)
-        # Other ranks learn of a skip reason only at the next all-reduce.
-        if update.provisional_divisor is None or (update.skip_reason and self._ranks == 1):
-            totals = update.all_reduce(self._ranks, microbatch.last)
-            if totals.skip_reason:
-                self._skip(totals, totals.skip_reason)
-                return
-            if totals.complete:
-                update.provisional_divisor, self._final_totals = totals.label_tokens, totals
-            else:
-                # A divisor far too low would overflow fp16 gradients.
-                floor = (self._previous_tokens or 0.0) / 2
-                update.provisional_divisor = max(totals.trainer_divisor, floor) or _DEFAULT_DIVISOR
-        if self._unsupported_reason or microbatch.loss is None:
+        if microbatch.last and share == self._ranks == 1 and not update.label_tokens:
+            return  # It is the whole batch.
+        trainer_divisor = 0.0
+        with safety_net(self._notify, self.fix, "token weighting") as attempt:
+            trainer_divisor = self._count(microbatch, share)
+        if attempt.failed:
+            update.skip_reasons.add(SkipReason.FAULT)
+        if self._acts:
+            self._choose_divisor(microbatch, trainer_divisor)
+        if microbatch.loss is None:
             return
-        if update.skip_reason:
-            weight = 1.0
-        elif update.provisional_divisor:
-            weight = trainer_divisor / update.provisional_divisor
-        else:
-            weight = 0.0
-        update.trainer_scale += microbatch.share if weight else 0.0
-        update.applied_scale += microbatch.share * weight
-        if not _is_one(weight):
+        weight = 1.0
+        if self._acts and not update.skip_reasons:
+            weight = trainer_divisor and trainer_divisor / update.provisional_divisor
+        if trainer_divisor or update.skip_reasons:
+            update.replaced_scale += share
+            update.applied_scale += share * weight
+            update.reweighted |= not is_one(weight)
+        if not is_one(weight):
             microbatch.loss = _ScaleGradient.apply(microbatch.loss, weight)  # type: ignore[no-untyped-call]
 
     def after_backward(self, microbatch: Microbatch) -> None:
         update = self._update
-        if not (self._enabled and update.label_tokens):
+        if not self._enabled:
             return
-        if not microbatch.last:
-            expects_grads = update.label_tokens[-1] and not self._unsupported_reason
+        if microbatch.share is None:
+            self._manual.after_backward()
+        elif microbatch.last:
+            if update.label_tokens or self._ranks > 1:
+                self._finish(update.final_totals or update.all_reduce(self._ranks, last=True))
+            self._reset()
+        elif self._obstacle is None:
+            expects_grads = microbatch.loss is not None and any(update.label_tokens[-1:])
             if expects_grads and not self._grads.remember():  # An optimizer ran in the pass.
-                update.skip_reason = update.skip_reason or SkipReason.GRADS_CHANGED
-            return
-        totals = self._final_totals or update.all_reduce(self._ranks, last=True)
-        self._reset()
-        if totals.skip_reason:
-            self._skip(totals, totals.skip_reason)
-        elif totals.label_tokens and update.provisional_divisor:
-            self._previous_tokens = totals.label_tokens
-            self._rescale(update.provisional_divisor / totals.label_tokens)
-            if not all(_is_one(each / totals.label_tokens) for each in update.trainer_divisors):
-                self._report_uneven(update)
+                update.skip_reasons.add(SkipReason.GRADS_CHANGED)
 
     def after_update(self) -> None:
-        self._backward_passes = 0
+        self._manual.after_update()
 
     def _reset(self) -> None:
-        self._update, self._final_totals = _Update(), None
+        self._update = Update()
         self._grads.forget()
 
-    def _count(self, microbatch: Microbatch, loss_scale: float) -> float:
+    def _count(self, microbatch: Microbatch, share: float) -> float:
         """Count a microbatch. Return what the trainer would divide its summed loss by, or 0."""
-        update, info = self._update, microbatch.origin
-        given = microbatch.divisor
+        update, given = self._update, microbatch.divisor
+        reasons = update.skip_reasons
         if given is not None:
-            given = float(torch.as_tensor(given).reshape(-1)[0])
+            given = float(given.reshape(-1)[0] if isinstance(given, Tensor) else given)
             update.given_divisors.add(given)
-        if self._grads.were_changed():
-            update.skip_reason = update.skip_reason or SkipReason.GRADS_CHANGED
-        if info is None:
+        if self._manual.seen:
+            reasons.add(SkipReason.MANUAL)
+        elif self._grads.were_changed():
+            reasons.add(SkipReason.GRADS_CHANGED)
+        if microbatch.loss is None:
+            return 0.0
+        if (info := microbatch.origin) is None:
             update.label_tokens.append(0.0)
-            if microbatch.loss is not None:
-                update.skip_reason = update.skip_reason or SkipReason.OTHER_LOSS
+            reasons.add(SkipReason.OTHER_LOSS)
             return 0.0
-        tokens, scale = torch.stack([info.targets, info.scale]).tolist()
+        tokens, scale = float(info.targets), float(info.scale)
         update.label_tokens.append(tokens)
-        if not tokens or update.skip_reason:
+        if not tokens:
             return 0.0
-        is_mean = _is_one(scale * tokens)
-        if not loss_scale or not (is_mean or (given is not None and _is_one(scale * given))):
-            update.skip_reason = SkipReason.OTHER_LOSS
-        elif update.classes not in (0, info.classes):
-            update.skip_reason = SkipReason.SEVERAL_TASKS
-        elif self._first_graph_has_aux_loss(microbatch.loss):
-            update.skip_reason = SkipReason.AUX_LOSS
+        if share and is_one(scale * tokens):
+            trainer_divisor = tokens / share
+            if self._proof and not self._proof.holds(info):
+                reasons.add(SkipReason.UNPROVED)
+        elif given and is_one(scale * share * given):
+            trainer_divisor, update.uses_given_divisor = given, True
+            if self._ranks in (1, share):  # The trainer has undone DDP's average: it counts all.
+                reasons.add(SkipReason.ALREADY_WEIGHTED)
         else:
-            update.classes = info.classes
-            update.uses_given_divisor |= not is_mean
-            update.trainer_divisors.append(1 / (scale * loss_scale))
-            return update.trainer_divisors[-1]
-        return 0.0
+            reasons.add(SkipReason.OTHER_LOSS)
+            return 0.0
+        if update.classes not in (0, info.classes):
+            reasons.add(SkipReason.SEVERAL_TASKS)
+        if not self._graph_inspected and SkipReason.ALREADY_WEIGHTED not in reasons:
+            self._graph_inspected, graph = True, inspect_graph(microbatch.loss)
+            self._grads.include(graph.leaves)
+            if graph.has_aux_loss:
+                reasons.add(SkipReason.AUX_LOSS)
+        update.classes = info.classes
+        update.trainer_divisors.append(trainer_divisor)
+        update.trainer_scale += share
+        return trainer_divisor
 
-    def _first_graph_has_aux_loss(self, loss: Tensor) -> bool:
-        """Inspect the run's first graph, which also shows what else is trained."""
-        if self._graph_inspected or self._unsupported_reason:
-            return False
-        self._graph_inspected, graph = True, inspect_graph(loss)
-        self._grads.include(graph.leaves)
-        return graph.has_aux_loss
+    def _choose_divisor(self, microbatch: Microbatch, trainer_divisor: float) -> None:
+        """Set the provisional divisor. Ranks must agree on it before they sum their gradients."""
+        update = self._update
+        if update.agreed and not (update.skip_reasons and self._ranks == 1):
+            return  # Other ranks learn of a reason to skip only after the last backward pass.
+        # A divisor far too low would overflow fp16 gradients.
+        floor = 0.0 if self._reported_scale is None else self._previous_tokens / 2
+        if not microbatch.last and (microbatch.no_sync or self._ranks == 1):
+            if trainer_divisor and not update.provisional_divisor:
+                update.provisional_divisor = max(trainer_divisor, floor)
+                update.agreed = self._ranks == 1
+            if self._ranks > 1 or not update.skip_reasons:
+                return
+        totals = update.all_reduce(self._ranks, microbatch.last)
+        if totals.skip_reason:
+            self._stop_weighting(totals, totals.skip_reason)
+            return
+        if totals.complete:
+            update.final_totals, divisor = totals, self._right_divisor(totals)
+        else:
+            divisor = max(totals.trainer_divisor, floor) or _DEFAULT_DIVISOR
+        if update.provisional_divisor:
+            self._rescale(update.provisional_divisor / divisor)
+            update.applied_scale *= update.provisional_divisor / divisor
+        update.provisional_divisor, update.agreed = divisor, True
+
+    def _right_divisor(self, totals: Totals) -> float:
+        """Return what each summed loss of a complete update must be divided by in the end."""
+        # A short update with equal counts may be meant to be a small one, so that each sample of
+        # the epoch counts the same. Once others are token means, it must be one too.
+        is_short = totals.even and totals.trainer_divisor > totals.label_tokens
+        is_left = is_short and not totals.has_empty and self._reported_scale is None
+        return totals.trainer_divisor if is_left else totals.label_tokens
+
+    def _finish(self, totals: Totals) -> None:
+        """Correct the gradients of a complete update, or say why they are left."""
+        update, reason = self._update, totals.skip_reason
+        if reason:
+            self._stop_weighting(totals, reason)
+        if not (self._enabled and totals.trainer_divisor):
+            return
+        divisor = self._right_divisor(totals)
+        if self._acts:
+            self._previous_tokens = totals.label_tokens
+            self._rescale(update.provisional_divisor / divisor)
+        is_unproved = self._obstacle is SkipReason.UNPROVED  # Then its size may be meant, too.
+        if totals.even and (is_unproved or is_one(totals.trainer_divisor / divisor)):
+            return
+        scale = abs(math.log(totals.trainer_scale))
+        if self._reported_scale is None or scale > self._reported_scale + 0.01:
+            self._reported_scale = scale
+            change = findings.weighted(update.label_tokens, totals, self._ranks)
+            if not self._acts:
+                change = findings.withheld(change, self._obstacle, self._policy)
+                self._enabled = False
+            self._notify(change)
+
+    def _stop_weighting(self, totals: Totals, reason: SkipReason) -> None:
+        """From here on, at most look. Provisional loss scales must add up to the trainer's."""
+        if self._acts:
+            self._undo_inflation(totals)
+        has_changed = self._acts and (totals.reweighted or self._reported_scale is not None)
+        self._acts, self._obstacle = False, self._obstacle or reason
+        self._enabled = reason.is_obstacle and not has_changed
+        self._grads.forget()
+        if has_changed:
+            self._report_interruption(reason)
+        elif reason in (SkipReason.OTHER_LOSS, SkipReason.SEVERAL_TASKS):
+            self._notify(findings.not_applicable(reason))
+
+    def _report_interruption(self, reason: SkipReason) -> None:
+        changed, warning = findings.interrupted(reason)
+        if self._reported_scale is None:
+            self._notify(changed)
+        self._notify(warning)
+
+    def _undo_inflation(self, totals: Totals | None) -> None:
+        """Use ``totals`` if the ranks share their gradients, and else this rank's own scales."""
+        update = self._update
+        if totals is not None and update.agreed:
+            self._rescale(1 / totals.inflation)
+        elif update.applied_scale:
+            self._rescale(update.replaced_scale / update.applied_scale)
+
+    def _before_manual_backward(self, microbatch: Microbatch) -> None:
+        """Leave this pass alone. The other ranks hear of it at the next exchange of counts."""
+        update = self._update
+        if microbatch.last and (update.label_tokens or update.agreed):
+            if update.agreed or self._ranks == 1:
+                update.skip_reasons.add(SkipReason.MANUAL)
+                self._stop_weighting(update.all_reduce(self._ranks, last=True), SkipReason.MANUAL)
+            else:
+                self._undo_inflation(None)
+                if update.reweighted:
+                    self._report_interruption(SkipReason.MANUAL)
+            self._reset()
+        self._manual.before_backward(microbatch)
 
     def _rescale(self, factor: float) -> None:
-        if not self._unsupported_reason and not _is_one(factor):
+        if not is_one(factor):
             self._grads.multiply(factor)
 
-    def _report_uneven(self, update: _Update) -> None:
-        counts = ", ".join(f"{count:,.0f}" for count in update.label_tokens[:8])
-        counts += ", ..." if len(update.label_tokens) > 8 else ""
-        where = f" on one of {self._ranks} ranks" if self._ranks > 1 else ""
-        seen = (
-            f"The microbatches of an update had {counts} label tokens{where}, and the trainer's "
-            "weighting differs from that of one large batch."
-        )
-        if self._unsupported_reason:
-            self._report("warning", seen, f"It is not corrected: {self._unsupported_reason}.")
-        else:
-            self._report("fixed", seen, "Every label token now counts the same.")
 
-    def _skip(self, totals: _Totals, reason: SkipReason) -> None:
-        self._disable(totals)
-        self._report(
-            "warning",
-            f"An update has several microbatches or ranks, and {reason.value}.",
-            "From that microbatch on they are weighted as the trainer does it, which can differ "
-            "from one large batch.",
-        )
+class _ManualAccumulation:
+    """Warns if a script's own backward passes add up mean losses over unequal counts.
 
-    def _skip_manual_backward(self) -> None:
-        if self._enabled:
-            has_begun = bool(self._update.label_tokens)
-            self._disable(self._update.all_reduce(self._ranks, last=True) if has_begun else None)
-        if self._backward_passes > 1 or self._ranks > 1:
-            self._report(
-                "warning",
-                "An update has several backward passes or ranks, and the script runs them itself.",
-                "They are not token-weighted. For the update of one large batch, divide summed "
-                "losses by the update's number of label tokens.",
-            )
-
-    def _disable(self, totals: _Totals | None) -> None:
-        """Provisional loss scales can be far too large, so make them add up to the trainer's."""
-        self._enabled = False
-        self._reset()
-        if totals is not None:
-            self._rescale(1 / totals.inflation)
-
-    def _report(self, status: Status, seen: str, done: str) -> None:
-        if status not in self._reported:
-            self._reported.add(status)
-            self._notify(Finding("loss", status, seen, done, SETTING, f"accumulation {status}"))
-
-
-@dataclass
-class _Totals:
-    """One update so far, over all ranks. Ranks average their gradients, so counts are means.
+    It looks at this rank alone, in the first updates.
 
     Attributes:
-        trainer_divisor: What the trainer would divide the summed loss of a first microbatch by.
-        inflation: The sum of the loss scales that were applied, over that of the trainer's.
-        complete: Whether every rank has reached its last microbatch.
+        seen: Whether there has been such a backward pass.
     """
 
-    label_tokens: float
-    trainer_divisor: float
-    inflation: float
-    skip_reason: SkipReason | None
-    complete: bool
+    def __init__(self, grads: AccumulatedGrads, notify: Notify) -> None:
+        self._grads, self._notify = grads, notify
+        self._passes: list[tuple[float, float, int]] = []  # Label tokens, loss scale, classes.
+        self._updates_left = _MANUAL_UPDATES_CHECKED
+        self.seen = False
 
+    def before_backward(self, microbatch: Microbatch) -> None:
+        self.seen = True
+        if not self._updates_left or microbatch.loss is None:
+            return
+        with safety_net(self._notify, "loss", "the check of gradient accumulation") as attempt:
+            if self._grads.were_changed():  # As after a step that a scaler has skipped.
+                self._passes.clear()
+            if (info := microbatch.origin) is None:
+                self._updates_left = 0
+            elif tokens := float(info.targets):
+                self._passes.append((tokens, tokens * float(info.scale), info.classes))
+        if attempt.failed:
+            self._updates_left = 0
 
-@dataclass
-class _Update:
-    """What this rank has seen of the microbatches of one optimizer step.
+    def after_backward(self) -> None:
+        if self._updates_left:
+            self._grads.remember()
 
-    Attributes:
-        provisional_divisor: What each summed loss is divided by until the true count is known.
-        label_tokens: The count of each microbatch.
-        trainer_divisors: For each that has any, what the trainer would divide its summed loss by.
-        given_divisors: The values of ``Microbatch.divisor``.
-        uses_given_divisor: Whether the model divides by that, and not by its own count.
-        classes: How many the cross-entropies are over, or 0 before the first.
-        trainer_scale: The sum of the trainer's loss scales, of microbatches that give a gradient.
-        applied_scale: The sum of the loss scales that they got instead.
-    """
-
-    provisional_divisor: float | None = None
-    label_tokens: list[float] = field(default_factory=list)
-    trainer_divisors: list[float] = field(default_factory=list)
-    given_divisors: set[float] = field(default_factory=set)
-    uses_given_divisor: bool = False
-    classes: int = 0
-    trainer_scale: float = 0.0
-    applied_scale: float = 0.0
-    skip_reason: SkipReason | None = None
-
-    def all_reduce(self, ranks: int, last: bool) -> _Totals:
-        """Return the totals over all ranks. With several, each must call this."""
-        own = {
-            "label tokens": sum(self.label_tokens),
-            "given divisors": sum(self.given_divisors),
-            "uses given divisor": self.uses_given_divisor,
-            "trainer divisor": sum(self.trainer_divisors[:1]),
-            "has trainer divisor": bool(self.trainer_divisors),
-            "has classes": bool(self.classes),
-            "classes": self.classes,
-            "classes squared": self.classes**2,
-            "trainer scale": self.trainer_scale,
-            "applied scale": self.applied_scale,
-            "has more": not last,  # Ranks can have different numbers of microbatches.
-            **{reason.name: reason is self.skip_reason for reason in SkipReason},
-        }
-        sums = _sum_over_ranks(own) if ranks > 1 else own
-        reasons = [reason for reason in SkipReason if sums[reason.name]]
-        if int(sums["has classes"]) * int(sums["classes squared"]) != int(sums["classes"]) ** 2:
-            reasons.append(SkipReason.SEVERAL_TASKS)  # Their variance over the ranks is not zero.
-        tokens = sums["given divisors" if sums["uses given divisor"] else "label tokens"]
-        applied = sums["applied scale"]
-        return _Totals(
-            label_tokens=tokens / ranks,
-            trainer_divisor=sums["trainer divisor"] / max(sums["has trainer divisor"], 1),
-            inflation=applied / sums["trainer scale"] if applied else 1.0,
-            skip_reason=next(iter(reasons), None),
-            complete=not sums["has more"],
-        )
+    def after_update(self) -> None:
+        passes, self._passes = self._passes, []
+        if not (self._updates_left and passes):
+            return
+        self._updates_left -= 1
+        counts, scales, classes = zip(*passes, strict=True)
+        count_the_same = all(math.isclose(scale, scales[0], rel_tol=1e-6) for scale in scales)
+        if count_the_same and len(set(counts)) > 1 and len(set(classes)) == 1:
+            self._updates_left = 0
+            self._notify(findings.manual(counts))
+        if not self._updates_left:
+            self._grads.forget()
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -311,13 +325,3 @@ class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         return grad_output * ctx.weight, None
-
-
-def _sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
-    total = torch.tensor(list(values.values()), dtype=torch.float64, device=collective_device())
-    distributed.all_reduce(total)
-    return dict(zip(values, total.tolist(), strict=True))
-
-
-def _is_one(ratio: float) -> bool:
-    return math.isclose(ratio, 1, rel_tol=1e-6)

@@ -55,8 +55,13 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     from fixkit.common.optimizers import optimizer_params
     from fixkit.fixes.loss.grad_accumulation import TokenWeighting
     from fixkit.fixes.loss.gradients import AccumulatedGrads
+    from fixkit.fixes.loss.token_counts import SkipReason
+    from fixkit.fixes.loss.weighting_findings import SETTING, chosen_by_user
 
     if not (run.config.loss.enabled and run.config.loss.weigh_by_tokens):
+        return None
+    if run.own_weighting and SETTING not in run.policy.forced:
+        run.report.add(chosen_by_user(run.own_weighting))
         return None
     models, optimizers = [run.model, *(model for _, model in run.companions)], run.optimizers
 
@@ -64,10 +69,10 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
         return itertools.chain(optimizer_params(optimizers), *(m.parameters() for m in models))
 
     is_distributed = run.sharding != "none" and is_initialized()
-    is_deepspeed = run.sharding == "deepspeed"
     return TokenWeighting(
         AccumulatedGrads(parameters, sharded=run.sharding == "fsdp"),
         run.report.add,
         ranks=distributed.get_world_size() if is_distributed else 1,
-        unsupported_reason="DeepSpeed keeps the gradients to itself" if is_deepspeed else None,
+        policy=run.policy,
+        obstacle=SkipReason.DEEPSPEED if run.sharding == "deepspeed" else None,
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pytest
+import torch
 
 from fixkit.testing import samples
 from fixkit.testing.checks.base import Checks
@@ -21,6 +22,12 @@ SCHEDULES: dict[str, dict[str, Any]] = {
 
 def mixed_loss(model: Any, batch: Batch) -> Any:
     return model(**batch).loss + 1e-3 * model.lm_head.weight.square().sum()
+
+
+def loop_over_samples(model: Any, batch: Batch) -> Any:
+    pairs = zip(model(batch["input_ids"]).logits, batch["labels"], strict=True)
+    losses = [torch.nn.functional.cross_entropy(z[:-1], y[1:]) for z, y in pairs]
+    return sum(losses) / len(losses)
 
 
 class AccumulationChecks(Checks):
@@ -59,10 +66,27 @@ class OwnStepAccumulationChecks(Checks):
         assert_same_weights(self.train(job(config)), plain_loop(job()))
 
     @pytest.mark.parametrize("config", [WHOLE, CHUNKED], ids=["whole", "chunked"])
-    def test_a_mixed_loss_is_left_alone_with_a_warning(self, config: Any) -> None:
+    def test_a_mixed_loss_is_left_alone(self, config: Any) -> None:
         unpatched, fixed = (
             self.train(Job(c, loss=mixed_loss, **SCHEDULES["a short last update"], lr=0.1))
             for c in (None, config)
         )
         assert_same_weights(fixed, unpatched)
+        assert not fixed.topics("loss", "warning")
+
+    def test_a_loop_over_samples_is_left_alone_with_a_warning(self) -> None:
+        unpatched, fixed = (
+            self.train(Job(c, loss=loop_over_samples, **SCHEDULES["single samples"], lr=0.1))
+            for c in (None, CHUNKED)
+        )
+        assert_same_weights(fixed, unpatched)
         assert fixed.topics("loss", "warning") == {"accumulation warning"}
+
+    @pytest.mark.parametrize("mode", ["exact", "observe"])
+    def test_the_other_modes_only_warn_of_a_mean_of_means(self, mode: str) -> None:
+        unpatched, left = (
+            self.train(Job(c, loss=mean_loss, **SCHEDULES["single samples"]))
+            for c in (None, {**WHOLE, "mode": mode})
+        )
+        torch.testing.assert_close(left.weights, unpatched.weights, rtol=0, atol=0)
+        assert "accumulation warning" in left.topics("loss", "warning")
