@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fixkit.common.loss_graph import mark_cross_entropy
+from fixkit.common.loss_graph import mark_as_copy, mark_cross_entropy
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp, mean_factor
 from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import positions_where
@@ -126,6 +126,7 @@ def _class_index_loss(
         return result.view(target.shape).to(dtype, copy=True)
     if factor is not None:  # With no label token, torch gives a NaN loss and zero gradients.
         result = result + torch.where(factor == 0, torch.nan, 0.0)
+        mark_as_copy(result)
     return result.to(dtype)
 
 
