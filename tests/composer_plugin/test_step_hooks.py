@@ -49,8 +49,10 @@ def test_accumulating_on_tokens_is_normalised_once(count):
         job = Job(config, **ACCUMULATING)
         return driver.train(job, train_dataloader=spec, accumulate_train_batch_on_tokens=True)
 
-    right, fixed = plain_loop(Job(**ACCUMULATING)), train(CHUNKED)
-    assert differ(train(None), right) == (count is None)
+    forced = {**CHUNKED, "loss": {**CHUNKED["loss"], "weigh_by_tokens": True}}
+    right, unpatched, fixed = plain_loop(Job(**ACCUMULATING)), train(None), train(forced)
+    assert differ(unpatched, right) == (count is None)
+    assert_same_weights(train(CHUNKED), unpatched)  # The user's flag outranks the default.
     assert_same_weights(fixed, right)
     assert ("loss.weigh_by_tokens" in reported(fixed.report, "fixed")) == (count is None)
 
@@ -86,7 +88,7 @@ def test_the_loss_may_come_in_a_container(pack):
     assert fixed.losses[0] == pytest.approx(driver.train(job(None)).losses[0])
 
 
-def test_several_losses_are_left_alone_with_a_warning():
+def test_several_losses_are_left_alone():
     def two(model, batch):
         return model(**batch).loss, model.lm_head.weight.square().mean()
 
@@ -94,7 +96,7 @@ def test_several_losses_are_left_alone_with_a_warning():
         driver.train(Job(config, loss=two, **ACCUMULATING)) for config in (None, CHUNKED)
     )
     assert_same_run(fixed, unpatched)
-    assert "loss.weigh_by_tokens" in reported(fixed.report, "warning")
+    assert "loss.weigh_by_tokens" in reported(fixed.report, "not_needed")
 
 
 def test_a_term_that_a_callback_adds_at_the_last_moment_is_seen():
@@ -106,7 +108,7 @@ def test_a_term_that_a_callback_adds_at_the_last_moment_is_seen():
         driver.train(Job(c, **ACCUMULATING), callbacks=[Penalty()]) for c in (None, CHUNKED)
     )
     assert_same_weights(fixed, unpatched)
-    assert "loss.weigh_by_tokens" in reported(fixed.report, "warning")
+    assert "loss.weigh_by_tokens" in reported(fixed.report, "not_needed")
 
 
 def test_an_optimizer_may_run_the_batch_twice():

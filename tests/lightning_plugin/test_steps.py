@@ -139,7 +139,7 @@ def test_a_closure_that_repeats_the_last_microbatch_is_left_alone():
         driver.train(job(config), Searching) for config in (None, {"report": False})
     )
     assert_same_weights(fixed, unpatched)
-    assert ("loss", "loss.weigh_by_tokens", "repeated closure") in driver.warned_of(fixed.report)
+    assert not fixed.messages("warning")  # The counts are equal.
 
 
 def test_an_optimizer_that_runs_its_closure_many_times():
@@ -162,5 +162,4 @@ def test_a_module_that_clears_its_own_gradients(keeps):
     fixed = driver.train(job(CHUNKED), Clearing)
     right = driver.train(job(None), Clearing) if keeps else plain_loop(job(None))
     assert_same_weights(fixed, right)
-    warning = ("loss", "loss.weigh_by_tokens", "kept gradients")
-    assert (warning in driver.warned_of(fixed.report)) == keeps
+    assert (driver.UNWEIGHTED in driver.warned_of(fixed.report)) == keeps

@@ -34,6 +34,11 @@ class StepHooks:
         """Send the calls to ``steps`` until this ``fit`` ends."""
         self._steps = steps
 
+    def own_weighting(self) -> str:
+        """Return the user's setting that decides how microbatches are weighted, if any."""
+        on_tokens = self._trainer.accumulate_train_batch_on_tokens
+        return "`accumulate_train_batch_on_tokens=True`" if on_tokens else ""
+
     def _train_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return loop(*args, **kwargs)

@@ -71,6 +71,7 @@ class TrainerHooks:
         if private_api.oom_hooks_are_unreachable(state):
             self._skip("loss", "auto microbatching", "It is tuned with the full logits.")
         if self._step_hooks is not None:
+            run.own_weighting = self._step_hooks.own_weighting()
             self._step_hooks.start(self._session.watch_steps(run))
         else:
             self._skip("loss", "gradient accumulation", "The loss is not token-weighted.")

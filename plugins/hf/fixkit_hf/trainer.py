@@ -18,7 +18,7 @@ from fixkit import Finding, Run, Session, Steps
 from fixkit.adapting import Method, on_meta, postpone, rereading_if_cast
 from fixkit_hf import describe, private_api
 from fixkit_hf.accelerator import leave_to_trainer
-from fixkit_hf.backward import watched_step
+from fixkit_hf.backward import own_weighting, watched_step
 from fixkit_hf.overrides import TransparentSubclass, WrappedMethod, unpatched_method
 
 
@@ -63,6 +63,7 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
         return call()
     if state.steps is None:
         run = _describe(trainer, state, trainer.model, training=True)
+        run.own_weighting = own_weighting(trainer)
         state.steps = state.session.watch_steps(run)
     num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
     return watched_step(trainer, state.steps, num_items, call)

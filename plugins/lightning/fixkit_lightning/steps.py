@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fixkit import Finding, Session, Steps
-from fixkit.adapting import Method, Wrapped, optimizer_params
+from fixkit import Session, Steps
+from fixkit.adapting import Method, Wrapped, optimizer_params, skips_sync, uses_join
 from fixkit_lightning import describe, private_api
 
 
@@ -18,7 +18,7 @@ class StepHooks:
     def __init__(
         self, trainer: Any, steps: Steps, session: Session, on_unfreeze: Callable[[], None]
     ) -> None:
-        self.steps, self._report = steps, session.report
+        self.steps = steps
         self._trainer, self._on_unfreeze = trainer, on_unfreeze
         self._automatic = trainer.lightning_module.automatic_optimization
         self._groups = self._count_groups()
@@ -75,16 +75,19 @@ class StepHooks:
         # The loss is replaced here, so that callbacks and logs see the step's own.
         own, self._loss = self._loss, None
         if self._weighted and self._is_first and self._clears_itself and self._has_gradients():
-            seen = "The module's optimizer_zero_grad keeps gradients from one update to the next."
-            self._stop_weighting("kept gradients", seen)
+            self._weighted = False  # Its optimizer_zero_grad keeps gradients for the next update.
         if self._weighted and self._has_run and not self._is_first:
-            seen = "The optimizer's closure runs the last microbatch of an update again, alone."
-            self._stop_weighting("repeated closure", seen)
+            self._weighted = False  # The optimizer's closure runs the last microbatch again, alone.
         self._has_run = True
         if own is None:
             self.steps.before_backward(loss, share=None, last=True)
         else:
-            new = self.steps.before_backward(own, share=self._loss_scale(), last=self._is_last())
+            new = self.steps.before_backward(
+                own,
+                share=self._loss_scale(),
+                last=self._is_last(),
+                no_sync=skips_sync(self._trainer.strategy.model),
+            )
             loss = loss if new is own else new / self._trainer.accumulate_grad_batches
         return backward(loss, *args, **kwargs)
 
@@ -107,15 +110,11 @@ class StepHooks:
         if not self._is_stepping:
             self.steps.after_update()
 
-    def _stop_weighting(self, topic: str, seen: str) -> None:
-        self._weighted = False
-        done = "From there on, microbatches are not token-weighted."
-        self._report.add(Finding("loss", "warning", seen, done, "loss.weigh_by_tokens", topic))
-
     def _loss_scale(self) -> float | None:
         """Return Lightning's factor on a loss, or None if the accumulation is not its own."""
         trainer = self._trainer
         known = self._weighted and private_api.is_last_microbatch(trainer) is not None
+        known = known and not uses_join(trainer.strategy.model)
         return 1 / trainer.accumulate_grad_batches if known else None
 
     def _is_last(self) -> bool:

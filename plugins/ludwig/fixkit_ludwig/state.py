@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fixkit import Finding, Run, Session, Steps
+from fixkit.adapting import mark_token_mean
 from fixkit_ludwig import findings, fixed_upstream, peft_adapters
 from fixkit_ludwig.collate import Collation, make_collation
 from fixkit_ludwig.token_ids import AddedIds, SampleReader
@@ -34,6 +35,7 @@ class TrainStep:
     def before_backward(self, loss: torch.Tensor) -> Any:
         """Return the loss to backpropagate."""
         self.loss = loss.detach()
+        mark_token_mean(loss)  # Ludwig sums over its output features, not over samples.
         return self.steps.before_backward(loss, share=self.loss_scale, last=self.last)
 
 
