@@ -1,6 +1,8 @@
 """A model that a Collator has run to test its padding or packing trains as if it had not."""
 
+import itertools
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 
 import fixkit
 from fixkit.testing import samples
+from tests.core.loss.support import Meter
 
 IDS = torch.arange(4, 20)[None]
 
@@ -96,7 +99,61 @@ class CountsAndDraws(nn.Linear):
         return super().forward(x) * (self.calls * noise if self.training else 1)
 
 
+CALLS = 0
+
+
+class CountsInAGlobal(nn.Linear):
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        return super().forward(x) * (CALLS if self.training else 1)
+
+
+class CountsInItsClass(nn.Linear):
+    calls = 0
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        CountsInItsClass.calls = 0
+
+    def count(self):
+        type(self).calls += 1
+
+    def forward(self, x):
+        self.count()
+        return super().forward(x) * (self.calls if self.training else 1)
+
+
+def with_a_counting_hook(*sizes):
+    layer, calls = nn.Linear(*sizes), 0
+
+    def hook(module, args, output):
+        nonlocal calls
+        calls += 1
+        return output * (calls if module.training else 1)
+
+    layer.register_forward_hook(hook)
+    return layer
+
+
+class CountsInAnIterator(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.counter = itertools.count(1)
+
+    def forward(self, x):
+        calls = next(self.counter)
+        return super().forward(x) * (calls if self.training else 1)
+
+
+def with_an_observer(*sizes):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    return nn.Sequential(nn.Linear(*sizes), quantization.FakeQuantize())
+
+
 def gradients(layer, between):
+    global CALLS
+    CALLS = 0
     random.seed(0)
     np.random.seed(0)
     model = samples.llama()
@@ -117,11 +174,9 @@ def evaluate(model):
 def probe(model, pack):
     tokenizer = samples.tokenizer()
     tokenizer.padding_side = "right" if pack else "left"
-    passes = []
-    # A closure, since the attributes of the model's hooks are put back too.
-    with model.model.norm.register_forward_hook(lambda *_: passes.append(1)):
+    with Meter() as meter:  # What a hook counted would be undone too.
         fixkit.Collator(tokenizer, model=model, pack=pack)
-    assert passes
+    assert meter.multiplications
 
 
 @pytest.mark.parametrize("pack", [False, True], ids=["padding", "packing"])
@@ -137,6 +192,9 @@ def probe(model, pack):
         HasAGenerator,
         ReplacesItsParameter,
         CountsAndDraws,
+        CountsInAGlobal,
+        CountsInItsClass,
+        with_a_counting_hook,
     ],
 )
 def test_the_gradients_are_those_of_a_model_that_was_not_probed(layer, pack):
@@ -145,6 +203,24 @@ def test_the_gradients_are_those_of_a_model_that_was_not_probed(layer, pack):
         torch.testing.assert_close(gradients(layer, evaluate), expected, rtol=0, atol=0)
     found = gradients(layer, lambda model: probe(model, pack))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.ao")
+@pytest.mark.parametrize("pack", [False, True], ids=["padding", "packing"])
+@pytest.mark.parametrize("layer", [CountsInAnIterator, with_an_observer])
+def test_a_model_that_cannot_be_restored_is_not_run_and_is_padded_on_the_right(layer, pack):
+    def collate(model):
+        tokenizer, rows = samples.tokenizer(), samples.rows(4, ragged=True)
+        tokenizer.padding_side = "left"
+        with Meter() as meter, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            batch = fixkit.Collator(tokenizer, model=model, pack=pack)(rows)
+        assert caught
+        assert not meter.multiplications
+        torch.testing.assert_close(batch["input_ids"], samples.pad(rows)["input_ids"])
+
+    expected = gradients(layer, lambda model: None)
+    torch.testing.assert_close(gradients(layer, collate), expected, rtol=0, atol=0)
 
 
 def test_lazy_parameters_wait_for_the_first_real_batch():

@@ -14,18 +14,44 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fixkit.common.user_code import UserState, find_user_state
+
 # A module can refer to its trainer and its data set, which are no part of its state.
 _MAX_DEPTH = 3
 _MAX_ITEMS = 1000
 _STATS = ("running_mean", "running_var")
+_OBSERVERS = ("ObserverBase", "FakeQuantizeBase", "AffineQuantizedObserverBase")
+_UNSET = object()
+
+
+def cannot_restore(model: nn.Module, *, sharded: bool = False) -> str:
+    """Return why ``restoring`` might not undo a forward pass, as a verb phrase. Empty if it can."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        return "has lazy parameters"
+    for module in model.modules():
+        kinds = type(module).__mro__
+        if any(kind.__name__ in _OBSERVERS for kind in kinds):
+            return "has quantisation observers"
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        if is_scripted and "prim::SetAttr" in str(getattr(module, "inlined_graph", "")):
+            return "has a scripted module that sets its own attributes"
+        is_quantised = any(kind.__module__.startswith("bitsandbytes") for kind in kinds)
+        if sharded and is_quantised and any(p.device.type == "cpu" for p in module.parameters()):
+            return "is sharded, and has quantised layers that may be repacked on a CPU"
+    state = find_user_state(model)
+    if state.problem:
+        return f"has a layer or hook whose effects cannot be undone (it uses {state.problem})"
+    if sharded and state.runs_user_code:
+        return "is sharded, and has a layer or hook whose effects are not known"
+    return ""
 
 
 @contextlib.contextmanager
 def restoring(model: nn.Module, *, sharded: bool = False) -> Iterator[None]:
     """Leave the model's attributes, the objects in them and its tensors' values as they were.
 
-    Nothing is copied but the storage that the block writes to. State outside the model, in a
-    class or a global, is out of reach.
+    So too the globals, class attributes and closures that the user's layers and hooks name. Nothing
+    is copied but the storage that the block writes to. Ask ``cannot_restore`` first.
 
     Args:
         model: The model that the block runs.
@@ -35,14 +61,20 @@ def restoring(model: nn.Module, *, sharded: bool = False) -> Iterator[None]:
     modules = [m for m in model.modules() if not (sharded and "_fsdp_wrapped_module" in m._modules)]
     tensors = [*model.parameters(), *model.buffers()]
     held: list[Any]
+    outside = UserState() if sharded else find_user_state(model)
     if sharded:
         held = [part for module in modules for part in (module, module._buffers, module._modules)]
     else:
-        held = list(_reachable([*modules, *tensors]))
+        reached = [*_reachable([*modules, *tensors]), *outside.objects]
+        held = list({id(item): item for item in reached}.values())
         tensors = [item for item in held if isinstance(item, Tensor)]
     with contextlib.ExitStack() as undo:
         for module in model.modules():  # A scripted one keeps its mode outside its attributes.
             undo.callback(setattr, module, "training", module.training)
+        for cell in outside.cells:
+            undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        for holder, name in outside.attributes:
+            undo.callback(_reset_name, holder, name, _lookup(holder, name))
         for item in held:
             if isinstance(item, dict | list | set | deque):
                 undo.callback(_refill, item, _contents(item))
@@ -54,6 +86,23 @@ def restoring(model: nn.Module, *, sharded: bool = False) -> Iterator[None]:
                 undo.callback(_reset_data, item, item.data, item.requires_grad)
         with _eager(), _CopyOnWrite(tensors, undo.callback):
             yield
+
+
+def _lookup(holder: type | dict[str, Any], name: str) -> Any:
+    return (holder if isinstance(holder, dict) else vars(holder)).get(name, _UNSET)
+
+
+def _reset_name(holder: type | dict[str, Any], name: str, value: Any) -> None:
+    if _lookup(holder, name) is value:
+        return
+    if isinstance(holder, dict):
+        holder[name] = value
+        if value is _UNSET:
+            del holder[name]
+    elif value is _UNSET:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
 
 
 def _owns_storage(tensor: Tensor) -> bool:

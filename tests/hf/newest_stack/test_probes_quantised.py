@@ -3,6 +3,7 @@
 import bitsandbytes as bnb
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fixkit
 from fixkit.testing import samples
@@ -29,10 +30,12 @@ def test_a_layer_that_the_probe_repacks_passes_gradients_again(nested):
     tokenizer.padding_side = "left"
     packed = []
 
-    def note(module, *_):
-        packed.append(getattr(module.weight.quant_state, "packing_format_for_cpu", False))
+    class Note(TorchDispatchMode):  # What a hook noted would be undone too.
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            packed.append(getattr(layer.weight.quant_state, "packing_format_for_cpu", False))
+            return op(*args, **(kwargs or {}))
 
-    with layer.register_forward_hook(note, always_call=True):
+    with Note():
         fixkit.Collator(tokenizer, model=model)
     assert any(packed)
     assert not getattr(layer.weight.quant_state, "packing_format_for_cpu", False)

@@ -89,6 +89,7 @@ def _pack_if_asked(run: Run) -> None:
     from fixkit.fixes.collate.packing.model_hooks import start_packing
 
     settings = run.config.collate
-    asked = settings.pack or run.report in _packing_collators
+    # Under `mode: observe` such a collator packs its batches itself, as it does without fixkit.
+    asked = settings.pack or (run.report in _packing_collators and not run.policy.observes)
     if settings.enabled and asked and run.training is not False:
-        start_packing(run.model, run.report.relay())
+        start_packing(run.model, run.report.relay(), run.policy)

@@ -16,7 +16,7 @@ from torch import nn
 from fixkit.common.hooks import TransientHook
 from fixkit.common.modules import has_shards
 from fixkit.common.rng import preserve_rng_state
-from fixkit.common.snapshot import restoring
+from fixkit.common.snapshot import cannot_restore, restoring
 from fixkit.fixes.collate.fields import IDS, MASK, POSITIONS
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
@@ -50,10 +50,10 @@ def probe_padding(model: nn.Module, info: ModelInfo) -> PaddingSupport:
     not_tested = "The tokenizer did not pad on the left when the Collator was built."
     if not info.accepts(IDS) or (info.causal and not info.pads_left):
         return PaddingSupport(left_problem=not_tested if info.accepts(IDS) else "")
-    if problem := cannot_run(model):
-        reason = f"The model {problem}, so it could not be run to test its padding."
-        return PaddingSupport(reason, "" if info.causal else reason)
     try:
+        if problem := cannot_run(model) or cannot_restore(model):
+            reason = f"The model {problem}, so it could not be run to test its padding."
+            return PaddingSupport(reason, "" if info.causal else reason)
         with preserving(model):
             probe = _PaddingProbe(model, info)
             right = "" if probe.unchanged(left=False) else _CHANGES
@@ -184,17 +184,14 @@ class _PaddingProbe(Probe):
 
 def cannot_run(model: nn.Module) -> str:
     """Return why this process cannot run the model on its own. Empty if it can."""
-    parameters = list(model.parameters())
-    if any(parameter.is_meta for parameter in parameters):
+    if any(parameter.is_meta for parameter in model.parameters()):
         return "is on the meta device"
-    if any(map(nn.parameter.is_lazy, parameters)):
-        return "has lazy parameters"
     return "is sharded" if has_shards(model) else ""
 
 
 @contextlib.contextmanager
-def preserving(model: nn.Module) -> Iterator[None]:
-    """Run in eval mode without gradients, then restore the model and the random state."""
+def preserving(model: nn.Module, *, keep_mode: bool = False) -> Iterator[None]:
+    """Run without gradients, by default in eval mode. Restore the model and the random state."""
     with (
         preserve_rng_state(parameter.device for parameter in model.parameters()),
         torch.no_grad(),
@@ -202,7 +199,7 @@ def preserving(model: nn.Module) -> Iterator[None]:
         restoring(model, sharded=has_shards(model)),
     ):
         for module in model.modules():
-            module.training = False
+            module.training = module.training and keep_mode
         try:
             yield
         finally:

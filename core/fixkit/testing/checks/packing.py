@@ -9,7 +9,7 @@ import transformers
 from fixkit import FixkitError
 from fixkit.testing import samples
 from fixkit.testing.checks.base import Checks
-from fixkit.testing.job import CHUNKED, Job, Train, assert_same_run, assert_same_weights
+from fixkit.testing.job import CHUNKED, Job, Outcome, Train, assert_same_run, assert_same_weights
 from fixkit.testing.reference import plain_loop
 from fixkit.testing.samples import Batch, Loss, mean_loss
 
@@ -57,6 +57,10 @@ def packed_ranks_give_the_update_of_one_batch(train: Train, sharding: str) -> No
     assert "packing" in fixed.topics("collate", "fixed")
 
 
+def _packing_effects(outcome: Outcome) -> list[str]:
+    return [found.effect for found in outcome.report.findings if found.topic == "packing"]
+
+
 class PackingChecks(Checks):
     @pytest.mark.parametrize("accumulate", [1, 2])
     def test_packing_gives_the_update_of_padded_samples(self, accumulate: int) -> None:
@@ -64,6 +68,7 @@ class PackingChecks(Checks):
         assert_same_weights(fixed, plain_loop(ragged(accumulate=accumulate)))
         assert "packing" in fixed.topics("collate", "fixed")
         assert not fixed.messages("warning")
+        assert _packing_effects(fixed) == ["same_result"]
 
 
 class OwnStepPackingChecks(Checks):

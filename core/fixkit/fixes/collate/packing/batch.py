@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.common.snapshot import cannot_restore
 from fixkit.errors import FixkitError
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, MASK, POSITIONS, fill_for
 from fixkit.fixes.collate.model_info import ModelInfo
@@ -20,12 +21,23 @@ from fixkit.fixes.collate.probe import cannot_run, parameter_device
 from fixkit.fixes.collate.reporting import Reporter
 
 
-def find_isolation(model: nn.Module | None, info: ModelInfo, reporter: Reporter) -> Isolation:
-    """Probe the model. If it cannot run, refuse it where its config rules packing out, or warn."""
+def find_isolation(
+    model: nn.Module | None, info: ModelInfo, reporter: Reporter
+) -> Isolation | None:
+    """Probe the model. If it cannot run, refuse it where its config rules packing out, or warn.
+
+    Returns None, for batches that stay padded, if a probe might leave the model changed.
+    """
     reason = "No model was given" if model is None else cannot_run(model)
     if model is not None:
         if info.encoder_decoder:
             raise cannot_pack(model, "it is an encoder-decoder")
+        if not reason and (problem := cannot_restore(model)):
+            reporter.warn(
+                f"The model {problem}, so it was not run to test that it keeps samples apart.",
+                "Batches are padded, and not packed.",
+            )
+            return None
         if not reason:
             return probe_packing(model, info, model, parameter_device(model))
         refuse_compression(model)

@@ -13,15 +13,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fixkit.common.distributed import union, world_groups
 from fixkit.common.hooks import TransientHook, find_hook, remove_hooks
-from fixkit.common.modules import is_trainable
+from fixkit.common.modules import has_shards, is_trainable
+from fixkit.common.snapshot import cannot_restore
 from fixkit.errors import FixkitError
+from fixkit.faults import safety_net
 from fixkit.fixes.collate.fields import IDS, LABELS, MASK, POSITIONS
 from fixkit.fixes.collate.model_info import named_arguments, read_model_info
 from fixkit.fixes.collate.packing.layout import CACHE, Isolation, PackedRows, has_gaps
-from fixkit.fixes.collate.packing.probe import cannot_pack, probe_packing
+from fixkit.fixes.collate.packing.probe import cannot_pack, probe_packing, trains_repeatably
 from fixkit.fixes.collate.samples import with_items
 from fixkit.report.finding import Finding, Notify, Status
+from fixkit.report.policy import Policy
 from fixkit.steps import StepWatcher
 
 SETTING, TOPIC = "collate.pack", "packing"
@@ -43,20 +47,25 @@ def find_backbones(model: nn.Module) -> list[nn.Module]:
     return list(filter(is_trainable, found)) or found
 
 
-def start_packing(model: nn.Module, notify: Notify) -> None:
+def start_packing(model: nn.Module, notify: Notify, policy: Policy | None = None) -> None:
     """Register the hooks. The model is probed in its first training call, when it can run."""
-    backbones = find_backbones(model)
+    policy, backbones = policy or Policy(), find_backbones(model)
     if not backbones:
-        raise cannot_pack(
-            model,
-            f"no forward in it takes {IDS}, {MASK} and {POSITIONS}, so one sample would leak into "
-            "the next",
-        )
+        reason = f"no forward in it takes {IDS}, {MASK} and {POSITIONS}"
+        error = cannot_pack(model, f"{reason}, so one sample would leak into the next")
+        if policy.mode == "fix":
+            raise error
+        notify(_not_packed(str(error)))
+        return
+    if policy.observes:
+        change = _packed("Packing is on.", "", repeatable=True)
+        notify(policy.decide(change, "test the model, and pack the batches that have padding"))
+        return
     for backbone in backbones:
         hook = find_hook(backbone, _Pack)
         if hook is None or hook.notify is not notify:
             remove_hooks(backbone, _PackingHook)
-            hook = _Pack(notify)
+            hook = _Pack(notify, policy)
             backbone.register_forward_pre_hook(hook, with_kwargs=True)
             backbone.register_forward_hook(_Unpack(hook), prepend=True)
 
@@ -70,7 +79,18 @@ def stop_packing(model: nn.Module) -> None:
 def _is_bypassed(model: nn.Module) -> bool:
     """Whether the model has the hooks, and no training call has gone through them."""
     hooks = [hook for module in model.modules() if (hook := find_hook(module, _Pack))]
-    return bool(hooks) and all(hook.isolation is None for hook in hooks)
+    return bool(hooks) and not any(hook.called for hook in hooks)
+
+
+def _packed(seen: str, done: str, *, repeatable: bool) -> Finding:
+    if repeatable:
+        return Finding("collate", "fixed", seen, done, SETTING, TOPIC, "same_result")
+    seen += " In training it has dropout or the like, which acts differently on packed rows."
+    return Finding("collate", "fixed", seen, done, SETTING, TOPIC, "changed_result")
+
+
+def _not_packed(seen: str) -> Finding:
+    return Finding("collate", "warning", seen, "Nothing is packed.", SETTING, TOPIC)
 
 
 class _Unsupported(NamedTuple):
@@ -87,9 +107,11 @@ class _PackingHook(TransientHook):
 class _Pack(_PackingHook):
     """The forward pre-hook, which packs the inputs."""
 
-    def __init__(self, notify: Notify) -> None:
-        self.notify = notify
-        self.isolation: Isolation | None = None
+    def __init__(self, notify: Notify, policy: Policy) -> None:
+        self.notify, self._policy = notify, policy
+        self.called = False
+        self._isolation: Isolation | None = None
+        self._repeatable = True
         self.call = threading.local()  # DataParallel runs its replicas in threads.
         self._reported: set[str] = set()
 
@@ -103,7 +125,10 @@ class _Pack(_PackingHook):
         names = inspect.signature(module.forward).parameters if args else ()
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         # Before any look at the data: under FSDP, all ranks must run the probe together.
-        isolation = self.isolation = self.isolation or self._probe(module, inputs)
+        if not self.called:
+            self._isolation, self.called = self._probe(module, inputs), True
+        if (isolation := self._isolation) is None:
+            return None
         mask = inputs.get(MASK)
         if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
             seen = f"The model is called without a two-dimensional {MASK}."
@@ -120,19 +145,29 @@ class _Pack(_PackingHook):
                     "not_needed", "No batch so far has had padding that packing would save."
                 )
             return None
-        (count, width), (new_count, new_width) = real.shape, rows.samples.shape
-        self._notify_once(
-            "fixed",
-            "Batches are padded, and the model was seen to keep packed samples apart.",
-            f"They are packed inside it: the first from {count} x {width} tokens to "
-            f"{new_count} x {new_width}.",
-        )
+        if "fixed" not in self._reported and not self._may_pack(real.shape, rows.samples.shape):
+            self._isolation = None
+            return None
         self.call.rows = rows
         inputs = {k: rows.pack(v) if _is_per_token(v, real.shape) else v for k, v in inputs.items()}
         no_cache = {CACHE: False} if isolation.caches else {}
         return (), {**inputs, MASK: None, **no_cache, **isolation.inputs(rows)}
 
-    def _probe(self, module: nn.Module, given: dict[str, Any]) -> Isolation:
+    def _may_pack(self, shape: tuple[int, ...], packed_shape: tuple[int, ...]) -> bool:
+        """Ask the mode about the first batch that packing would shrink, and report the answer."""
+        old, new = (" x ".join(map(str, sizes)) for sizes in (shape, packed_shape))
+        change = _packed(
+            "Batches are padded, and the model was seen to keep packed samples apart.",
+            f"They are packed inside it: the first from {old} tokens to {new}.",
+            repeatable=self._repeatable,
+        )
+        self._reported.add("fixed")
+        self.notify(outcome := self._policy.decide(change, "pack them"))
+        return outcome is change
+
+    def _probe(self, module: nn.Module, given: dict[str, Any]) -> Isolation | None:
+        """Return how to pack this model's samples, or None, after a warning, for not at all."""
+
         def call(**inputs: Any) -> Any:
             output = module.forward(**inputs)  # Hooks that gather its shards have run already.
             if not all(_is_per_token(item, inputs[IDS].shape) for item in _top_tensors(output)):
@@ -142,12 +177,27 @@ class _Pack(_PackingHook):
             return output
 
         tensors = (value for value in given.values() if isinstance(value, torch.Tensor))
-        device = next((tensor.device for tensor in tensors), "cpu")
+        device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+        sharded = has_shards(module)
+        problem = "could not be examined"
+        with safety_net(self.notify, "collate", "packing"):
+            problem = cannot_restore(module, sharded=sharded)
+        # A hook may be on one rank only, and the shards' ranks must all probe or none.
+        if problems := union(world_groups() if sharded else [], [problem] if problem else []):
+            untested = "so it was not run to test that it keeps samples apart"
+            self.notify(_not_packed(f"The model {problems[0]}, {untested}."))
+            return None
+        info = read_model_info(None, module)
         try:
-            return probe_packing(module, read_model_info(None, module), call, device)
+            isolation = probe_packing(module, info, call, device)
         except FixkitError as error:
+            if self._policy.mode != "fix":  # The run works as it is.
+                self.notify(_not_packed(str(error)))
+                return None
             self._notify_once("stopped", str(error))
             raise
+        self._repeatable = trains_repeatably(module, info, call, device)
+        return isolation
 
     def _skip(self, reason: _Unsupported) -> None:
         # Generation is not reported.
@@ -268,7 +318,7 @@ class PackingWatcher(StepWatcher):
     def after_update(self) -> None:
         if self._first and _is_bypassed(self._model):
             seen = "The step does not call the module in which samples would be packed."
-            self._notify(Finding("collate", "warning", seen, "Nothing is packed.", SETTING, TOPIC))
+            self._notify(_not_packed(seen))
         self._first = False
 
     def close(self) -> None:

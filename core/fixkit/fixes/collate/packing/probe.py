@@ -115,6 +115,42 @@ def probe_packing(
     )
 
 
+def trains_repeatably(
+    model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: torch.device
+) -> bool:
+    """Whether the model, in its present mode, draws no random number and acts as in the probe."""
+    with preserving(model):
+        reference = _Reference(model, info, call, device)
+    with preserving(model, keep_mode=True):
+        before = _random_states(device)
+        try:
+            is_same = reference.repeats()
+        except Exception:  # In training mode it may need other inputs.
+            return False
+        return is_same and all(map(torch.equal, before, _random_states(device)))
+
+
+def _random_states(device: torch.device) -> list[torch.Tensor]:
+    get_state = getattr(getattr(torch, device.type, None), "get_rng_state", None)
+    return [torch.get_rng_state(), *([get_state(device)] if get_state else [])]
+
+
+class _Reference(Probe):
+    """Runs a few short samples, and can run them again."""
+
+    def __init__(
+        self, model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: Any
+    ) -> None:
+        super().__init__(model, info, call, device)
+        ids = torch.tensor(self._ordinary_ids(_SAMPLES * _TOKENS), device=device)
+        self._inputs = {IDS: ids.view(_SAMPLES, _TOKENS)}
+        self._alone = self._forward(self._inputs)
+
+    def repeats(self) -> bool:
+        """Whether the model gives the same output now."""
+        return self._matches_alone(self._forward(self._inputs))
+
+
 class _PackingProbe(Probe):
     """Runs a few short samples alone, and then packed."""
 
