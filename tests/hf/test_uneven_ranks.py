@@ -78,7 +78,7 @@ def main():
 
 
 if __name__ == "__main__":
-    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     main()
     print("every check passed")
     torch.distributed.destroy_process_group()

@@ -60,6 +60,7 @@ class AcceleratorHooks:
             self.busy = False
         parts.set_up.update(models)
         prepared = result if isinstance(result, tuple) else [result]
+        self.steps.note_replicas(item for item in prepared if isinstance(item, nn.Module))
         parts.add(item for item in prepared if isinstance(item, DataLoader))
         if self._session is not None and run is not None:
             for loader in parts.all(DataLoader):

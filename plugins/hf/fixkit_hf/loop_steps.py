@@ -5,12 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fixkit import Run, Session, Steps
 from fixkit.adapting import skips_sync, uses_join
-from fixkit_hf import private_api
 
 
 class LoopSteps:
@@ -20,8 +19,13 @@ class LoopSteps:
         self._steps: Callable[[], Steps | None] = lambda: None
         self._accelerator: Callable[[], Any] = lambda: None
         self._handles: list[Any] = []
+        self._replicas: weakref.WeakSet[Any] = weakref.WeakSet()
         self._in_accumulate = False  # Inside accumulate(), and before its backward pass.
         self._is_accumulating = self._awaits_update = False
+
+    def note_replicas(self, objects: Iterable[Any]) -> None:
+        """Remember the DDP wrappers among ``objects``. They say what a backward pass will send."""
+        self._replicas.update(one for one in objects if hasattr(one, "require_backward_grad_sync"))
 
     def start(self, session: Session, run: Run) -> None:
         """Watch this run."""
@@ -53,7 +57,8 @@ class LoopSteps:
     def microbatch(self, *models: Any) -> Iterator[None]:
         """Within ``accelerator.accumulate(*models)``, Accelerate knows where an update ends."""
         self._note_a_skipped_step()
-        outer, self._in_accumulate = self._in_accumulate, not any(map(uses_join, models))
+        self.note_replicas(models)
+        outer, self._in_accumulate = self._in_accumulate, True
         try:
             yield
         except Exception as error:
@@ -69,10 +74,9 @@ class LoopSteps:
             return backward(loss)
         self._accelerator, last = weakref.ref(accelerator), accelerator.sync_gradients
         in_accumulate, self._in_accumulate = self._in_accumulate, False
-        replicas = _ddp_models(accelerator)
-        unsynced = list(map(skips_sync, replicas))
+        unsynced = list(map(skips_sync, self._replicas))
+        is_weighted = in_accumulate and not any(map(uses_join, self._replicas))
         # As in local SGD, a last pass may be unsynchronised too: each rank then has its own update.
-        is_weighted = in_accumulate and not any(map(uses_join, replicas))
         is_weighted = is_weighted and not (last and any(unsynced))
         self._is_accumulating, self._awaits_update = (
             is_weighted and not last,
@@ -105,8 +109,3 @@ class LoopSteps:
         steps, accelerator = self._steps(), self._accelerator()
         if steps and accelerator and self._awaits_update and accelerator.optimizer_step_was_skipped:
             self._after_step(steps)
-
-
-def _ddp_models(accelerator: Any) -> list[Any]:
-    models = private_api.prepared_models(accelerator)
-    return [model for model in models if hasattr(model, "require_backward_grad_sync")]

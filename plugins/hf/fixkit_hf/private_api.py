@@ -73,11 +73,6 @@ def loader_with_columns(trainer: Any, get: Method, /, *args: Any, **kwargs: Any)
         trainer._signature_columns, trainer.data_collator = kept, collator
 
 
-def prepared_models(accelerator: Any) -> list[nn.Module]:
-    """Return the models that an accelerator has prepared, in their wrappers."""
-    return list(getattr(accelerator, "_models", ()))
-
-
 def inner_loader(loader: object) -> object:
     """Return the loader whose ``collate_fn`` counts: a prepared one ignores its own."""
     if any(kind.__module__.startswith("accelerate.") for kind in type(loader).__mro__):
