@@ -154,7 +154,7 @@ def _prepare(prepare: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
 def _accumulate(accumulate: Method, accelerator: Any, models: Any, kwargs: Any) -> Iterator[None]:
     hooks = _hooks_of(accelerator)
     hooks.watch(accelerator)
-    with accumulate(*models, **kwargs), hooks.steps.microbatch(*models):
+    with hooks.steps.microbatch(*models), accumulate(*models, **kwargs):
         yield
 
 

@@ -55,10 +55,12 @@ class LoopSteps:
 
     @contextlib.contextmanager
     def microbatch(self, *models: Any) -> Iterator[None]:
-        """Within ``accelerator.accumulate(*models)``, Accelerate knows where an update ends."""
+        """Enter this around ``accelerator.accumulate(*models)``, which knows where updates end."""
         self._note_a_skipped_step()
         self.note_replicas(models)
-        outer, self._in_accumulate = self._in_accumulate, True
+        # Inside a no_sync of the script's own, as in local SGD, each rank has its own update.
+        is_apart = any(skips_sync(model) or uses_join(model) for model in self._replicas)
+        outer, self._in_accumulate = self._in_accumulate, not is_apart
         try:
             yield
         except Exception as error:
@@ -73,17 +75,10 @@ class LoopSteps:
         if (steps := self._steps()) is None:
             return backward(loss)
         self._accelerator, last = weakref.ref(accelerator), accelerator.sync_gradients
-        in_accumulate, self._in_accumulate = self._in_accumulate, False
-        unsynced = list(map(skips_sync, self._replicas))
-        is_weighted = in_accumulate and not any(map(uses_join, self._replicas))
-        # As in local SGD, a last pass may be unsynchronised too: each rank then has its own update.
-        is_weighted = is_weighted and not (last and any(unsynced))
-        self._is_accumulating, self._awaits_update = (
-            is_weighted and not last,
-            in_accumulate and last,
-        )
+        is_weighted, self._in_accumulate = self._in_accumulate, False
+        self._is_accumulating, self._awaits_update = is_weighted and not last, is_weighted and last
         share = 1 / accelerator.gradient_accumulation_steps if is_weighted else None
-        no_sync = bool(unsynced) and all(unsynced)
+        no_sync = bool(self._replicas) and all(map(skips_sync, self._replicas))
         backward(steps.before_backward(loss, share=share, last=last, no_sync=no_sync))
         steps.after_backward()
 

@@ -48,7 +48,8 @@ class OwnStepAccumulationChecks(Checks):
         right, fixed = plain_loop(job()), self.train(job(WHOLE))
         assert differ(self.train(job()), right)
         assert_same_weights(fixed, right)
-        assert fixed.statuses("loss") == {"fixed"}
+        assert fixed.topics("loss", "fixed") == {"accumulation fixed"}
+        assert not fixed.topics("loss", "warning")
 
     def test_the_weighting_has_a_switch(self) -> None:
         config = {"loss": {"weigh_by_tokens": False}, "report": False}
