@@ -95,4 +95,4 @@ def _counts(counts: Sequence[float], ranks: int) -> str:
 def _difference(totals: Totals) -> str:
     if _rescales(totals):
         return f"the trainer's loss scales add up to {totals.trainer_scale:.3g}, not to 1."
-    return "the trainer's weighting differs from that of one large batch."
+    return "the trainer does not give every label token the same weight in a mean."
