@@ -6,7 +6,6 @@ their autograd nodes directly. That runs no hook and frees nothing.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 from collections.abc import Container
@@ -158,7 +157,7 @@ def cross_entropy_info(loss: object) -> CrossEntropyInfo | None:
             info = _info_at(node.metadata.get(_EQUALS, (node, loss.output_nr)), grad_output, path)
     except RuntimeError:  # Per-token losses were broadcast, or the graph is freed already.
         return None
-    return info and dataclasses.replace(info, path=path)
+    return info and CrossEntropyInfo(info.targets, info.scale, info.classes, path)
 
 
 def _info_at(edge: _Edge, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo | None:
@@ -219,16 +218,21 @@ def _averages_each_sample(node: Any, grad_output: Tensor) -> bool:
 
 
 def _of_nll(node: Any, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo:
-    labels, class_weights, reduction = node._saved_target, node._saved_weight, node._saved_reduction
+    labels, reduction = node._saved_target, node._saved_reduction  # For none, mean and sum: 0 to 2.
     path.node, path.averaged, path.token_shape = node, reduction == 1, tuple(labels.shape)
+    if not reduction:
+        return _of_tokens(grad_output, _nll_token_counts(node, labels), None, _classes(node))
+    total = node._saved_total_weight
+    if total.dtype != torch.float32:  # torch's own count is rounded in half precision.
+        total = _nll_token_counts(node, labels).sum(dtype=torch.float32)
+    scale = (grad_output.sum() if grad_output.dim() else grad_output).to(total.device)
+    return CrossEntropyInfo(total, scale / total if path.averaged else scale, _classes(node))
+
+
+def _nll_token_counts(node: Any, labels: Tensor) -> Tensor:
     # torch gives a negative ignore_index back as an unsigned number.
     keep = labels != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
-    token_counts = _token_counts(labels, keep, class_weights)
-    total = token_counts.sum(dtype=torch.float32)
-    if not reduction:  # The three are none, mean and sum.
-        return _of_tokens(grad_output, token_counts, None, _classes(node))
-    scale = grad_output.to(total.device).sum()
-    return CrossEntropyInfo(total, scale / total if path.averaged else scale, _classes(node))
+    return _token_counts(labels, keep, node._saved_weight)
 
 
 def _classes(nll: Any) -> int:

@@ -26,6 +26,7 @@ class AccumulatedGrads:
         self._parameters, self._sharded = parameters, sharded
         self._other_leaves: list[weakref.ref[Tensor]] = []
         self._remembered: tuple[Tensor, Tensor, int] | None = None
+        self._watched: Callable[[], Tensor | None] = lambda: None
 
     def include(self, leaves: Iterable[Tensor]) -> None:
         """Add tensors that the loss trains, such as those of a second model."""
@@ -44,11 +45,12 @@ class AccumulatedGrads:
         """Note the version of one gradient. Return False if the backward pass has left none."""
         if self._sharded:
             return True
-        for leaf in self._leaves():
-            if leaf.grad is not None:
-                self._remembered = leaf, leaf.grad, leaf.grad._version
-                return True
-        return False
+        if (leaf := self._watched()) is None or leaf.grad is None:
+            leaf = next((leaf for leaf in self._leaves() if leaf.grad is not None), None)
+        if leaf is None or leaf.grad is None:
+            return False
+        self._watched, self._remembered = weakref.ref(leaf), (leaf, leaf.grad, leaf.grad._version)
+        return True
 
     def were_changed(self) -> bool:
         """Whether that gradient has since been cleared or written to. It is then forgotten."""
