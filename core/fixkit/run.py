@@ -50,6 +50,8 @@ class Run:
             ``SplitBatch`` from this loader one after another.
         own_loss: Whether each batch goes unchanged to the transformers model's ``forward``, and the
             loss that it returns is the one trained.
+        own_weighting: The user's setting of the trainer that decides how microbatches and ranks are
+            weighted, as the report should name it. Empty if there is none.
         called_again: The stages whose fixes should do nothing in this call. The adapter calls them
             again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
@@ -77,6 +79,7 @@ class Run:
     runs_apart: bool = False
     own_loss: bool = False
     called_again: Sequence[str] = ()
+    own_weighting: str = ""
 
     @property
     def policy(self) -> Policy:

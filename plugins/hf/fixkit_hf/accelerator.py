@@ -60,6 +60,7 @@ class AcceleratorHooks:
             self.busy = False
         parts.set_up.update(models)
         prepared = result if isinstance(result, tuple) else [result]
+        self.steps.note_replicas(item for item in prepared if isinstance(item, nn.Module))
         parts.add(item for item in prepared if isinstance(item, DataLoader))
         if self._session is not None and run is not None:
             for loader in parts.all(DataLoader):
@@ -154,7 +155,7 @@ def _prepare(prepare: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
 def _accumulate(accumulate: Method, accelerator: Any, models: Any, kwargs: Any) -> Iterator[None]:
     hooks = _hooks_of(accelerator)
     hooks.watch(accelerator)
-    with accumulate(*models, **kwargs), hooks.steps.microbatch(*models):
+    with hooks.steps.microbatch(*models), accumulate(*models, **kwargs):
         yield
 
 

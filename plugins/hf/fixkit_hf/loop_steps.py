@@ -5,10 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fixkit import Run, Session, Steps
+from fixkit.adapting import skips_sync, uses_join
 
 
 class LoopSteps:
@@ -18,8 +19,13 @@ class LoopSteps:
         self._steps: Callable[[], Steps | None] = lambda: None
         self._accelerator: Callable[[], Any] = lambda: None
         self._handles: list[Any] = []
+        self._replicas: weakref.WeakSet[Any] = weakref.WeakSet()
         self._in_accumulate = False  # Inside accumulate(), and before its backward pass.
         self._is_accumulating = self._awaits_update = False
+
+    def note_replicas(self, objects: Iterable[Any]) -> None:
+        """Remember the DDP wrappers among ``objects``. They say what a backward pass will send."""
+        self._replicas.update(one for one in objects if hasattr(one, "require_backward_grad_sync"))
 
     def start(self, session: Session, run: Run) -> None:
         """Watch this run."""
@@ -49,9 +55,12 @@ class LoopSteps:
 
     @contextlib.contextmanager
     def microbatch(self, *models: Any) -> Iterator[None]:
-        """Within ``accelerator.accumulate(*models)``, Accelerate knows where an update ends."""
+        """Enter this around ``accelerator.accumulate(*models)``, which knows where updates end."""
         self._note_a_skipped_step()
-        outer, self._in_accumulate = self._in_accumulate, not any(map(_uses_ddp_join, models))
+        self.note_replicas(models)
+        # Inside a no_sync of the script's own, as in local SGD, each rank has its own update.
+        is_apart = any(skips_sync(model) or uses_join(model) for model in self._replicas)
+        outer, self._in_accumulate = self._in_accumulate, not is_apart
         try:
             yield
         except Exception as error:
@@ -69,7 +78,8 @@ class LoopSteps:
         is_weighted, self._in_accumulate = self._in_accumulate, False
         self._is_accumulating, self._awaits_update = is_weighted and not last, is_weighted and last
         share = 1 / accelerator.gradient_accumulation_steps if is_weighted else None
-        backward(steps.before_backward(loss, share=share, last=last))
+        no_sync = bool(self._replicas) and all(map(skips_sync, self._replicas))
+        backward(steps.before_backward(loss, share=share, last=last, no_sync=no_sync))
         steps.after_backward()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,7 +89,10 @@ class LoopSteps:
             return  # A closure may yet run it.
         if steps and accelerator and accelerator.sync_gradients:
             self._is_accumulating = False
-            steps.before_backward(None, share=1 / accelerator.gradient_accumulation_steps)
+            # Without that pass the ranks have not met, and one may not come to this step.
+            is_alone = accelerator.num_processes == 1
+            share = 1 / accelerator.gradient_accumulation_steps if is_alone else None
+            steps.before_backward(None, share=share)
             steps.after_backward()
 
     def _after_step(self, steps: Steps) -> None:
@@ -91,8 +104,3 @@ class LoopSteps:
         steps, accelerator = self._steps(), self._accelerator()
         if steps and accelerator and self._awaits_update and accelerator.optimizer_step_was_skipped:
             self._after_step(steps)
-
-
-def _uses_ddp_join(model: Any) -> bool:
-    """Under DDP's ``join``, a rank that is out of batches answers only DDP's own collectives."""
-    return bool(getattr(getattr(model, "_join_config", None), "enable", False))

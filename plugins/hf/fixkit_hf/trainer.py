@@ -21,7 +21,7 @@ from fixkit.adapting import Method, SplitBatch, on_meta, postpone, rereading_if_
 from fixkit_hf import describe, private_api
 from fixkit_hf.accelerator import leave_to_trainer
 from fixkit_hf.apart import LoaderApart, can_evaluate_apart, can_train_apart, parts_of
-from fixkit_hf.backward import watched_step
+from fixkit_hf.backward import own_weighting, watched_step
 from fixkit_hf.overrides import TransparentSubclass, WrappedMethod, unpatched_method
 
 
@@ -71,6 +71,7 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
         return call()
     if state.steps is None:
         run = _describe(trainer, state, trainer.model, training=True)
+        run.own_weighting = own_weighting(trainer)
         state.steps = state.session.watch_steps(run)
     num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
     return watched_step(trainer, state.steps, num_items, call)
