@@ -129,6 +129,8 @@ def _yields(finding: Finding, other: Finding) -> bool:
     """Whether ``other`` makes a ``not_needed`` idle. One about a key yields only on that key."""
     if finding.status != "not_needed" or finding.fix != other.fix:
         return False
+    if "." in finding.setting and other.status == "not_needed" and finding.topic and other.topic:
+        return False  # Each says why its own subject, such as one of two heads, was left alone.
     return "." not in finding.setting or finding.setting == other.setting
 
 
