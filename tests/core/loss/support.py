@@ -42,8 +42,9 @@ def with_label_tokens(*counts):
     return batches
 
 
-def fix(model, chunk=CHUNK):
-    return fixkit.apply(model, {"loss": {"head": "head", "chunk_tokens": chunk}, "report": False})
+def fix(model, chunk=CHUNK, **config):
+    loss = {"head": "head", "chunk_tokens": chunk}
+    return fixkit.apply(model, {"loss": loss, "report": False, **config})
 
 
 def pair(seed=0, dtype=torch.float64, **options):
@@ -60,6 +61,11 @@ def loss_findings(report):
 
 def statuses(report):
     return {finding.status for finding in loss_findings(report)}
+
+
+def use_of(logits):
+    """Return the record of whether a head's deferred logits get chunked or computed in full."""
+    return logits.lazy_storage.node.saved_head.use
 
 
 def summary(report):

@@ -1,5 +1,6 @@
 """The logits' value is fixed when the head runs, and nothing is kept or copied without need."""
 
+import copy
 import gc
 import weakref
 
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fixkit
-from fixkit.fixes.loss.deferred.head import SavedHead
 from tests.core.loss.support import (
     Meter,
     TinyLM,
@@ -63,13 +63,94 @@ def test_logits_read_after_an_update_have_their_old_value(update):
     assert_close(*outcomes)
 
 
-@pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach()[3, 3].add_(1)])
-def test_an_update_that_no_hook_announced_is_an_error_not_a_wrong_value(write):
-    _, model, _ = pair()
-    logits = model(IDS)
-    write(model.head.weight)
-    with pytest.raises(fixkit.FixkitError, match="changed in place"):
-        logits.argmax(-1)
+def one_entry(parameter):
+    parameter.data.view(-1)[-1] += 1
+
+
+def swap(parameter):
+    torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.detach() * 2))
+
+
+WRITES = {
+    "in place": lambda parameter: parameter.mul_(2),
+    "through data": lambda parameter: parameter.data.copy_(parameter * 2),
+    "one entry": one_entry,
+    "new data": lambda parameter: setattr(parameter, "data", parameter * 2),
+    "foreach": lambda parameter: torch._foreach_mul_([parameter.data], 2),
+    "out": lambda parameter: torch.mul(parameter, 2, out=parameter.data),
+    "numpy": lambda parameter: parameter.detach().numpy().__imul__(2),
+    "swap_tensors": swap,
+}
+
+
+def in_a_flat_buffer(weight):
+    weight.data = torch.stack([weight.data, weight.data])[1]
+
+
+MEMORIES = {
+    "own": lambda weight: None,
+    "shared": lambda weight: weight.share_memory_(),
+    "flat buffer": in_a_flat_buffer,
+}
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_teacher_that_is_the_student_s_earlier_weights_stays_chunked(write, memory):
+    """As with EMA weights that are swapped in and out, SAM and MeZO."""
+    *models, report = pair(tied=True)
+    outcomes = []
+    for model in models:
+        MEMORIES[memory](model.head.weight)
+        with torch.no_grad():
+            teacher = model(IDS)
+            for parameter in model.parameters():
+                WRITES[write](parameter)
+        loss = F.kl_div(model(IDS).log_softmax(-1), teacher.softmax(-1), reduction="sum")
+        loss.backward()
+        outcomes.append((loss, teacher.amax(-1), grads(model)))
+    assert_close(*outcomes)
+    assert statuses(report) == {"fixed"}
+    assert teacher.lazy_storage.value is None
+
+
+def test_a_write_through_an_earlier_numpy_view_of_the_weight():
+    outcomes = []
+    for model in pair()[:2]:
+        array = model.head.weight.detach().numpy()
+        logits = model(IDS).detach()
+        array *= 2
+        outcomes.append((logits.amax(-1), model(IDS).amax(-1)))
+    assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("loss", [lambda z: z.logsumexp(-1).sum(), lambda z: z.cumsum(-1).sum()])
+def test_weights_swapped_out_and_in_between_forward_and_backward(loss, autocast):
+    """Under autocast torch saves a cast of the weight, so even a counted write is no error."""
+    outcomes = []
+    for model in pair(dtype=torch.float32)[:2]:
+        weight, hidden = model.head.weight, model.embed(IDS)
+        with torch.autocast("cpu", enabled=autocast):
+            logits = model.head(hidden).float()
+        with torch.no_grad():
+            (weight if autocast else weight.data).neg_()
+        result = loss(logits)
+        with torch.no_grad():
+            (weight if autocast else weight.data).neg_()
+        result.backward()
+        outcomes.append((result, model.embed.weight.grad))
+    assert_close(*outcomes, **({"rtol": 2**-6, "atol": 2**-6} if autocast else {}))
+
+
+def test_functional_call():
+    outcomes = []
+    for model in pair()[:2]:
+        weights = {name: value.detach() * 2 for name, value in model.named_parameters()}
+        logits = torch.func.functional_call(model, weights, IDS)
+        weights["head.weight"].zero_()
+        outcomes.append((logits.amax(-1), model(IDS).amax(-1)))
+    assert_close(*outcomes)
 
 
 def test_autocast_and_grad_mode_count_as_of_the_head():
@@ -97,34 +178,57 @@ def test_the_input_of_the_head_may_change_afterwards():
     assert_close(*outcomes)
 
 
-def test_a_weight_is_copied_only_for_logits_that_outlive_an_update(monkeypatch):
-    copied = []
-    copy_weights = SavedHead.copy_weights
-    monkeypatch.setattr(
-        SavedHead, "copy_weights", lambda *args: (copied.append(1), copy_weights(*args))
-    )
-    _, model, _ = pair()
-    _, teacher, _ = pair(seed=1)
-    optimizer = torch.optim.AdamW(model.parameters())
-    with torch.no_grad():
-        teacher_logits = teacher(IDS)
-    losses = []
-    for _ in range(2):
-        losses.append(
-            F.kl_div(model(IDS).log_softmax(-1), teacher_logits.softmax(-1), reduction="sum")
-        )
-        losses[-1].backward()
-        optimizer.step()
-    assert not copied
+def snapshot_of(logits):
+    return logits.lazy_storage.node.saved_head.snapshot.values
 
-    first, second = model(IDS), model(IDS)
-    own_loss(first, LABELS).backward()
-    assert not copied
+
+def address(tensor):
+    """``data_ptr`` would count as a write."""
+    return torch._C._data_address(tensor)
+
+
+def test_a_weight_is_copied_only_for_logits_that_outlive_a_backward_pass():
+    _, model, _ = pair()
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    optimizer, start = torch.optim.AdamW(model.parameters()), address(model.head.weight)
+    teacher_logits, kept = teacher(IDS), []
+    for _ in range(2):
+        kept.append(model(IDS))
+        assert address(snapshot_of(kept[-1])) == start
+        F.kl_div(kept[-1].log_softmax(-1), teacher_logits.softmax(-1), reduction="sum").backward()
     optimizer.step()
-    weights = [
-        logits.lazy_storage.node.saved_head.values()[1].data_ptr() for logits in (first, second)
-    ]
-    assert weights[0] == weights[1] != model.head.weight.data_ptr()
+    assert address(snapshot_of(teacher_logits)) == address(teacher.head.weight)
+    assert address(snapshot_of(kept[0])) == address(snapshot_of(kept[1])) != start
+    assert address(model.head.weight) == start
+
+
+def test_the_weight_s_storage_is_left_as_it_was_found():
+    _, model, _ = pair()
+    model(IDS[:, :5]).amax(-1)  # First uses import modules, which keeps frames alive.
+    gc.collect()
+    model(IDS).amax(-1)
+    assert not torch._C._is_cow_tensor(model.head.weight)
+
+
+def test_kept_logits_do_not_pile_up_copies_of_a_weight_that_is_larger_than_they_are():
+    model = torch.nn.Sequential(torch.nn.Linear(400, 32_000))
+    fixkit.apply(model, {"loss": {"head": "0"}, "report": False})
+    kept = []
+    with torch.no_grad():
+        for _ in range(4):
+            kept.append(model(torch.zeros(390, 400)))
+            model[0].weight.add_(1)
+    assert [type(logits) is torch.Tensor for logits in kept] == [False, False, False, True]
+
+
+def test_no_optimizer_is_hooked():
+    class Mine(torch.optim.Optimizer):
+        def step(self, module):
+            return module
+
+    _, model, _ = pair()
+    own_loss(model(IDS), LABELS).backward()
+    assert Mine(model.parameters(), {}).step(model) is model
 
 
 @pytest.mark.parametrize(
@@ -182,7 +286,7 @@ def test_by_default_it_is_skipped_where_chunks_would_raise_the_peak(hidden, dtyp
     report = fixkit.apply(model, {"loss": {"head": "0"}})
     logits = model(torch.zeros(260, hidden, dtype=dtype))
     assert (type(logits) is not torch.Tensor) == deferred
-    assert statuses(report) == {"fixed" if deferred else "not_needed"}
+    assert statuses(report) == {"not_needed"}
 
 
 def test_the_syncs_with_the_device_do_not_grow_with_the_number_of_chunks():

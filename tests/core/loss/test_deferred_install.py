@@ -88,10 +88,10 @@ HEADS = {
     ),
     "backward hook": (
         lambda: hooked(lambda h: h.register_full_backward_pre_hook(lambda m, g: (g[0] * 2,))),
-        "warning",
+        "not_needed",
     ),
-    "matmul": (lambda: ByMatmul(HIDDEN, VOCAB), "warning"),
-    "quantised": (lambda: Int8(HIDDEN, VOCAB), "warning"),
+    "matmul": (lambda: ByMatmul(HIDDEN, VOCAB), "not_needed"),
+    "quantised": (lambda: Int8(HIDDEN, VOCAB), "not_needed"),
     "no linear layer": (lambda: NoLinear(VOCAB, HIDDEN), "warning"),
 }
 
@@ -121,7 +121,7 @@ def test_a_model_that_never_calls_its_head_is_reported():
     model = Fused()
     report = fix(model)
     model(IDS)
-    assert summary(report) == [("warning", "loss", "head")]
+    assert summary(report) == [("not_needed", "loss.head", "head")]
     assert "Liger" in str(report)
 
 
@@ -183,5 +183,5 @@ def test_a_weight_that_zero3_partitions_is_left_alone():
     _, model, report = pair()
     model.head.weight.ds_id = 0
     assert type(model(IDS)) is torch.Tensor
-    assert summary(report) == [("warning", "loss", "head")]
+    assert summary(report) == [("not_needed", "loss.head", "head")]
     assert "ZeRO-3" in str(report)

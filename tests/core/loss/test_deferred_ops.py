@@ -24,6 +24,7 @@ from tests.core.loss.support import (
     pair,
     statuses,
     summary,
+    use_of,
 )
 
 IDS, LABELS = batch()
@@ -279,28 +280,33 @@ COMPUTED_IN_FULL = {
 
 
 def compare(code, *, teacher_learns=False):
-    """Run ``code(student logits, teacher logits)`` both ways, and return both loss statuses."""
+    """Run ``code(student logits, teacher logits)`` both ways. Return whether none were stored."""
     students, teachers = pair(), pair(seed=1, hidden=6)
     outcomes = []
     for student, teacher in zip(students[:2], teachers[:2], strict=True):
         with torch.set_grad_enabled(teacher_learns):
             teacher_logits = teacher(IDS)
-        result = code(student(IDS), teacher_logits)
+        logits = student(IDS)
+        uses = [use_of(z) for z in (logits, teacher_logits) if student is students[1]]
+        result = code(logits, teacher_logits)
         backward(result)
         outcomes.append((result, grads(student, teacher)))
     assert_close(outcomes[1], outcomes[0])
-    return statuses(students[2]) | statuses(teachers[2])
+    assert "warning" not in statuses(students[2]) | statuses(teachers[2])
+    if uses[0].is_full:
+        assert statuses(students[2]) == {"not_needed"}
+    return not any(use.is_full for use in uses)
 
 
 @pytest.mark.parametrize("teacher_learns", [False, True])
 @pytest.mark.parametrize("name", CHUNKED)
 def test_chunked(name, teacher_learns):
-    assert compare(CHUNKED[name], teacher_learns=teacher_learns) == {"fixed"}
+    assert compare(CHUNKED[name], teacher_learns=teacher_learns)
 
 
 @pytest.mark.parametrize("name", COMPUTED_IN_FULL)
 def test_any_other_use_is_right_and_reported(name):
-    assert "warning" in compare(COMPUTED_IN_FULL[name])
+    assert not compare(COMPUTED_IN_FULL[name])
 
 
 def test_assigning_data_is_right():
@@ -312,9 +318,11 @@ def test_assigning_data_is_right():
 def test_chunked_without_gradients(name, mode):
     students, teachers = pair(), pair(seed=1, hidden=6)
     with mode():
-        unpatched, fixed = (CHUNKED[name](students[i](IDS), teachers[i](IDS)) for i in (0, 1))
+        logits = [student(IDS) for student in students[:2]]
+        use = use_of(logits[1])
+        unpatched, fixed = (CHUNKED[name](logits[i], teachers[i](IDS)) for i in (0, 1))
     assert_close(fixed, unpatched)
-    assert statuses(students[2]) == {"fixed"}
+    assert not use.is_full
 
 
 @pytest.mark.parametrize("name", CHUNKED)
@@ -337,14 +345,14 @@ def test_dtypes_under_autocast_are_the_unpatched_ones(name):
 )
 def test_known_losses_are_fused(name, monkeypatch):
     monkeypatch.delattr(evaluate, "ExpressionOp")
-    assert compare(CHUNKED[name]) == {"fixed"}
+    assert compare(CHUNKED[name])
 
 
 def test_the_report_names_the_operation_and_the_line():
     _, model, report = pair()
     model(IDS).sort()
     line = test_the_report_names_the_operation_and_the_line.__code__.co_firstlineno + 2
-    assert summary(report) == [("warning", "loss", "head")]
+    assert summary(report) == [("not_needed", "loss.head", "head")]
     assert "sort" in loss_findings(report)[0].seen
     assert f"test_deferred_ops.py:{line} " in loss_findings(report)[0].seen
 
@@ -353,20 +361,6 @@ def test_the_line_is_the_user_s_when_another_part_of_fixkit_reads_the_logits():
     _, model, report = pair()
     listed(map(repr, [model(IDS)]))
     assert "test_deferred_ops.py:" in loss_findings(report)[0].seen
-
-
-def test_each_later_outcome_of_a_head_has_a_topic_of_its_own():
-    _, model, report = pair()
-    assert summary(report) == [("fixed", "loss.chunk_tokens", "head")]
-    for _ in range(2):
-        model(IDS).sort()
-        own_loss(model(IDS))
-        model(IDS).cumsum(-1)
-    first, chunked, second = summary(report)
-    assert first == ("warning", "loss", "head")
-    assert chunked == ("fixed", "loss.chunk_tokens", "chunked: head")
-    assert second[:2] == ("warning", "loss")
-    assert second[2].startswith("full logits: cumsum at loss/test_deferred_ops.py:")
 
 
 def test_a_learned_temperature_and_bias_get_their_gradients():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.core.loss.support import backward, batch, grads, pair, statuses
+from tests.core.loss.support import backward, batch, grads, pair, use_of
 
 
 def any_axis(z, rng):
@@ -83,11 +83,13 @@ REMOVING = [
 ]
 
 
-def run(models, seed):
+def run(models, seed, uses=None):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     ids, _ = batch(seed)
     pool, learned, results = [model(ids) for model in models], [], []
+    if uses is not None:
+        uses += map(use_of, pool)
     for _ in range(rng.randrange(1, 9)):
         z = rng.choice([pool[-1], rng.choice(pool)])
         other = rng.choice([tensor for tensor in pool if tensor.shape == z.shape])
@@ -106,8 +108,10 @@ def check(seed):
         expected = run([first[0], second[0]], seed)
     except RuntimeError:  # A write to an expanded tensor, or to one that backward needs.
         return None
-    assert_close(run([first[1], second[1]], seed), expected, msg=lambda text: f"{seed}: {text}")
-    return "warning" not in statuses(first[2]) | statuses(second[2])
+    uses = []
+    found = run([first[1], second[1]], seed, uses)
+    assert_close(found, expected, msg=lambda text: f"{seed}: {text}")
+    return not any(use.is_full for use in uses)
 
 
 @pytest.mark.parametrize("block", range(6))

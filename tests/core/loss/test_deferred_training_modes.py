@@ -1,8 +1,11 @@
 """Deferred logits under autocast, loss scaling, activation checkpointing and torch.compile."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -64,6 +67,33 @@ def test_an_fp16_head_under_bf16_autocast():
     assert_close(*outcomes)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, t: kl_divergence(Categorical(logits=t), Categorical(logits=z)),
+        lambda z, t: kl_divergence(Categorical(logits=z), Categorical(logits=t)),
+        lambda z, t: Categorical(logits=z).entropy(),
+        lambda z, t: z.logsumexp(-1) - (t.softmax(-1) * z).sum(-1),
+    ],
+)
+def test_normalising_by_logsumexp_in_bf16_is_as_close_to_fp32_as_without_fixkit(loss):
+    def outcome(student, dtype):
+        teacher = copy.deepcopy(student.to(dtype))
+        teacher.head.bias.data += torch.linspace(-0.25, 0.25, 300).bfloat16()
+        hidden = torch.randn(64, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+        with torch.no_grad():
+            teacher_logits = teacher.head(hidden.to(dtype))
+        losses = loss(student.head(hidden.to(dtype)), teacher_logits)
+        losses.mean().backward()
+        return losses.detach().float(), student.head.weight.grad.float()
+
+    unpatched, fixed, _ = pair(dtype=torch.bfloat16, vocab=300)
+    exact = outcome(copy.deepcopy(unpatched), torch.float32)
+    usual, ours = outcome(unpatched, torch.bfloat16), outcome(fixed, torch.bfloat16)
+    assert torch.equal(ours[0], usual[0])
+    assert (ours[1] - exact[1]).norm() <= 1.05 * (usual[1] - exact[1]).norm()
+
+
 def test_a_scaler_still_sees_fp16_overflow():
     for model in pair(dtype=torch.float32)[:2]:
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
@@ -94,7 +124,7 @@ def test_activation_checkpointing(inside, reentrant):
     report = compare(step)
     # Logits that enter a checkpoint are materialized; a reentrant one also needs full gradients.
     needs_full_logits = inside == "only the loss" or (reentrant and inside == "head")
-    assert ("warning" in statuses(report)) == needs_full_logits
+    assert statuses(report) == {"not_needed" if needs_full_logits else "fixed"}
 
 
 @pytest.mark.parametrize("made_in_a_checkpoint", [False, True])
@@ -126,7 +156,7 @@ def test_a_second_derivative():
         first = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
         return sum(grad.square().sum() for grad in first)
 
-    assert "warning" in statuses(compare(step))
+    assert statuses(compare(step)) == {"not_needed"}
 
 
 def test_backward_twice_through_a_retained_graph():
@@ -147,6 +177,19 @@ def test_torch_func_gets_full_logits():
 
         outcomes.append(torch.func.grad(loss)(dict(model.named_parameters())))
     assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("config", [{"chunk_tokens": 100}, {"chunk_tokens": 4, "mode": "observe"}])
+def test_a_head_that_is_not_deferred_does_not_break_a_compiled_graph(config):
+    torch.compiler.reset()
+    model, graphs = TinyLM(), []
+    report = fix(model, config["chunk_tokens"], mode=config.get("mode", "fix"))
+    step = torch.compile(
+        lambda: own_loss(model(IDS), LABELS), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    step().backward()
+    assert len(graphs) == 1
+    assert statuses(report) == {"warning" if "mode" in config else "not_needed"}
 
 
 class WithLoss(TinyLM):
@@ -179,10 +222,10 @@ def test_torch_compile(backend, fullgraph):
             results.append((loss, logits.argmax(-1)))
         outcomes.append((results, grads(model)))
     assert_close(outcomes[1], outcomes[0])
-    assert statuses(report) == {"warning" if fullgraph else "fixed"}
+    assert statuses(report) == {"not_needed" if fullgraph else "fixed"}
     (finding,) = loss_findings(report)
     assert (finding.setting, finding.topic) == (
-        "loss" if fullgraph else "loss.chunk_tokens",
+        "loss.head" if fullgraph else "loss.chunk_tokens",
         "head",
     )
     assert "fullgraph" in finding.seen if fullgraph else "4" in finding.done.split()

@@ -44,6 +44,7 @@ def fixkit_chunk_loss(run: Run) -> None:
         head=settings.head,
         chunk_tokens=settings.chunk_tokens,
         companion=run.name,
+        policy=run.policy,
     )
 
 

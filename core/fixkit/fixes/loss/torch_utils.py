@@ -29,6 +29,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors are equal, NaN included."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
+    return first.dtype == second.dtype and torch.equal(first.view(bits), second.view(bits))
+
+
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which operations on ``device`` keep the dtypes that they are given."""
     try:

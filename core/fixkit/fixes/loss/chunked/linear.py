@@ -49,20 +49,17 @@ class LinearInputs:
 
     def values(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return hidden, weight and bias, outside autograd, as they were at the start."""
-        if not self._is_unchanged():
+        if self._versions != self._current_versions():
             raise FixkitError(
                 "An input of the output head was changed in place, and its logits, which were "
                 "never stored, are needed now. Finish with the logits and their backward pass "
-                "before the change, or turn the fix off with `loss: false`."
+                "before the change."
             )
         return self._values
 
     def _hold(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self._values = hidden, weight, bias
         self._versions = self._current_versions()
-
-    def _is_unchanged(self) -> bool:
-        return self._versions == self._current_versions()
 
     def _current_versions(self) -> list[int]:
         return [version_of(t) for t in self._values if t is not None]

@@ -28,9 +28,7 @@ def chunking_saves_memory(
 ) -> bool:
     """Compare the bytes that full and chunked logits need for one entry of the vocabulary."""
     full = 3 * 4 * tokens  # The logits, their log-softmax and a gradient, in fp32.
-    chunked = 4 * chunk
-    if weight.requires_grad:
-        chunked += weight.shape[1] * dtype.itemsize  # A copy, if the logits outlive an update.
-        if weight.dtype.itemsize < 4:
-            chunked += weight.shape[1] * 4  # The gradient's fp32 accumulator.
+    chunked = 4 * chunk + weight.shape[1] * dtype.itemsize  # A copy, in case the weight changes.
+    if weight.requires_grad and weight.dtype.itemsize < 4:
+        chunked += weight.shape[1] * 4  # The gradient's fp32 accumulator.
     return chunked < full

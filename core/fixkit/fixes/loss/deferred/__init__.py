@@ -1,15 +1,17 @@
 """Deferred logits: a tensor subclass that holds the head's inputs instead of its result.
 
-``install`` hooks the head so that it returns a ``DeferredLogits`` (``tensor``), which treats an
-operation in one of three ways:
+``install`` hooks the head, ``intercept`` catches its ``F.linear``, and ``linear`` returns a
+``DeferredLogits`` (``tensor``), which treats an operation in one of four ways:
 
 - One that keeps the vocabulary axis is added to an expression (``record``, ``expression``). This
   happens below autograd, so torch builds its usual graph over tensors that have no data.
 - One that removes the axis (``reductions``, ``losses``) runs the expression in chunks
   (``evaluate``), fused if it is a known loss (``patterns``). Its gradient goes straight to the
   head's inputs (``head``), and the usual graph carries None.
-- Any other materializes the logits (``placeholder``), and its gradient takes the usual graph.
+- A view of a few tokens gets real memory (``small_views``).
+- Any other materializes the logits (``storage``), and its gradient takes the usual graph.
 
-Imports go one way: ``install`` > ``tensor`` > ``losses`` > ``reductions``, ``record`` >
-``evaluate``, ``patterns`` > ``placeholder`` > ``expression`` > ``head`` > ``reporting``.
+Imports go one way: ``install`` > ``intercept`` > ``linear`` > ``tensor`` > ``losses`` >
+``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``placeholder`` > ``storage`` >
+``expression``, ``small_views`` > ``head`` > ``reporting``.
 """

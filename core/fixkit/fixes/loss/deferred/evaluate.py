@@ -111,12 +111,16 @@ class LogitsMatrix:
         else:
             with torch.no_grad():
                 results = run_with_autograd(loop, reduce=reduce, factor=factor)
-        for head in loop.heads:
-            assert isinstance(head.linear, SavedHead)
-            head.linear.reporter.chunked(
-                head.linear.num_tokens, head.linear.width, storage.chunk_size
-            )
+        _report_chunked(loop.heads, with_grad=results[0].requires_grad)
         return results
+
+
+def _report_chunked(heads: Sequence[HeadSlice], *, with_grad: bool) -> None:
+    uses = [head.linear.use for head in heads if isinstance(head.linear, SavedHead)]
+    for use in uses:
+        use.chunked()
+        if with_grad and use.takes_grad:
+            use.teachers += [other for other in uses if not other.takes_grad]
 
 
 @dataclass
@@ -135,7 +139,7 @@ class _FullLogits:
         positions = slice(None) if self.kept is None else self.kept
         second_order = torch.is_grad_enabled()
         with torch.enable_grad():
-            values = materialize(self.logits, "A gradient of the logits, or of a gradient,")
+            values = materialize(self.logits, "a gradient of the logits, or of a gradient,")
             result = self.function(values.reshape(-1, values.shape[-1])[positions], positions)[0]
         grad_output = grad_output[positions].to(result.dtype)
         return torch.autograd.grad(result, values, grad_output, create_graph=second_order)[0]

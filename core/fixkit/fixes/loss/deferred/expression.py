@@ -14,7 +14,7 @@ from torch import Tensor
 from fixkit.fixes.loss.chunked.linear import HeadSlice, Positions
 from fixkit.fixes.loss.chunked.loop import ChunkOp
 from fixkit.fixes.loss.deferred.head import SavedHead
-from fixkit.fixes.loss.torch_utils import at_least_fp32, version_of
+from fixkit.fixes.loss.torch_utils import at_least_fp32, version_of, without_autocast
 
 
 class Node:
@@ -243,6 +243,24 @@ class ExpressionOp(ChunkOp):
             total.index_add_(0, index, grad.to(total.dtype))
         else:
             (total if index is None else total[index]).add_(grad)
+
+
+def evaluate_whole(root: Node) -> Tensor:
+    """Return the values of a recorded expression, computed as they would be without fixkit."""
+    known: dict[Node, Tensor] = {}
+    nodes = sorted(root.walk(), key=lambda node: node.depth)
+    device = next(node.saved_head.device for node in nodes if isinstance(node, Logits))
+    with torch.no_grad(), without_autocast(device):
+        for node in nodes:
+            if isinstance(node, Logits):
+                known[node] = torch.nn.functional.linear(*node.saved_head.values())
+            elif isinstance(node, Operand):
+                known[node] = node.values
+            elif isinstance(node, SelectTokens):
+                known[node] = known[node.children[0]][node.positions]
+            else:
+                _evaluate(node, known)
+        return known[root].contiguous()
 
 
 def _operand_index(leaf: Leaf, operand: Operand, positions: Positions) -> Positions | None:

@@ -1,33 +1,139 @@
-"""The head's inputs as they were when it ran. The weights are copied on write."""
+"""The head's inputs as they were when it ran, whatever is written to them afterwards.
+
+No hook sees every write to a weight: ``.data`` and fused optimizers bump no version counter. So the
+logits read a snapshot. Where torch allows, it shares the weight's memory until either is written.
+"""
 
 from __future__ import annotations
 
-import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fixkit.common.optimizers import optimizer_params
 from fixkit.fixes.loss.chunked.linear import LinearInputs
-from fixkit.fixes.loss.deferred.reporting import HeadReporter
-from fixkit.fixes.loss.torch_utils import uncompiled, without_autocast
+from fixkit.fixes.loss.deferred.reporting import LogitsUse
+from fixkit.fixes.loss.torch_utils import same_bits, uncompiled
 
-_sharing_weights: weakref.WeakSet[SavedHead] = weakref.WeakSet()
-"""The saved heads that are still alive and still read the model's own weights."""
 
-_optimized = WeakIdKeyDictionary()
-"""The weights whose updates are known to come from a ``torch.optim`` optimizer."""
+class WeightSnapshot:
+    """A weight's values at one moment, in the dtype of the matmul.
+
+    Attributes:
+        source: While ``values`` is a copy-on-write clone, the weight that it was made from.
+    """
+
+    def __init__(self, values: Tensor, source: Tensor | None, history: WeightHistory) -> None:
+        self.values = values
+        self.source = source
+        self._history = history
+
+    def shares_memory_with(self, weight: Tensor) -> bool:
+        """Whether neither has been written since the snapshot was cloned from ``weight``."""
+        return self.source is not None and _place(self.values) == _place(weight)
+
+    def unshare(self) -> None:
+        """Take a copy now. Copy-on-write would give the new memory to the weight instead.
+
+        A weight that is trained must keep its address, which a CUDA graph or a kernel may hold.
+        """
+        if self.source is not None and self.shares_memory_with(self.source):
+            self.values = self._history.copy_of(self.source, self.source.dtype)
+        self._release_source()
+
+    def _release_source(self) -> None:
+        # The weight's storage stays marked until it is next written, and torch cannot resize such
+        # a storage. Asking for its address clears the mark, and copies nothing if no clone is left.
+        source, self.source = self.source, None
+        if source is not None and torch._C._is_cow_tensor(source):  # type: ignore[attr-defined]
+            with torch.cuda.device_of(source):
+                source.data_ptr()
+
+    def __del__(self) -> None:
+        del self.values
+        if self.source is not None and not sys.is_finalizing():
+            _release_source(self)
+
+
+_release_source = uncompiled(WeightSnapshot._release_source)
+
+
+class WeightHistory:
+    """The snapshots of one layer's weight that logits still need. Equal ones share memory."""
+
+    def __init__(self) -> None:
+        self._snapshots: list[weakref.ref[WeightSnapshot]] = []
+
+    def snapshot(
+        self, weight: Tensor, dtype: torch.dtype, *, is_freed: bool, may_copy: bool
+    ) -> WeightSnapshot | None:
+        """Return ``weight`` as it is now.
+
+        Args:
+            is_freed: Whether its storage will be resized, as by FSDP.
+            may_copy: If False, return None where it would have to be copied at once.
+        """
+        weight = weight.detach()
+        alive = self._alive(weight.device)
+        if weight.dtype == dtype and not is_freed:
+            if same := next((old for old in alive if old.shares_memory_with(weight)), None):
+                return same
+            clone = _lazy_clone(weight)
+        else:
+            clone = None
+        if clone is None and not may_copy:
+            return None
+        if clone is None:
+            made = WeightSnapshot(self.copy_of(weight, dtype), None, self)
+        else:
+            made = WeightSnapshot(clone, weight, self)
+        self._snapshots = [*(ref for ref in self._snapshots if ref()), weakref.ref(made)]
+        return made
+
+    def copy_of(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return a copy of ``weight``: the latest one, if the values have not changed since."""
+        copies = [old.values for old in self._alive(weight.device) if old.source is None]
+        with torch.inference_mode(False):
+            copy = weight.to(dtype, copy=True)
+        return copies[-1] if copies and same_bits(copies[-1], copy) else copy
+
+    def num_versions(self, device: torch.device) -> int:
+        """Return how many different values of the weight are being kept."""
+        return len({id(snapshot.values) for snapshot in self._alive(device)})
+
+    def _alive(self, device: torch.device) -> list[WeightSnapshot]:
+        snapshots = (ref() for ref in self._snapshots)
+        return [one for one in snapshots if one is not None and one.values.device == device]
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return address, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _lazy_clone(weight: Tensor) -> Tensor | None:
+    """Return a copy-on-write clone, if torch sees every write and would copy only the weight."""
+    storage = weight.untyped_storage()
+    # NumPy pins a storage's size when it takes the address. A larger storage is a flat buffer.
+    if not storage.resizable() or storage.nbytes() > weight.numel() * weight.element_size():
+        return None
+    if weight.is_cuda:  # torch makes the copy on the default stream.
+        if torch.cuda.current_stream(weight.device) != torch.cuda.default_stream(weight.device):
+            return None
+    elif not weight.is_cpu:
+        return None
+    try:
+        with torch.inference_mode(False):
+            return torch._lazy_clone(weight)
+    except RuntimeError:  # Shared or memory-mapped.
+        return None
 
 
 class SavedHead(LinearInputs):
     """The inputs of one call of a head, whose logits may be read at any later time.
 
-    The weights are copied only if this object is still alive when they are about to change.
+    ``hidden`` must be a copy that nothing else can write to.
     """
 
     def __init__(
@@ -35,108 +141,26 @@ class SavedHead(LinearInputs):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        chunk_size: int,
-        reporter: HeadReporter,
+        snapshot: WeightSnapshot,
+        use: LogitsUse,
     ) -> None:
         super().__init__(hidden, weight, bias, hidden.dtype)
-        self.chunk_size = chunk_size
-        self.reporter = reporter
-        self.parameters = [weight] if bias is None else [weight, bias]
-        self.requires_grad = any(t is not None for t in self.differentiable[1:])
-        self._fingerprint: Tensor | None = self._current_fingerprint()
-        _hook_optimizers()
-        _sharing_weights.add(self)
+        self.snapshot = snapshot
+        self.use = use
 
-    def copy_weights(self, copies: dict[Any, Tensor]) -> None:
-        """Switch to copies of the weights. Heads with the same weights share ``copies``."""
-        _sharing_weights.discard(self)
-        if not self._is_unchanged():
-            return  # Too late; ``values`` will say so if the logits are ever read.
+    def values(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self._hidden, self.snapshot.values, self._bias
 
-        def copy(tensor: Tensor) -> Tensor:
-            key = (tensor.data_ptr(), tensor.shape, tensor.stride(), self.dtype)
-            if key not in copies:
-                copies[key] = tensor.to(self.dtype, copy=True)
-            return copies[key]
-
-        hidden, weight, bias = self._values
-        self._hold(hidden, copy(weight), None if bias is None else copy(bias))
-        self._fingerprint = None
-
-    def _is_unchanged(self) -> bool:
-        # Fused optimizers and writes through ``.data`` leave the version counter as it was.
-        if self._fingerprint is not None and (
-            self._values[1].untyped_storage().size() == 0
-            or not torch.equal(self._fingerprint, self._current_fingerprint())
-        ):
-            return False
-        return super()._is_unchanged()
-
-    def _current_fingerprint(self) -> Tensor:
-        """Return the weight's first column and the bias."""
-        _, weight, bias = self._values
-        parts = [weight[:, 0]] if bias is None else [weight[:, 0], bias]
-        with without_autocast(self.device):
-            return torch.cat(parts).nan_to_num()
+    def _hold(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self._hidden = hidden
+        self._bias = None if bias is None else bias.to(self.dtype, copy=True)
 
 
-def copy_weights_before_write(parameters: Iterable[Tensor]) -> None:
-    """Call before changing ``parameters`` in place."""
-    if _sharing_weights:
-        changing = {id(parameter) for parameter in parameters}
-        _copy_weights_where(lambda head: any(id(p) in changing for p in head.parameters))
+def unshare_after_backward(snapshot: weakref.ref[WeightSnapshot]) -> None:
+    """Call in a backward pass. If logits outlive it, the optimizer's step is about to come."""
 
+    def unshare() -> None:
+        if (alive := snapshot()) is not None:
+            alive.unshare()
 
-def copy_weights_after_backward(parameters: list[Tensor]) -> None:
-    """Call during a backward pass: no hook announces an update that is written by hand."""
-    unoptimized = [p for p in parameters if p.requires_grad and p not in _optimized]
-    if unoptimized:
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: copy_weights_before_write(unoptimized))
-
-
-def _copy_weights_where(chosen: Callable[[SavedHead], bool]) -> None:
-    copies: dict[Any, Tensor] = {}
-    # The list keeps every head's old tensors alive, so no address in ``copies`` is reused.
-    for head, _ in [(head, head._values) for head in _sharing_weights if chosen(head)]:
-        head.copy_weights(copies)
-
-
-@uncompiled
-def _optimizer_pre_hook(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    _copy_weights_before_step(optimizer)
-    # Lightning and Composer run the forward pass inside step(), as its closure.
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not callable(closure):
-        return None
-    wrapped = functools.partial(_run_closure, closure, optimizer)
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": wrapped}
-    return (args[0], wrapped, *args[2:]), kwargs
-
-
-def _run_closure(
-    closure: Any, optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any
-) -> Any:
-    try:
-        return closure(*args, **kwargs)
-    finally:
-        _copy_weights_before_step(optimizer)
-
-
-@uncompiled
-def _copy_weights_before_step(optimizer: torch.optim.Optimizer) -> None:
-    held = optimizer_params([optimizer])
-    if optimizer not in _optimized:
-        for item in (optimizer, *held):
-            _optimized[item] = True
-    copy_weights_before_write(held)
-    # An optimizer may hold master copies and write them back later, as DeepSpeed's does.
-    _copy_weights_where(
-        lambda head: head.requires_grad and not any(p in _optimized for p in head.parameters)
-    )
-
-
-@functools.cache
-def _hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_optimizer_pre_hook)
+    torch.autograd.Variable._execution_engine.queue_callback(unshare)

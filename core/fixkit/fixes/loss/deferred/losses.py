@@ -158,6 +158,8 @@ def mse_loss(
     reduction = _reduction(size_average, reduce, reduction)
     if weight is not None or input.shape != target.shape or reduction not in _REDUCTION_MODES:
         return NotImplemented
+    if not (input.is_floating_point() and target.is_floating_point()):
+        return NotImplemented
     probes = [torch.zeros(1, dtype=t.dtype, device=t.device) for t in (input, target)]
     dtype = F.mse_loss(probes[0], probes[1]).dtype
     terms = (input.to(at_least_fp32(dtype)) - target).square()

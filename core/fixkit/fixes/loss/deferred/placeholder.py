@@ -5,78 +5,22 @@ The storage is a ``[num_tokens, width]`` matrix, and is computed only when it is
 
 from __future__ import annotations
 
-import sys
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils import checkpoint
 
-from fixkit.fixes.loss.chunked.loop import ChunkLoop
-from fixkit.fixes.loss.deferred.expression import (
-    Call,
-    ExpressionOp,
-    Node,
-    SelectTokens,
-    detached,
-    resolve,
-)
-from fixkit.fixes.loss.deferred.head import SavedHead
-from fixkit.fixes.loss.deferred.reporting import HeadReporter
+from fixkit.fixes.loss.deferred.expression import Call, Node, SelectTokens, detached
+from fixkit.fixes.loss.deferred.storage import LazyStorage
 from fixkit.fixes.loss.torch_utils import version_of
 
 PlaceholderT = TypeVar("PlaceholderT", bound="Placeholder")
 
-
-def checkpoint_region() -> object | None:
-    """Return an object that identifies the innermost run of a checkpointed function, if any.
-
-    Such a function runs twice, and must save the same tensors both times. Deferred logits that it
-    makes itself are new in each run. Ones from outside might be chunked in the first run and
-    materialized by the second, which would pair the wrong tensors, so they are materialized first.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals is not vars(checkpoint):
-        frame = frame.f_back
-    # A frame's id is reused, and a frame cannot be weakly referenced; its locals die with it.
-    return None if frame is None else frame.f_locals.setdefault("_fixkit_region", object())
-
-
-@dataclass(eq=False)
-class LazyStorage:
-    """A contiguous ``[num_tokens, width]`` matrix that a placeholder and its views share.
-
-    Attributes:
-        node: Its expression; None once it is materialized.
-        value: Its values, flat, once it is materialized.
-        former_node: A weak reference to ``node`` from then on. A pending backward pass holds it.
-        region: The run of a checkpointed function that made it, if any.
-        writes: How many in-place operations were recorded.
-    """
-
-    node: Node | None
-    num_tokens: int
-    width: int
-    chunk_size: int
-    reporter: HeadReporter
-    value: Tensor | None = None
-    former_node: Callable[[], Node | None] = lambda: None
-    region: object = field(default_factory=checkpoint_region)
-    writes: int = 0
-
-    @staticmethod
-    def of_head(node: Node, head: SavedHead) -> LazyStorage:
-        """Return the storage of a head's own logits."""
-        return LazyStorage(node, head.num_tokens, head.width, head.chunk_size, head.reporter)
-
-    def derived(self, node: Node, num_tokens: int, width: int) -> LazyStorage:
-        """Return a storage for a result of this one."""
-        return LazyStorage(node, num_tokens, width, self.chunk_size, self.reporter)
+NO_DATA = (
+    "These logits were deferred by fixkit and have no memory, which code that bypasses torch's "
+    "dispatcher has asked for. Give it `logits.as_subclass(torch.Tensor)`, or set `loss: false`."
+)
 
 
 class Placeholder(Tensor):
@@ -87,11 +31,13 @@ class Placeholder(Tensor):
             backpropagate through.
         cloned_from: If this is a clone, made under ``no_grad``, of a tensor that requires a
             gradient, that tensor's expression. DDP makes such clones of a model's outputs.
+        has_data: Whether it has been given the memory of its materialized storage.
     """
 
     lazy_storage: LazyStorage
     grad_is_recorded: bool
     cloned_from: Node | None
+    has_data: bool
 
     @classmethod
     def make(
@@ -114,7 +60,22 @@ class Placeholder(Tensor):
         made.lazy_storage = storage
         made.grad_is_recorded = grad_is_recorded
         made.cloned_from = None
+        made.has_data = False
+        # C++ that reads the address directly would otherwise follow a null pointer.
+        torch._C._set_storage_access_error_msg(made, NO_DATA)  # type: ignore[attr-defined]
+        if storage.value is not None:
+            made.take_data(storage.value)
         return made
+
+    def take_data(self, value: Tensor) -> None:
+        """Point at the materialized storage ``value``, so that C++ can read this tensor too."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with torch.inference_mode(self.is_inference()):
+                data = value.new_empty(0).set_(
+                    value.untyped_storage(), self.storage_offset(), self.shape, self.stride()
+                )
+            self.data = data
+        self.has_data = True
 
     def as_meta(self) -> Tensor:
         """Return a meta tensor with this one's geometry."""
@@ -186,15 +147,10 @@ class Placeholder(Tensor):
 
 def materialize_storage(tensor: Placeholder, operation: str) -> Tensor:
     """Compute and keep the whole storage, and return the view of it that ``tensor`` is."""
-    storage = tensor.lazy_storage
-    if storage.value is None:
-        assert storage.node is not None
-        if storage.num_tokens > storage.chunk_size:
-            storage.reporter.materialized(operation)
-        with torch.inference_mode(False):  # The values outlive the mode that asks for them.
-            storage.value = _compute(storage.node, storage.num_tokens, storage.chunk_size).view(-1)
-        storage.node, storage.former_node = None, weakref.ref(storage.node)
-    return storage.value.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    value = tensor.lazy_storage.materialize(operation)
+    if not tensor.has_data:
+        tensor.take_data(value)
+    return value.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def values_to_read(tensor: Placeholder, operation: str) -> Tensor:
@@ -209,7 +165,7 @@ def values_to_read(tensor: Placeholder, operation: str) -> Tensor:
         node = tensor.matrix(axis)
     assert node is not None
     shape = [*tensor.shape[:axis], *tensor.shape[axis + 1 :], tensor.shape[axis]]
-    values = _compute(node, tensor.numel() // shape[-1], tensor.lazy_storage.chunk_size)
+    values = tensor.lazy_storage.compute(node, tensor.numel() // shape[-1])
     return values.view(shape).movedim(-1, axis)
 
 
@@ -227,6 +183,7 @@ def is_small(tensor: Placeholder) -> bool:
 
 def materialize(tensor: Placeholder, operation: str) -> Tensor:
     """Return an ordinary tensor to read in place of ``tensor``. Its gradient flows back to it."""
+    tensor.lazy_storage.read_blocks()
     result: Tensor = _Materialize.apply(tensor, operation)  # type: ignore[no-untyped-call]
     return result
 
@@ -239,8 +196,3 @@ class _Materialize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
-
-
-def _compute(node: Node, num_tokens: int, chunk_size: int) -> Tensor:
-    chunk_op = ExpressionOp(resolve(node), lambda values, positions: (values,))
-    return ChunkLoop(chunk_op.heads, chunk_op, num_tokens, chunk_size).run()[0][0]

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from fixkit.fixes.loss.deferred.expression import Call, Node, Operand, SelectTokens, detached
 from fixkit.fixes.loss.deferred.placeholder import Placeholder, is_small, materialize_storage
+from fixkit.fixes.loss.deferred.small_views import tokens_under
+from fixkit.fixes.loss.deferred.storage import LazyStorage
 from fixkit.fixes.loss.torch_utils import has_dense_data
 
 aten = torch.ops.aten
@@ -26,24 +28,76 @@ _ELEMENT_WISE = _CONSTANTS | {
 _SCATTERS = {aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_}
 _ALONG_AN_AXIS = _SCATTERS | {aten._softmax, aten._log_softmax}
 _MAX_DEPTH = 100  # An expression is evaluated by recursion.
+_MAX_BLOCKS = 64  # Each takes a pass over the weight.
 
 
 def record_view(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Any view is the same storage with other strides."""
+    """Any view is the same storage with other strides. A small one is an ordinary tensor."""
     base = args[0]
-    if not isinstance(base, Placeholder) or base.lazy_storage.node is None:
+    if not isinstance(base, Placeholder):
         return NotImplemented
     if op is aten.view.dtype or any(isinstance(arg, Tensor) for arg in args[1:]):
         return NotImplemented
+    views = op(base.as_meta(), *args[1:], **kwargs)
     grad_is_recorded = op is not aten.detach.default and _has_recorded_grad(base)
 
     def wrap(view: Tensor) -> Tensor:
+        # ``nn.Parameter`` needs ``detach`` to keep the class.
+        if op is not aten.detach.default:
+            real = _real_view(base, view, is_alone=view is views)
+            if real is not None:
+                return real
         with torch.inference_mode(base.is_inference()):
             return base.make(
                 base.lazy_storage, view, base.device, grad_is_recorded=grad_is_recorded
             )
 
-    return tree_map_only(Tensor, wrap, op(base.as_meta(), *args[1:], **kwargs))
+    return tree_map_only(Tensor, wrap, views)
+
+
+def _real_view(base: Placeholder, view: Tensor, *, is_alone: bool) -> Tensor | None:
+    """Return the meta tensor ``view`` with real memory, if it has some or should get some."""
+    storage = base.lazy_storage
+    if view.numel() > 0:
+        tokens = tokens_under(view, storage.width)
+        is_wanted = view.numel() < base.numel() and _should_be_real(base, view, tokens)
+        # Autograd would replay a write to a block's view at the wrong place of the gradient.
+        allows_block = not torch.is_grad_enabled() or (
+            storage.value is None and not base.requires_grad
+        )
+        holder = next((block for block in storage.blocks if block.contains(tokens)), None)
+        if holder is not None and is_wanted and allows_block:
+            return holder.view(view)
+        if is_wanted and is_alone:  # ``unbind`` and ``split`` make small views of all tokens.
+            storage.drop_unused_blocks()
+            if allows_block and _has_room(storage, tokens):
+                return storage.add_block(tokens).view(view)
+            if len(tokens) == 1:
+                storage.materialize("a view of one token")
+                storage.write_blocks()
+        if any(block.overlaps(tokens) for block in storage.blocks):
+            return None  # It lies in two memories, so every operation on it must come here.
+    if storage.value is None:
+        return None
+    return storage.value.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _should_be_real(base: Placeholder, view: Tensor, tokens: range) -> bool:
+    node = base.lazy_storage.node
+    is_detached = not base.requires_grad and node is not None and node.requires_grad
+    if is_detached or not torch.is_grad_enabled():
+        return len(tokens) <= base.lazy_storage.chunk_size
+    # A loss may follow. ``logits[:, -1]`` stays deferred, so that it can be chunked.
+    return len(tokens) == 1 and (view.dim() <= 1 or view.numel() == 1)
+
+
+def _has_room(storage: LazyStorage, tokens: range) -> bool:
+    if storage.value is not None or storage.blocks_made >= _MAX_BLOCKS:
+        return False
+    if any(block.overlaps(tokens) for block in storage.blocks):
+        return False
+    held = sum(len(block.tokens) for block in storage.blocks)
+    return len(tokens) == 1 or held + len(tokens) <= storage.chunk_size
 
 
 def record_token_indexing(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

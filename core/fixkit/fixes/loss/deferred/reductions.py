@@ -79,10 +79,13 @@ def associative(op: Any, input: Any, dim: Dims = None, keepdim: bool = False) ->
     if op in (torch.amax, torch.amin):
         matrix.make_repeatable()
     dtype = op(matrix.dtype_probe(), 1).dtype
-    (per_token,) = matrix.run(
-        lambda values, positions: (op(_widened(values), 1, keepdim=True),),
-        differentiable=differentiable,
-    )
+
+    def reduce(values: Tensor, positions: Positions) -> Sequence[Tensor]:
+        # In bf16 a logsumexp is off by up to 0.03, and code such as ``Categorical`` subtracts it
+        # from every logit. Rounding it in another way than torch moves a small KL by percents.
+        return (op(values if len(axes) == 1 else _widened(values), 1, keepdim=True),)
+
+    (per_token,) = matrix.run(reduce, differentiable=differentiable)
     result = matrix.restore(per_token)
     for axis in axes:
         if axis != matrix.axis:
@@ -135,7 +138,7 @@ def gather(input: Any, dim: int, index: Any) -> Any:
         if any(have < need for have, need in zip(matrix.leading, columns.shape, strict=False)):
             return NotImplemented
         corner = [slice(None if d == matrix.axis else n) for d, n in enumerate(index.shape)]
-        return gather(input[tuple(corner)], dim, index)
+        return _gather_from_part(input[tuple(corner)], dim, index)
     columns = columns.reshape(-1, columns.shape[-1]).to(torch.int64, copy=True)
     if ((columns < 0) | (columns >= matrix.width)).any():
         return NotImplemented
@@ -192,8 +195,15 @@ def pick_entries(input: Any, index: Any) -> Any:
             return NotImplemented
         return gather(input, -1, _non_negative(columns, matrix.width).expand(*matrix.leading, -1))
     *leading, last = torch.broadcast_tensors(*(part.to(input.device) for part in index))
-    picked = gather(input[tuple(leading)], -1, _non_negative(last, matrix.width).unsqueeze(-1))
+    columns = _non_negative(last, matrix.width).unsqueeze(-1)
+    picked = _gather_from_part(input[tuple(leading)], -1, columns)
     return picked if picked is NotImplemented else _not_a_view(picked.squeeze(-1))
+
+
+def _gather_from_part(part: Tensor, dim: int, index: Tensor) -> Any:
+    """A few tokens of deferred logits may be an ordinary tensor."""
+    is_in_range = has_dense_data(part) and bool(((index >= 0) & (index < part.shape[dim])).all())
+    return part.gather(dim, index) if is_in_range else gather(part, dim, index)
 
 
 def _non_negative(index: Tensor, width: int) -> Tensor:

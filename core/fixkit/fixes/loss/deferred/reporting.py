@@ -1,21 +1,26 @@
-"""Reports what became of one head's logits.
+"""One row of the report for each head, which says what became of its logits in training.
 
-A head's main finding has the head's name as its topic, so each new outcome replaces the last: the
-hooks are on, the logits are too small, a loss ran in chunks, or something prevented that. Once it
-holds a warning or a chunked loss, further outcomes get topics of their own.
+The row is ``fixed`` once a backward pass has gone through logits that were never stored. Until
+then it is ``not_needed``, and says why not.
 """
 
 from __future__ import annotations
 
+import enum
 import os
 import sys
 import threading
+from dataclasses import dataclass, field
 from types import FrameType
 
 from fixkit.common.text import format_bytes
-from fixkit.report.finding import Finding, Notify, Status
+from fixkit.faults import safety_net
+from fixkit.report.finding import Finding, Notify
+from fixkit.report.policy import Policy
 
-_MAX_CALL_SITES = 5
+_CHUNKED_KEY = "loss.chunk_tokens"
+# A ``not_needed`` row yields to others on its key, so one head's success must not share that key.
+_NOT_CHUNKED_KEY = "loss.head"
 
 
 class _CurrentCall(threading.local):
@@ -26,74 +31,165 @@ class _CurrentCall(threading.local):
 current_call = _CurrentCall()
 
 
-class HeadReporter:
-    """Turns the events of one head into findings, each kind once."""
+class Stage(enum.IntEnum):
+    """How far a call of the head got. The row gives the first reason at the highest stage."""
 
-    def __init__(self, name: str, notify: Notify) -> None:
-        self.name = name
-        self.notify = notify
-        self.head_has_run = False
-        self._has_deferred = False
-        self._has_warned = False
-        self._reported: set[str] = set()
-        self._call_sites: set[tuple[str, str]] = set()
+    TOO_SMALL = enum.auto()
+    MARKED = enum.auto()
+    NO_GAIN = enum.auto()
+    DEFERRED = enum.auto()
+    CHUNKED = enum.auto()
+    FULL = enum.auto()
 
-    def hooked(self, width: int) -> None:
-        """The hooks are in place and no batch has come yet."""
-        seen = f"{self.name} makes {width:,} logits for every token."
-        done = "They are now deferred, so that losses on them run in chunks."
-        self._report("hooked", "fixed", seen, done, topic=self.name)
 
-    def too_small(self, tokens: int, width: int) -> None:
-        """The head ran as usual, because chunks would have saved nothing."""
-        if not self._has_deferred and not self._has_warned:
-            seen = f"The logits, {tokens:,} x {width:,}, are too small to gain from chunks."
-            self._report("too small", "not_needed", seen, topic=self.name)
+@dataclass(eq=False)
+class LogitsUse:
+    """What has been done with the logits of one call of a head.
 
-    def deferred(self) -> None:
-        """The head returned deferred logits."""
-        self._has_deferred = True
+    Attributes:
+        takes_grad: Whether the logits require a gradient.
+        chunked_by: The first operation that ran on them in chunks.
+        is_full: Whether they, or their gradient, had to be computed in full.
+        teachers: Logits that take no gradient and were in a chunked loss with these.
+    """
 
-    def chunked(self, tokens: int, width: int, chunk_size: int) -> None:
-        """A reduction ran in chunks."""
-        self._report(
-            "chunked",
-            "fixed",
-            f"{self.name} would make {tokens:,} x {width:,} logits, "
-            f"{format_bytes(tokens * width * 4)} for each fp32 copy.",
-            f"{current_call.name} ran on them in chunks of {chunk_size:,} tokens.",
-            topic=f"chunked: {self.name}" if self._has_warned else self.name,
-        )
+    reporter: HeadReporter
+    tokens: int
+    width: int
+    itemsize: int
+    chunk_size: int
+    takes_grad: bool
+    chunked_by: str | None = None
+    is_full: bool = False
+    teachers: list[LogitsUse] = field(default_factory=list)
 
-    def skipped(self, reason: str) -> None:
-        """The head cannot be deferred. ``reason`` follows its name in a sentence."""
-        seen = f"{self.name} {reason}"
-        self._warn(f"skipped: {seen}", f"{seen}.", "The loss runs as it does without fixkit.")
+    @property
+    def nbytes(self) -> int:
+        """The size of the full logits."""
+        return self.tokens * self.width * self.itemsize
+
+    def chunked(self) -> None:
+        """The current operation ran on them in chunks."""
+        self.chunked_by = self.chunked_by or current_call.name or "a loss"
+        if not self.takes_grad:
+            reason = f"{self.chunked_by} ran in chunks of {self.chunk_size:,} tokens"
+            self.reporter.note(Stage.CHUNKED, reason, with_grad=False)
 
     def materialized(self, operation: str) -> None:
-        """Something needed the full logits."""
-        operation = current_call.name or operation
-        line = _users_line()
-        if (operation, line) in self._call_sites or len(self._call_sites) >= _MAX_CALL_SITES:
-            return
-        self._call_sites.add((operation, line))
-        self._warn(
-            f"full logits: {operation} at {line}",
-            f"{operation} at {line} needs the full logits.",
-            "They were computed: the result is the usual one, and so is the memory.",
+        """Something needed them in full."""
+        if not self.is_full:
+            self.is_full = True
+            self.reporter.retract(self)
+            reason = f"{current_call.name or operation} at {_users_line()} needs the full logits"
+            self.reporter.note(Stage.FULL, reason, with_grad=self.takes_grad)
+
+    def backpropagated(self, *, in_full: bool) -> None:
+        """A backward pass has reached the head, with a gradient as large as the logits or not."""
+        if in_full and not self.is_full:
+            self.is_full = True
+            reason = "a gradient as large as the logits is needed"
+            self.reporter.note(Stage.FULL, reason, with_grad=True)
+        if not self.is_full:
+            for use in (self, *self.teachers):
+                if use.chunked_by is not None and not use.is_full:
+                    use.reporter.count(use)
+
+
+class HeadReporter:
+    """Keeps one head's row true.
+
+    Attributes:
+        has_failed: Whether fixkit's own code has failed on this head, which is then left alone.
+    """
+
+    def __init__(self, name: str, notify: Notify, policy: Policy) -> None:
+        self.name = name
+        self.notify = notify
+        self.policy = policy
+        self.has_failed = False
+        self._reasons: dict[bool, tuple[Stage, str]] = {}  # With gradients enabled, and without.
+        self._largest: LogitsUse | None = None
+        self._former_largest: LogitsUse | None = None
+        self._reads_after_backward = False
+        self._waiting: LogitsUse | None = None
+        self._warning: Finding | None = None
+
+    def has_reached(self, stage: Stage, *, with_grad: bool) -> bool:
+        """Whether a reason at ``stage`` would be no news."""
+        return with_grad in self._reasons and self._reasons[with_grad][0] >= stage
+
+    def note(self, stage: Stage, reason: str, *, with_grad: bool) -> None:
+        """Record what became of a call of the head. ``reason`` is a clause."""
+        if not self.has_reached(stage, with_grad=with_grad):
+            self._reasons[with_grad] = stage, reason
+            self.report()
+
+    def count(self, use: LogitsUse) -> None:
+        """A training step has been through ``use`` without storing it."""
+        if self._reads_after_backward:  # Metrics may yet need it in full: judge the step before.
+            earlier, self._waiting = self._waiting, use
+            if earlier is None or earlier.is_full:
+                return
+            use = earlier
+        if self._largest is None or use.nbytes > self._largest.nbytes:
+            self._former_largest, self._largest = self._largest, use
+            self.report()
+
+    def retract(self, use: LogitsUse) -> None:
+        """``use`` is being stored after all."""
+        if use is self._largest:
+            self._largest, self._former_largest = self._former_largest, None
+            self._reads_after_backward = True
+            self.report()
+
+    def would_defer(self, seen: str) -> None:
+        """Under ``mode: observe``, a training step made logits that are large enough."""
+        if self._warning is None:
+            change = Finding("loss", "fixed", seen, "", _CHUNKED_KEY, self.name, "same_result")
+            self._warning = self.policy.decide(change, "run the losses on them in chunks")
+            self.report()
+
+    def fault(self, error: Exception) -> None:
+        """Report an error in fixkit's own code, after the work was done without it."""
+        self.has_failed = True
+        with safety_net(self.notify, "loss", "the chunked loss"):
+            raise error
+        self.note(Stage.FULL, "fixkit's own code failed", with_grad=True)
+
+    def report(self) -> None:
+        """Replace the head's row."""
+        self.notify(self._warning or self._fixed_row() or self._not_chunked_row())
+
+    def describe(self, tokens: int, width: int, itemsize: int, verb: str) -> str:
+        """Return a sentence on the size of the logits."""
+        size = f"{tokens:,} x {width:,} logits ({format_bytes(tokens * width * itemsize)})"
+        return f"{self.name} {verb} {size} in a training step."
+
+    def _fixed_row(self) -> Finding | None:
+        if (use := self._largest) is None:
+            return None
+        seen = self.describe(use.tokens, use.width, use.itemsize, "would make")
+        done = f"{use.chunked_by} ran on them in chunks of {use.chunk_size:,} tokens."
+        if self.has_reached(Stage.FULL, with_grad=True):
+            done += f" Not every step was chunked: {self._reasons[True][1]}."
+        return Finding(
+            "loss", "fixed", seen, done, _CHUNKED_KEY, self.name, "same_result", use.nbytes
         )
 
-    def _warn(self, kind: str, seen: str, done: str) -> None:
-        # A first warning replaces the finding of ``hooked``, which it proves wrong.
-        topic = kind if self._has_warned or "chunked" in self._reported else self.name
-        self._has_warned = True
-        self._report(kind, "warning", seen, done, topic=topic)
-
-    def _report(self, kind: str, status: Status, seen: str, done: str = "", *, topic: str) -> None:
-        if kind not in self._reported:
-            self._reported.add(kind)
-            setting = "loss" if status == "warning" else "loss.chunk_tokens"
-            self.notify(Finding("loss", status, seen, done, setting, topic))
+    def _not_chunked_row(self) -> Finding:
+        if True in self._reasons:
+            seen = f"{self.name} is not chunked in training: {self._reasons[True][1]}."
+        else:
+            seen = (
+                f"{self.name} has not run in a training step, so none was chunked. Large logits "
+                "will be, unless the model or trainer has a fused loss (Liger, Unsloth, TRL)."
+            )
+        done = ""
+        if False in self._reasons and (
+            True not in self._reasons or self._reasons[False][0] is Stage.CHUNKED
+        ):
+            done = f"Without gradients, as in evaluation, {self._reasons[False][1]}."
+        return Finding("loss", "not_needed", seen, done, _NOT_CHUNKED_KEY, self.name)
 
 
 def _users_line() -> str:

@@ -1,4 +1,4 @@
-"""``DeferredLogits``, the tensor subclass that a head returns, and the ``F.linear`` behind it."""
+"""``DeferredLogits``, the tensor subclass that a head returns."""
 
 from __future__ import annotations
 
@@ -11,28 +11,26 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fixkit.errors import FixkitError
-from fixkit.fixes.loss.chunked.linear import matmul_dtype
 from fixkit.fixes.loss.deferred import record
-from fixkit.fixes.loss.deferred.expression import Logits
-from fixkit.fixes.loss.deferred.head import SavedHead, copy_weights_after_backward
 from fixkit.fixes.loss.deferred.losses import LOSSES
 from fixkit.fixes.loss.deferred.placeholder import (
-    LazyStorage,
+    NO_DATA,
     Placeholder,
-    checkpoint_region,
     materialize,
     materialize_storage,
     values_to_read,
 )
 from fixkit.fixes.loss.deferred.reductions import REDUCTIONS
-from fixkit.fixes.loss.deferred.reporting import HeadReporter, current_call
-from fixkit.fixes.loss.torch_utils import at_least_fp32, uncompiled
+from fixkit.fixes.loss.deferred.reporting import current_call
+from fixkit.fixes.loss.deferred.storage import LazyStorage, checkpoint_region, with_fallback
+from fixkit.fixes.loss.torch_utils import uncompiled
 
 aten = torch.ops.aten
 
 _CHUNKED = {**REDUCTIONS, **LOSSES}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+_METADATA = {"size", "dim", "stride", "numel", "is_floating_point", "is_contiguous", "__len__"}
 
 # Methods that reach for the memory without going through the dispatcher.
 _COPY_OUT = {"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
@@ -41,6 +39,8 @@ _SHARE_MEMORY = {
     *("storage", "_typed_storage", "is_shared", "share_memory_", "apply_", "map_"),
 }
 _ONLY_NEED_DTYPE = {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty}
+# The views that ``Tensor(logits)`` and ``to_dlpack`` take from C++, to get at the memory.
+_VIEWS_FOR_MEMORY = {aten.alias.default, aten.as_strided.default}
 
 
 class DeferredLogits(Placeholder):
@@ -56,7 +56,9 @@ class DeferredLogits(Placeholder):
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             return _run_backward(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if name == "__get__":
+            if name == "__get__" and func.__self__ is Tensor.data and args[0].is_inference():
+                return args[0].detach()  # The same thing, which older torch can do for a subclass.
+            if name == "__get__" and func.__self__ is not Tensor.__cuda_array_interface__:
                 return func(*args, **kwargs)
             outer, current_call.name = current_call.name, name
             try:
@@ -70,106 +72,44 @@ class DeferredLogits(Placeholder):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return _dispatch(op, args, kwargs or {})
+            storages = {tensor.lazy_storage for tensor in _placeholders(args, kwargs)}
+            for storage in storages:
+                storage.read_blocks()
+            result = _dispatch(op, args, kwargs or {})
+            if op._schema.is_mutable or op.namespace != "aten":
+                for storage in storages:
+                    storage.write_blocks()
+            return result
+
+    def as_subclass(self, cls: Any) -> Any:
+        """``Tensor.as_subclass`` does not go through ``__torch_function__``."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return materialize(self, "as_subclass").as_subclass(cls)
 
 
-def deferred_linear(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    chunk_size: int,
-    reporter: HeadReporter,
-    weight_is_freed: bool = False,
-) -> Tensor:
-    """Stand in for ``F.linear(hidden, weight, bias)``, as of this autocast state and grad mode.
-
-    Args:
-        hidden: ``[..., H]``.
-        weight: ``[V, H]``.
-        bias: ``[V]``.
-        chunk_size: Tokens in a chunk.
-        reporter: Is told what becomes of the logits.
-        weight_is_freed: Whether the weight's memory is freed after this call, as under FSDP.
-    """
-    shape = (*hidden.shape[:-1], weight.shape[0])
-    flat_hidden = hidden.to(matmul_dtype(hidden), copy=True).reshape(-1, hidden.shape[-1])
-    saved_head = SavedHead(flat_hidden, weight, bias, chunk_size, reporter)
-    if weight_is_freed:
-        saved_head.copy_weights({})
-    logits, *handles = _DeferredHead.apply(saved_head, shape, flat_hidden, weight, bias)  # type: ignore[no-untyped-call]
-    saved_head.differentiable = tuple(
-        None if tensor is None else handle
-        for tensor, handle in zip(saved_head.differentiable, handles, strict=True)
-    )
-    reporter.deferred()
-    result: Tensor = logits
-    return result
-
-
-class _DeferredHead(torch.autograd.Function):
-    """Returns the logits, and a handle with no data for each of hidden, weight and bias.
-
-    Chunked reductions send their gradients to the handles. All outputs share this one autograd
-    node, so it runs only after the backward hooks that DDP or FSDP has put on the logits.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        saved_head: SavedHead,
-        shape: tuple[int, ...],
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-    ) -> Any:
-        ctx.is_deferred_head = True  # ``Placeholder.expression`` reads it from ``grad_fn``.
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight)
-        ctx.parameters = [t for t in (weight, bias) if t is not None and t.is_leaf]
-        node = Logits(saved_head)
-        like = torch.empty(shape, dtype=hidden.dtype, device="meta")
-        storage = LazyStorage.of_head(node, saved_head)
-        logits = DeferredLogits.make(
-            storage, like, hidden.device, grad_is_recorded=node.requires_grad
-        )
-        handles = [
-            None
-            if t is None
-            else t.new_empty_strided(t.shape, [0] * t.dim(), dtype=at_least_fp32(hidden.dtype))
-            for t in saved_head.differentiable
-        ]
-        return logits, *handles
-
-    @staticmethod
-    def backward(ctx: Any, full: Tensor | None, *chunked: Tensor | None) -> Any:
-        copy_weights_after_backward(ctx.parameters)
-        if full is None:
-            return None, None, *chunked
-        hidden, weight = ctx.saved_tensors
-        full = full.reshape(-1, full.shape[-1])
-        wanted = ctx.needs_input_grad[2:]
-        direct = (
-            full @ weight.to(full.dtype) if wanted[0] else None,
-            full.T @ hidden if wanted[1] else None,
-            full.sum(0) if wanted[2] else None,
-        )
-        sums = [
-            a if b is None else b if a is None else a + b
-            for a, b in zip(direct, chunked, strict=True)
-        ]
-        return None, None, *sums
+def _placeholders(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[Placeholder]:
+    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder)]
 
 
 def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if (region := checkpoint_region()) is not None:
-        for tensor in tree_leaves((args, kwargs)):
-            if isinstance(tensor, Placeholder) and tensor.lazy_storage.region is not region:
-                materialize_storage(tensor, name)
+    if name in _METADATA:
+        return func(*args, **kwargs)
+    tensors, region = _placeholders(args, kwargs), checkpoint_region()
+    for tensor in tensors:
+        tensor.lazy_storage.read_blocks()
+        if region is not None and tensor.lazy_storage.region is not region:
+            materialize_storage(tensor, name)
+
+    def in_full() -> Any:
+        for tensor in tensors:
+            materialize_storage(tensor, name)
+        return func(*args, **kwargs)
+
     if (handler := _CHUNKED.get(func)) is not None:
         named = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
-        if _accepts(handler, args, named):
-            result = handler(*args, **named)
+        if tensors and _accepts(handler, args, named):
+            reporter = tensors[0].lazy_storage.reporter
+            result = with_fallback(reporter, lambda: handler(*args, **named), in_full)
             if result is not NotImplemented:
                 return result
     elif name == "retain_grad" or (name == "register_hook" and not _ignores_gradient(args[-1])):
@@ -177,11 +117,25 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     elif name in _COPY_OUT | _SHARE_MEMORY and isinstance(args[0], Placeholder):
         fetch = values_to_read if name in _COPY_OUT else materialize_storage
         values = fetch(args[0], name).detach().requires_grad_(args[0].requires_grad)
-        result = getattr(values, name)(*args[1:], **kwargs)
+        rest = tree_map_only(Placeholder, lambda t: materialize(t, name), tuple(args[1:]))
+        result = getattr(values, name)(*rest, **kwargs)
+        if name in _SHARE_MEMORY:
+            args[0].lazy_storage.write_blocks()
         return args[0] if result is values else result
     elif name == "__set__" and func.__self__ is Tensor.data and isinstance(args[0], Placeholder):
         return _set_data(*args)
-    return func(*args, **kwargs)
+    elif name == "__setitem__" and isinstance(args[0], Placeholder):
+        materialize_storage(args[0], name)
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:
+        if NO_DATA not in str(error):
+            raise
+        return in_full()
+    if type(result) is Tensor and result.layout == torch.strided and torch.is_grad_enabled():
+        for block in (block for tensor in tensors for block in tensor.lazy_storage.blocks):
+            block.refuse_gradients(result)
+    return result
 
 
 def _run_backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -218,15 +172,21 @@ def _dispatch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
         return op(empty, *args[1:], **kwargs)
 
-    recorders: list[Callable[..., Any]] = []
+    def in_full() -> Any:
+        return _run_materialized(op, args, kwargs)
+
+    # The name is None in autograd's formulas, where gradients are not deferred, and in other C++.
+    from_python = current_call.name is not None
     if op.is_view or op is aten._unsafe_view.default:
-        recorders = [record.record_view]
-    elif current_call.name is not None:  # None in autograd's formulas: gradients aren't deferred.
-        recorders = [record.record_token_wise, record.record_token_indexing]
+        recorders = [record.record_view] if from_python or op not in _VIEWS_FOR_MEMORY else []
+    else:
+        recorders = [record.record_token_wise, record.record_token_indexing] if from_python else []
+    reporter = _placeholders(args, kwargs)[0].lazy_storage.reporter
     for recorder in recorders:
-        if (result := recorder(op, args, kwargs)) is not NotImplemented:
+        result = with_fallback(reporter, functools.partial(recorder, op, args, kwargs), in_full)
+        if result is not NotImplemented:
             return result
-    return _run_materialized(op, args, kwargs)
+    return in_full()
 
 
 def _run_materialized(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -248,31 +208,43 @@ def _run_materialized(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def _inplace_view(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """``squeeze_`` and its like change only the placeholder's shape and strides."""
+    """``squeeze_`` and its like change only shape and strides; ``set_`` needs real memory."""
+    tensor, name = args[0], op.overloadpacket.__name__
     if op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
-        raise _cannot_replace_storage(op.overloadpacket.__name__)
+        for placeholder in _placeholders(args, kwargs):
+            materialize_storage(placeholder, name)
+        with torch._C._DisableTorchDispatch():
+            op(*args, **kwargs)
+        if isinstance(tensor, Placeholder):
+            _follow_own_memory(tensor)
+        return tensor
+    like = op(tensor.as_meta(), *args[1:], **kwargs)
+    with torch.inference_mode(tensor.is_inference()):
+        moved = tensor.make(tensor.lazy_storage, like, tensor.device, grad_is_recorded=False)
     with torch._C._DisableTorchDispatch():
-        op(*args, **kwargs)
-    args[0].lazy_storage.writes += 1
-    return args[0]
+        tensor.data = moved
+    tensor.has_data = moved.has_data
+    tensor.lazy_storage.writes += 1
+    return tensor
 
 
 def _set_data(tensor: Placeholder, data: Tensor) -> None:
-    if (data.shape, data.dtype, data.device) != (tensor.shape, tensor.dtype, tensor.device):
-        raise _cannot_replace_storage("Assigning another shape or dtype to .data")
+    if isinstance(data, Placeholder):
+        materialize_storage(data, "assigning to .data")
+    with torch._C._DisableTorchDispatch():
+        tensor.data = data
+    _follow_own_memory(tensor)
+
+
+def _follow_own_memory(tensor: Placeholder) -> None:
+    """Part ``tensor`` from its aliases, now that it has been pointed at other memory."""
     old = tensor.lazy_storage
-    storage = torch.empty(old.num_tokens * old.width, dtype=data.dtype, device=data.device)
-    storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(data.detach())
-    tensor.lazy_storage = LazyStorage(
-        None, old.num_tokens, old.width, old.chunk_size, old.reporter, value=storage
-    )
-
-
-def _cannot_replace_storage(operation: str) -> FixkitError:
-    return FixkitError(
-        f"{operation} would replace the storage of deferred logits, which have none. Use the form "
-        "that returns a new tensor, or turn the fix off with `loss: false`."
-    )
+    with torch.inference_mode(False):
+        value = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        value.set_(tensor.untyped_storage())
+    width = max(len(value), 1)
+    tensor.lazy_storage = LazyStorage(None, 1, width, old.chunk_size, old.reporter, value=value)
+    tensor.has_data = True
 
 
 def _observe_grad(tensor: Placeholder) -> None:

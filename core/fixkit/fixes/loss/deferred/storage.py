@@ -1,0 +1,155 @@
+"""The ``[tokens, width]`` matrix behind deferred logits: an expression, until it is needed."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+from fixkit.errors import FixkitError
+from fixkit.fixes.loss.chunked.loop import ChunkLoop
+from fixkit.fixes.loss.deferred.expression import (
+    ExpressionOp,
+    Logits,
+    Node,
+    SelectTokens,
+    evaluate_whole,
+    resolve,
+)
+from fixkit.fixes.loss.deferred.reporting import HeadReporter
+from fixkit.fixes.loss.deferred.small_views import TokenBlock
+
+T = TypeVar("T")
+
+
+def with_fallback(reporter: HeadReporter, ours: Callable[[], T], usual: Callable[[], T]) -> T:
+    """Return ``ours()``, or ``usual()`` with a warning if that fails.
+
+    If both fail, the error was the caller's, and it gets torch's own.
+    """
+    try:
+        return ours()
+    except FixkitError:
+        raise
+    except Exception as error:
+        if type(error).__module__ == checkpoint.__name__:  # It ends a recomputation early.
+            raise
+        fault = error
+    try:
+        result = usual()
+        reporter.fault(fault)
+    finally:
+        del fault  # Its traceback holds this frame, and the logits with it.
+    return result
+
+
+def checkpoint_region() -> object | None:
+    """Return an object that identifies the innermost run of a checkpointed function, if any.
+
+    Such a function runs twice, and must save the same tensors both times. Deferred logits that it
+    makes itself are new in each run. Ones from outside might be chunked in the first run and
+    materialized by the second, which would pair the wrong tensors, so they are materialized first.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(checkpoint):
+        frame = frame.f_back
+    # A frame's id is reused, and a frame cannot be weakly referenced; its locals die with it.
+    return None if frame is None else frame.f_locals.setdefault("_fixkit_region", object())
+
+
+@dataclass(eq=False)
+class LazyStorage:
+    """A contiguous ``[num_tokens, width]`` matrix that a placeholder and its views share.
+
+    Attributes:
+        node: Its expression; None once it is materialized.
+        value: Its values, flat, once it is materialized.
+        former_node: A weak reference to ``node`` from then on. A pending backward pass holds it.
+        region: The run of a checkpointed function that made it, if any.
+        writes: How many in-place operations were recorded.
+        blocks: The tokens that small views show. No two blocks overlap.
+        blocks_made: How many blocks there have been.
+    """
+
+    node: Node | None
+    num_tokens: int
+    width: int
+    chunk_size: int
+    reporter: HeadReporter
+    value: Tensor | None = None
+    former_node: Callable[[], Node | None] = lambda: None
+    region: object = field(default_factory=checkpoint_region)
+    writes: int = 0
+    blocks: list[TokenBlock] = field(default_factory=list)
+    blocks_made: int = 0
+
+    def derived(self, node: Node, num_tokens: int, width: int) -> LazyStorage:
+        """Return a storage for a result of this one."""
+        return LazyStorage(node, num_tokens, width, self.chunk_size, self.reporter)
+
+    def materialize(self, operation: str) -> Tensor:
+        """Compute and keep all values, and return them, flat."""
+        if self.value is None:
+            assert self.node is not None
+            for node in self.node.walk():
+                if isinstance(node, Logits):
+                    use = node.saved_head.use
+                    if self.num_tokens * self.width > use.chunk_size * use.width:
+                        use.materialized(operation)
+            with torch.inference_mode(False):  # The values outlive the mode that asks for them.
+                self.value = self.compute(self.node, self.num_tokens).view(-1)
+            self.node, self.former_node = None, weakref.ref(self.node)
+        return self.value
+
+    def compute(self, node: Node, num_tokens: int) -> Tensor:
+        """Return the values of an expression, ``[num_tokens, width]``, outside autograd."""
+        if isinstance(node, Logits) and not node.saved_head.bitwise_repeatable:
+            return evaluate_whole(node)
+
+        def in_chunks() -> Tensor:
+            chunk_op = ExpressionOp(resolve(node), lambda values, positions: (values,))
+            return ChunkLoop(chunk_op.heads, chunk_op, num_tokens, self.chunk_size).run()[0][0]
+
+        return with_fallback(self.reporter, in_chunks, lambda: evaluate_whole(node))
+
+    def add_block(self, tokens: range) -> TokenBlock:
+        """Give real memory to ``tokens``, of which no block may have any."""
+        self.blocks.append(TokenBlock(tokens, self._read(tokens)))
+        self.blocks_made += 1
+        return self.blocks[-1]
+
+    def read_blocks(self) -> None:
+        """Call before each use: take over what was written to small views."""
+        for block in self.blocks:
+            if block.was_written():
+                self.materialize("a write to a view")
+                self._read(block.tokens).copy_(block.values)
+                block.load(self._read(block.tokens))
+        # A loop over ``logits[0, t]`` asks for the same block again and again.
+        latest = self.blocks[-1:] if self.value is None else []
+        self.blocks = [block for block in self.blocks if block.has_views() or block in latest]
+
+    def drop_unused_blocks(self) -> None:
+        """Call after ``read_blocks``."""
+        self.blocks = [block for block in self.blocks if block.has_views()]
+
+    def write_blocks(self) -> None:
+        """Call after each write: show it in small views."""
+        self.drop_unused_blocks()
+        for block in self.blocks:
+            block.load(self._read(block.tokens))
+
+    def _read(self, tokens: range) -> Tensor:
+        if self.value is not None:
+            return self.value.view(-1, self.width)[tokens.start : tokens.stop : tokens.step]
+        assert self.node is not None
+        device = next(n.saved_head.device for n in self.node.walk() if isinstance(n, Logits))
+        positions = torch.arange(tokens.start, tokens.stop, tokens.step, device=device)
+        return self.compute(SelectTokens(self.node, positions), len(tokens))
