@@ -15,6 +15,7 @@ from fixkit.commands.page import Page
 from fixkit.config.schema import Config
 from fixkit.errors import FixkitError
 from fixkit.fixes.collate.collator import Collator
+from fixkit.fixes.loss.deferred.install import deferring_heads
 from fixkit.fixes.precision.torchao_adam import BF16_UPDATES, OPTIMIZER_STATE, requested_keys
 from fixkit.fixes.tokenizer.normalize import WARNING_TOPICS
 from fixkit.report.config import ReportConfig
@@ -86,6 +87,10 @@ def _predicted_findings(run: Run) -> Iterator[Finding]:
     else:
         seen = "It acts only on a model that is built on the meta device, or with init.weights."
         yield Finding("init", "not_needed", seen)
+
+    for head in sorted(deferring_heads(run.model)):
+        seen = f"Losses on large logits of {head} would run in chunks."
+        yield Finding("loss", "fixed", seen, "", "loss.chunk_tokens", head, "same_result")
 
     is_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in run.model.parameters())
     requested = requested_keys(config.precision)

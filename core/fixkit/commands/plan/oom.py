@@ -14,7 +14,7 @@ from fixkit.commands.plan.recorder import ACTIVATIONS, LOGITS, WORKSPACE
 from fixkit.commands.plan.trace import Step, trace
 from fixkit.common.optimizers import optimizer_params, unwrap_optimizer
 from fixkit.common.tensors import local_shard
-from fixkit.fixes.loss.deferred.install import find_heads
+from fixkit.fixes.loss.deferred.install import deferring_heads, find_heads
 from fixkit.fixes.precision.mixed_dtype import is_quantized_layer
 from fixkit.run import Run
 
@@ -75,11 +75,9 @@ def _traced_rows(run: Run, batch: int, length: int) -> list[tuple[str, int, str]
     traced = trace(_language_model(run.model), step)
     peaks = traced.live.max(0)
     chunks = chunked_loss_bytes(traced.heads, run.config.loss.chunk_tokens, device)
-    # The loss fix warns whenever it is skipped or has to compute the full logits.
-    warned = any(f.fix == "loss" and f.status == "warning" for f in run.report.findings)
     logits = ("logits", int(peaks[LOGITS]), "estimated, in full")
     if run.config.loss.enabled and chunks is not None:
-        if warned:
+        if not deferring_heads(run.model):
             logits = (
                 *logits[:2],
                 f"if in full, and {format_size(chunks)} in chunks: see the report",
