@@ -102,21 +102,18 @@ def accuracy(prediction):
 
 
 @pytest.mark.parametrize(
-    ("options", "stays_chunked"),
+    "options",
     [
-        ({}, True),
-        ({"compute_metrics": accuracy}, False),
-        (
-            {
-                "compute_metrics": accuracy,
-                "preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1),
-            },
-            True,
-        ),
+        {},
+        {"compute_metrics": accuracy},
+        {
+            "compute_metrics": accuracy,
+            "preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1),
+        },
     ],
     ids=["loss only", "metrics", "metrics on the argmax"],
 )
-def test_evaluation_gives_the_unpatched_results(options, stays_chunked):
+def test_evaluation_gives_the_unpatched_results(options):
     def build():
         during = {"eval_strategy": "steps", "eval_steps": 3}
         return tiny.trainer(tiny.llama(), args=during, eval_dataset=tiny.rows(10), **options)
@@ -125,7 +122,7 @@ def test_evaluation_gives_the_unpatched_results(options, stays_chunked):
     results = [trainer.evaluate() for trainer in trainers]
     for key in {"eval_loss", "eval_accuracy"} & set(results[0]):
         assert results[1][key] == pytest.approx(results[0][key], rel=1e-5)
-    assert tiny.statuses(report)["loss"] == ({"fixed"} if stays_chunked else {"fixed", "warning"})
+    assert tiny.statuses(report)["loss"] == {"fixed"}
 
 
 def test_predict_and_generate_give_the_unpatched_results():

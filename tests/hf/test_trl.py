@@ -28,8 +28,7 @@ def test_sft_trainer_gives_the_unpatched_run_and_its_fused_head_is_reported():
         trainer.train()
     tiny.assert_same_run(tiny.outcome(fixed), tiny.outcome(unpatched))
     if hasattr(trl.trainer.utils, "add_fused_lm_head"):
-        assert tiny.statuses(report)["loss"] == {"warning"}
-        assert ("loss", "loss", "lm_head") in tiny.warned_of(report)
+        assert [f.status for f in report.findings if f.topic == "lm_head"] == ["not_needed"]
     else:
         assert tiny.statuses(report)["loss"] == {"fixed"}
 

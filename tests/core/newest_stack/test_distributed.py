@@ -24,9 +24,7 @@ def test_two_ranks_get_the_unpatched_losses_and_gradients(outcomes, layout, loss
             unpatched, fixed = torch.utils._pytree.tree_map(torch.Tensor.float, (unpatched, fixed))
         assert_close(fixed, unpatched, equal_nan=True)
         assert all(grad.isfinite().all() for _, grads, _ in fixed for grad in grads)
-        if layout == "tensor-parallel head":
-            assert statuses == {"warning"}
-        elif loss in ("full logits", "after a silent write"):
-            assert statuses == {"fixed", "warning"}
+        if layout == "tensor-parallel head" or loss in ("full logits", "after a silent write"):
+            assert statuses == {"not_needed"}
         else:
             assert statuses == {"fixed"}

@@ -59,7 +59,7 @@ def weights_padding_and_loss(stage):
     assert_same_weights(fixed, right)
     assert all("fixed" in fixed.statuses(fix) for fix in ("init", "collate"))
     if stage == 3:
-        assert ("loss", "loss", "lm_head") in tiny.warned_of(fixed.report)
+        assert fixed.topics("loss", "not_needed") >= {"lm_head"}
     assert ("health", "health", "deepspeed") in tiny.warned_of(fixed.report)
 
 

@@ -44,5 +44,5 @@ def test_a_four_bit_teacher_with_a_float_head_is_chunked():
 def test_a_quantised_head_is_skipped():
     teacher, report = distil(["nothing"])
     assert isinstance(teacher.lm_head, bitsandbytes.nn.Linear4bit)
-    assert summary(report) == [("warning", "loss", "lm_head")]
+    assert summary(report) == [("not_needed", "loss.head", "lm_head")]
     assert "Linear4bit" in str(report)
