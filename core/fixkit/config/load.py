@@ -18,6 +18,8 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 ENV_VARIABLE = "FIXKIT_CONFIG"
 OVERRIDE_VARIABLES = {"mode": "FIXKIT_MODE", "strict": "FIXKIT_STRICT"}
 
+_held: dict[Path, Config] = {}
+
 
 def load_config(source: ConfigSource = None) -> Config:
     """Return the config that ``source`` gives: a ``Config``, a mapping or the path of a file.
@@ -31,7 +33,7 @@ def load_config(source: ConfigSource = None) -> Config:
 
 def read_config(source: ConfigSource, plugins: pluggy.PluginManager | None) -> Config:
     """Do as ``load_config``, with the sections of ``plugins`` beside the installed ones."""
-    config = _read_source(source, plugins)
+    config = read_source(source, plugins)
     for key, variable in OVERRIDE_VARIABLES.items():
         if typed := os.environ.get(variable, "").strip():
             value = getattr(validate_config({key: typed}, variable), key)
@@ -39,7 +41,14 @@ def read_config(source: ConfigSource, plugins: pluggy.PluginManager | None) -> C
     return config
 
 
-def _read_source(source: ConfigSource, plugins: pluggy.PluginManager | None) -> Config:
+def hold_config(file: Path, config: Config) -> None:
+    """Make ``file`` read as ``config`` in this process. A file cannot hold a state dict."""
+    _held.clear()
+    _held[file] = config
+
+
+def read_source(source: ConfigSource, plugins: pluggy.PluginManager | None) -> Config:
+    """Do as ``read_config``, without the variables that outrank a config."""
     if source is None:
         source = find_config_file() or {}
     if isinstance(source, Config):
@@ -51,6 +60,8 @@ def _read_source(source: ConfigSource, plugins: pluggy.PluginManager | None) -> 
             f"A config is a fixkit.Config, a mapping or a path, not a {type(source).__name__}."
         )
     path = Path(os.path.expanduser(source)).absolute()
+    if path in _held:
+        return _held[path]
     data = read_data(path)
     if (table := _tool_table(data)) is not None:
         return _validate(table, f"[tool.fixkit] in {path}", path.parent, plugins)
