@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fixkit._moved import add_old_modules
 
 if TYPE_CHECKING:
+    from fixkit.commands.run.in_process import enable as enable
     from fixkit.config.load import find_config_file as find_config_file
     from fixkit.config.load import load_config as load_config
     from fixkit.config.schema import Config as Config
@@ -52,6 +53,7 @@ _HOMES = {
     "StepWatcher": "steps",
     "Steps": "steps",
     "apply": "session",
+    "enable": "commands.run.in_process",
     "find_config_file": "config.load",
     "hookimpl": "hookspecs",
     "linear_cross_entropy": "fixes.loss.functional",
@@ -62,6 +64,12 @@ _HOMES = {
     "normalize_tokenizer": "fixes.tokenizer.normalize",
     "upcast_trainable": "fixes.precision.upcast",
 }
+
+
+def load_ipython_extension(shell: object) -> None:
+    """``%load_ext fixkit`` calls ``fixkit.enable()``."""
+    import_module(f"fixkit.{_HOMES['enable']}").enable()
+
 
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)

@@ -117,3 +117,46 @@ def test_the_command_does_not_outlive_a_killed_launcher(tmp_path):
     launcher, _ = waiting_for(signal.SIGUSR1, env={**os.environ, "TMPDIR": str(tmp_path)})
     launcher.kill()
     assert launcher.communicate(timeout=30)[0] == b""  # The pipe closes only when both have gone.
+
+
+SHOW_MODE = "import fixkit; c = fixkit.load_config({'mode': 'fix', 'strict': True})\n"
+SHOW_MODE += "print(c.mode, c.strict)"
+
+
+def test_the_mode_and_strict_outrank_the_scripts_own_config():
+    assert run(*RUN, *PYTHON, SHOW_MODE).stdout == "fix True\n"
+    result = run(*RUN, "--mode", "exact", "--no-strict", *PYTHON, SHOW_MODE)
+    assert result.stdout == "exact False\n"
+
+
+def test_a_bad_mode_is_refused_before_the_command_starts():
+    result = run(*RUN, "--mode", "exakt", *PYTHON, "print('ran')", check=False)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "'observe'" in result.stderr
+
+
+def test_a_process_that_imports_no_framework_imports_nothing_more():
+    code = "import sys; print(*sys.modules)"
+    plain, under = (set(run(*start, *PYTHON, code).stdout.split()) for start in ([], RUN))
+    assert under - plain <= {"sitecustomize"}
+
+
+@pytest.mark.parametrize("watched", ["outer.inner", "json"])
+def test_another_package_patches_its_modules_once_each_is_whole(tmp_path, watched):
+    for name, text in {
+        "other-1.dist-info/METADATA": "Name: other\nVersion: 1\n",
+        "other-1.dist-info/entry_points.txt": "[fixkit]\nother = other_plugin\n",
+        "other_plugin.py": "import fixkit\n"
+        "@fixkit.hookimpl\n"
+        "def fixkit_watch_imports():\n"
+        "    def patch(module):\n"
+        "        module.seen = [*getattr(module, 'seen', []), hasattr(module, 'loads')]\n"
+        f"    return dict.fromkeys(['outer', '{watched}'], patch)\n",
+        "outer/__init__.py": "import outer.inner\nloads = 1\n",
+        "outer/inner.py": "loads = 1\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    code = f"import {watched}, outer, fixkit; fixkit.enable(); print(outer.seen, {watched}.seen)"
+    result = run(*RUN, *PYTHON, code, env={"PYTHONPATH": str(tmp_path)})
+    assert result.stdout == "[True] [True]\n"

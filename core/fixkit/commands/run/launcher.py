@@ -11,35 +11,33 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from fixkit.commands.run.environment import variables_for
 from fixkit.common.run_marker import FOLDER_VARIABLE, MARKER
 from fixkit.common.text import printable
-from fixkit.config.load import ENV_VARIABLE, find_config_file, load_config
-from fixkit.plugins import load_plugins
+from fixkit.config.load import OVERRIDE_VARIABLES
+from fixkit.config.schema import validate_config
 
-_STARTUP = Path(__file__).with_name("startup")
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _SI_KERNEL = 0x80
 _PR_SET_PDEATHSIG = 1
 
-_NO_TRAINER = (
+NO_TRAINER = (
     "no trainer was seen in this command. fixkit run knows HF Trainer, Accelerate, Composer, "
     "Lightning, Fabric and Ludwig; in any other loop, call fixkit.apply(model). It cannot reach a "
     "Python that is started with -I, -E or -S, or with PYTHONPATH replaced."
 )
 
 
-def launch(command: Sequence[str], config: Path | None) -> NoReturn:
+def launch(
+    command: Sequence[str], config: Path | None, mode: str | None = None, strict: bool | None = None
+) -> NoReturn:
     """Run ``command`` with fixkit on, and exit as it does. A bad config is refused first."""
-    config = config.expanduser().absolute() if config else find_config_file()
-    load_config(config)
-    load_plugins()
-    if command[0].endswith(".py") and os.path.isfile(command[0]) and not shutil.which(command[0]):
-        command = [sys.executable, *command]
-
-    env = dict(os.environ)
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
-    if config is not None:
-        env[ENV_VARIABLE] = str(config)  # The command may change its working folder.
+    if mode is not None:
+        os.environ[OVERRIDE_VARIABLES["mode"]] = validate_config({"mode": mode}, "--mode").mode
+    if strict is not None:
+        os.environ[OVERRIDE_VARIABLES["strict"]] = str(strict).lower()
+    env = {**os.environ, **variables_for(config)}
+    command = with_interpreter(command)
     with tempfile.TemporaryDirectory(prefix="fixkit-run-") as folder:
         folder = env.setdefault(FOLDER_VARIABLE, folder)  # Nested runs use the outer one's.
         try:
@@ -50,8 +48,21 @@ def launch(command: Sequence[str], config: Path | None) -> NoReturn:
             )
             sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
         if not Path(folder, MARKER).exists():
-            _print_error(_NO_TRAINER)
+            _print_error(NO_TRAINER)
     _exit_like_child(code)
+
+
+def with_interpreter(command: Sequence[str]) -> list[str]:
+    """Return the command, with this Python before a script that is named alone."""
+    first = command[0]
+    is_script = first.endswith(".py") and os.path.isfile(first) and not shutil.which(first)
+    return [sys.executable, *command] if is_script else list(command)
+
+
+def die_with_parent() -> None:
+    """In a child, on Linux: SIGKILL cannot be forwarded, but it can be inherited."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def _print_error(message: str) -> None:
@@ -70,8 +81,7 @@ def _run_child(command: Sequence[str], env: Mapping[str, str]) -> int:
 
     def in_child() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if sys.platform == "linux":  # SIGKILL cannot be forwarded, but it can be inherited.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        die_with_parent()
 
     child = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=in_child)
     while child.poll() is None:
