@@ -17,6 +17,9 @@ from fixkit.errors import FixkitError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _MODEL_HELP = "A hub id, a folder or a config.json. No weights are read."
+_Command = Annotated[
+    list[str], typer.Argument(metavar="COMMAND...", help="For example: python train.py")
+]
 _ConfigFile = Annotated[
     Optional[Path],
     typer.Option(metavar="FILE", help="A YAML, TOML or JSON config.", readable=False),
@@ -38,21 +41,41 @@ def _options(
     """Fixes for the five failures that cost language-model fine-tuners days."""
 
 
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND...", help="For example: python train.py")
-    ],
+    command: _Command,
     config: _ConfigFile = None,
+    mode: Annotated[
+        Optional[str], _option("NAME", "fix, exact or observe. It outranks any config.")
+    ] = None,
+    strict: Annotated[
+        Optional[bool],
+        typer.Option("--strict/--no-strict", help="Whether a warning stops the run."),
+    ] = None,
 ) -> None:
     """Run a command with fixkit on, in it and in the Python processes that it starts."""
     from fixkit.commands.run.launcher import launch
 
-    launch(command, config)
+    launch(command, config, mode, strict)
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
+@app.command(context_settings={"allow_interspersed_args": False})
+def compare(
+    command: _Command,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Optimizer steps in a run.")] = 5,
+    config: _ConfigFile = None,
+) -> None:
+    """Run a command for a few steps without and with fixkit, and compare the results.
+
+    Exits with 0 if they agree, 1 if they differ, and 2 if it cannot tell.
+    """
+    from fixkit.commands.compare.command import run_compare
+
+    raise typer.Exit(run_compare(command, steps, config))
 
 
 @app.command()
