@@ -122,7 +122,7 @@ def lightning() -> None:
             fixkit.apply(made, QUIET)
         made.fit(Module(model, tick), DataLoader(samples, 4))
 
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    logging.disable(logging.INFO)
     compare_steps("A step of Lightning", train)
 
 

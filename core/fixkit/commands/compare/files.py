@@ -280,7 +280,7 @@ class FileGuard:
         self._note_if_new(made)
 
 
-class _Patched(wrapt.ObjectProxy):  # type: ignore[misc, type-arg]
+class _Patched(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands for a built-in function: it equals it, and does not bind as a method."""
 
     def __init__(self, name: str, original: Any, handler: Callable[..., Any]) -> None:

@@ -1,6 +1,7 @@
 """Records each optimizer step of this process, in any trainer, and stops it after the last."""
 
 import contextlib
+import os
 import resource
 import sys
 import time
@@ -26,7 +27,7 @@ from fixkit.commands.compare import summaries
 from fixkit.commands.compare.records import Ending, Progress, Scratch, Step, TensorStep
 from fixkit.commands.compare.summaries import Summary, local_values, summarize
 from fixkit.commands.compare.tolerance import MOST_BACKWARD_PASSES, MOST_SKIPPED, coarsest
-from fixkit.common.distributed import get_rank, is_initialized
+from fixkit.common.distributed import is_initialized
 from fixkit.common.optimizers import optimizer_params, step_was_skipped
 
 _MOST_COPIED = 1 << 23  # Elements. A copy of larger weights would show in the peak memory.
@@ -243,7 +244,7 @@ class StepRecorder:
 
     def _write_progress(self, ending: Ending | None) -> None:
         if self._progress is None:
-            self._progress = Progress(get_rank(), _world_size(), time.time())
+            self._progress = Progress(_rank(), _world_size(), time.time())
         self._progress.ending = ending
         self._scratch.write_progress(self._progress)
 
@@ -288,8 +289,16 @@ def _is_inside(frame: FrameType | None, outer: FrameType) -> bool:
     return frame is outer
 
 
+def _rank() -> int:
+    if is_initialized():
+        return distributed.get_rank()
+    return int(os.environ.get("LOCAL_RANK", 0)) if _world_size() > 1 else 0
+
+
 def _world_size() -> int:
-    return distributed.get_world_size() if is_initialized() else 1
+    if is_initialized():
+        return distributed.get_world_size()
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's, with no process group.
 
 
 def _synchronize() -> None:

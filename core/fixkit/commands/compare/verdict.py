@@ -118,8 +118,8 @@ def difference(first: Outcome, second: Outcome) -> str | None:
         if [t.shape for t in ours] != [t.shape for t in theirs]:
             return f"at step {index + 1} the trained parameters differ in number or shape"
         # Adam makes a full step of the rounding in a gradient that is all but zero. Weights that
-        # have drifted apart in that way give gradients that differ by up to as much.
-        tolerance = rounding + drift
+        # have drifted apart in that way give gradients that differ by up to twice as much.
+        tolerance = rounding + 2 * drift
         distances = _distances(Totals.of(first, index), Totals.of(second, index), ours, theirs)
         if beyond := [f"{name} by {far:.2%}" for name, far in distances.items() if far > tolerance]:
             listed = " and ".join(filter(None, [", ".join(beyond[:-1]), beyond[-1]]))

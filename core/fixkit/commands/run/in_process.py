@@ -36,12 +36,17 @@ def enable(config: ConfigSource = None) -> None:
 def _write_for_children(config: Config) -> Path:
     """Return a file with the keys that the user wrote. This process keeps the config itself."""
     handle, name = tempfile.mkstemp(prefix="fixkit-enable-", suffix=".json")
-    file, owner = Path(name), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and file.unlink(missing_ok=True))
+    file = Path(name)
+    atexit.register(_remove, file, os.getpid())
     with open(handle, "w", encoding="utf-8") as stream:
         json.dump(_written_keys(config), stream, default=str)
     hold_config(file, config)
     return file
+
+
+def _remove(file: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        file.unlink(missing_ok=True)
 
 
 def _written_keys(value: Any) -> Any:
