@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -36,6 +36,8 @@ class Run:
         autocast: The dtype that the trainer autocasts to, if any.
         optimizers: The optimizers that already exist.
         optimizer_class: The class of the optimizer that the trainer will build, if it is known.
+        optimizer_options: Those of its keyword arguments that are known, such as ``eps``.
+        unscales: Whether the trainer calls the scaler's ``unscale_`` itself, as clipping needs.
         sharding: How the model is, or will be, spread over ranks.
         wrapped: Whether that has happened already, so that parameters must stay as they are.
         materializes: Whether the framework has yet to materialize meta tensors, as FSDP does. If
@@ -60,6 +62,8 @@ class Run:
     autocast: torch.dtype | None = None
     optimizers: Sequence[torch.optim.Optimizer] = ()
     optimizer_class: type | None = None
+    optimizer_options: Mapping[str, Any] | None = None
+    unscales: bool = False
     sharding: Sharding = "none"
     wrapped: bool = False
     materializes: bool = False

@@ -36,7 +36,7 @@ def test_the_first_module_of_t5_that_overflows_fp16_is_named(gain):
     )
     model.encoder.block[1].layer[1].DenseReluDense.wo.weight.data *= gain
     model.forward = torch.autocast("cpu", torch.float16)(model.forward)  # As on an accelerator.
-    trainer = tiny.trainer(model, args={"max_steps": 1}, train_dataset=samples.rows())
+    trainer = tiny.trainer(model, args={"max_steps": 2}, train_dataset=samples.rows())
     tiny.add_cpu_scaler(trainer.accelerator)
     trainer.accelerator.native_amp = False
     report = fixkit.apply(trainer, {"report": False})

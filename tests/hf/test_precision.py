@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import fixkit
 from tests.core.precision.models import assert_as_close_as_fp16, gradient, train_only
+from tests.hf import tiny
 
 IDS = torch.arange(3, 19).view(2, 8) * 5 % 37 + 3
 BATCH = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS), "labels": IDS}
@@ -109,6 +110,70 @@ def test_a_model_whose_adapters_are_already_fp32_is_untouched():
     logits = model(IDS).logits
     assert [finding.status for finding in fixkit.upcast_trainable(model)] == ["not_needed"]
     assert torch.equal(model(IDS).logits, logits)
+
+
+def lora_run(config, base=torch.float16, *, fp32_adapters=True, autocast="bf16", **args):
+    """Return the weights and the report of two steps of the Trainer."""
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(tiny.llama().to(base), lora, autocast_adapter_dtype=fp32_adapters)
+    trainer = tiny.trainer(model, args={"max_steps": 2, "bf16": autocast == "bf16", **args})
+    if autocast == "fp16":  # As on an accelerator.
+        model.forward = torch.autocast("cpu", torch.float16)(model.forward)
+    report = config and fixkit.apply(trainer, {"report": False, **config})
+    trainer.train()
+    return model.state_dict(), report
+
+
+def precision_rows(report):
+    found = (finding for finding in report.findings if finding.fix == "precision")
+    return [(f.status, f.effect) for f in found if f.status != "not_needed"]
+
+
+@pytest.mark.parametrize("autocast", ["bf16", "fp16", None])
+@pytest.mark.parametrize("base", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fp32_adapters", [True, False])
+def test_lora_that_trains_without_fixkit_trains_alike_in_any_dtypes(base, fp32_adapters, autocast):
+    settings = {"fp32_adapters": fp32_adapters, "autocast": autocast, "optim": "sgd"}
+    unpatched, _ = lora_run(None, base, **settings)
+    weights, report = lora_run({"loss": False}, base, **settings)
+    torch.testing.assert_close(weights, unpatched, rtol=0, atol=0)
+    assert not tiny.warned_of(report)
+
+
+@pytest.mark.parametrize(
+    ("optim", "effect"), [("adamw_torch", "rescued"), ("adamw_torch_fused", "changed_result")]
+)
+def test_fp16_adapters_under_bf16_autocast_train_as_fp32_ones(optim, effect):
+    settings = {"optim": optim, "adam_epsilon": 1e-8, "fp32_adapters": False}
+    unpatched, _ = lora_run(None, **settings)
+    assert all(w.isfinite().all() for w in unpatched.values()) == (effect == "changed_result")
+    weights, report = lora_run({"loss": False}, **settings)
+    assert precision_rows(report) == [("fixed", effect)]
+    reference, _ = lora_run(None, **{**settings, "fp32_adapters": True})
+
+    def distance(found):
+        names = [name for name in reference if "lora_B" in name]
+        return torch.cat([(found[name] - reference[name]).flatten() for name in names]).norm()
+
+    assert distance(weights) < 0.1 * distance(unpatched).nan_to_num(torch.inf)
+    exact, report = lora_run({"loss": False, "mode": "exact"}, **settings)
+    torch.testing.assert_close(exact, weights if effect == "rescued" else unpatched, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["exact", "observe"])
+def test_the_trainers_fused_adam_under_a_scaler_in_each_mode(mode, capsys):
+    args = {"optim": "adamw_torch_fused", "fp16": True, "max_steps": 1}
+    trainer = tiny.trainer(tiny.llama().half(), args=args)
+    tiny.add_cpu_scaler(trainer.accelerator)
+    report = fixkit.apply(trainer, {"mode": mode})
+    if mode == "exact":
+        trainer.train()
+        assert precision_rows(report) == [("fixed", "rescued")]
+    else:
+        assert "unscale" in capsys.readouterr().err
+        with pytest.raises(ValueError, match="Attempting to unscale FP16 gradients"):
+            trainer.train()
+        assert precision_rows(report) == [("warning", "none")]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])

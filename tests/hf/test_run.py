@@ -25,7 +25,8 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
         failed = run(sys.executable, *SCRIPT, "failed", "--broken", check=False)
         assert "meta tensor" in failed.stderr
     run(*launcher(), *SCRIPT, "unpatched")
-    (tmp_path / "fixkit.yaml").write_text("loss:\n  chunk_tokens: 8\n")
+    # The script's large eps would keep fp16 weights finite, so the upcast must be asked for.
+    (tmp_path / "fixkit.yaml").write_text("loss: {chunk_tokens: 8}\nprecision: {upcast: true}\n")
     printed = run(*FIXKIT, "run", *launcher(), *SCRIPT, "fixed", "--broken").stderr
 
     for rank in range(ranks):

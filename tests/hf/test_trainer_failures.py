@@ -55,7 +55,8 @@ class OwnOptimizer(transformers.Trainer):
 @pytest.mark.parametrize("cls", [transformers.Trainer, OwnOptimizer])
 def test_an_upcast_run_resumes_exactly(cls, checkpoint):
     def build(**args):
-        trainer = tiny.trainer(tiny.llama().half(), cls, args={"max_steps": 10, **args})
+        args.update(max_steps=10, adam_epsilon=1e-8)
+        trainer = tiny.trainer(tiny.llama().half(), cls, args=args)
         fixkit.apply(trainer, tiny.CHUNKED)
         return trainer
 

@@ -159,7 +159,7 @@ def test_16_true_with_sgd_is_left_alone():
 @pytest.mark.parametrize("precision", ["16-true", "32-true"])
 def test_a_resumed_fp16_model_gets_its_weights_unrounded(precision):
     def train(**more):
-        job = Job(CHUNKED, samples.llama().half(), **ADAM, **more)
+        job = Job(CHUNKED, samples.llama().half(), eps=1e-8, **ADAM, **more)
         return driver.train(job, precision=precision)
 
     resumed = train(steps=8, resume_from=train(save_to="saved").checkpoint)

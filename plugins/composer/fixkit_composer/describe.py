@@ -25,6 +25,7 @@ def run_fields(state: State) -> dict[str, Any]:
     without_fsdp = "ddp" if dist.get_world_size() > 1 else "none"
     return {
         "scaler": state.precision == Precision.AMP_FP16,
+        "unscales": True,
         "autocast": _AUTOCAST.get(state.precision),
         "optimizers": list(state.optimizers),
         "sharding": without_fsdp if state.fsdp_config is None else "fsdp",

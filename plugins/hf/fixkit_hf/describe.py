@@ -17,6 +17,8 @@ _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
     "adamw_torch": torch.optim.AdamW,
     "adamw_torch_fused": torch.optim.AdamW,
+    "adagrad": torch.optim.Adagrad,
+    "rmsprop": torch.optim.RMSprop,
 }
 
 
@@ -38,12 +40,18 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
     optimizers = [trainer.optimizer] if is_current and trainer.optimizer is not None else []
     chosen = trainer.optimizer_cls_and_kwargs
     name = getattr(trainer.args.optim, "value", trainer.args.optim)
+    options = {"eps": trainer.args.adam_epsilon, "fused": name == "adamw_torch_fused"}
+    named = _OPTIMIZERS.get(name, torch.optim.Optimizer), options if "adamw" in name else {}
+    optimizer_class, options = chosen or named
     tokenizer = trainer.processing_class
     if tokenizer is None:
         tokenizer = tokenizer_of(trainer.data_collator, trainer.train_dataset)
     return {
         **of_accelerator(trainer.accelerator, optimizers),
-        "optimizer_class": chosen[0] if chosen else _OPTIMIZERS.get(name),
+        "optimizer_class": optimizer_class,
+        "optimizer_options": options,
+        # transformers 5 unscales to log the gradients' norm, even if it does not clip them.
+        "unscales": bool(trainer.args.max_grad_norm) or hasattr(trainer, "_get_grad_norm"),
         "wrapped": is_current and trainer.model_wrapped is not model,
         "companions": [
             (name, value)

@@ -14,8 +14,7 @@ from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 from fixkit import FixkitError
-from fixkit.fixes.health import tensors
-from tests.core.health.loop import VOCAB, Model, outcome, reported, train
+from tests.core.health.loop import VOCAB, Model, outcome, reported, train, watch
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::FutureWarning")
 
@@ -43,24 +42,78 @@ def warning(topic, report):
     return finding.message
 
 
-def test_meta_weights():
+def first_warning(topic, model, optimizer, loss):
+    """Return the message of the first warning of a long run, while it is still running."""
+    steps, report = watch(model, [optimizer])
+    for _ in range(100):
+        optimizer.zero_grad()
+        steps.before_backward(loss()).backward()
+        steps.after_backward()
+        optimizer.step()
+        steps.after_update()
+        if reported(report):
+            break
+    return warning(topic, report)
+
+
+def test_a_model_on_the_meta_device():
+    stopped("meta tensors", Model().to("meta"), match=r"embed\.weight")
+
+
+def test_a_meta_layer_that_makes_torch_raise_is_named_beside_the_error():
     model = Model()
     model.body.to("meta")
-    stopped("meta tensors", model, match=r"body\.0\.weight, body\.0\.bias")
+    with pytest.raises(RuntimeError, match="meta") as caught:
+        train(model)
+    (finding,) = reported(caught.value.report)
+    assert outcome(finding) == ("stopped", "health", "meta tensors")
+    assert "body.0.weight, body.0.bias" in finding.seen
+
+
+def test_a_meta_layer_that_is_called_and_does_not_raise():
+    model = Model()
+    model.extra = nn.Linear(2, 2, device="meta")
+
+    def loss(_):
+        model.extra(torch.ones(2, device="meta"))
+        return model()
+
+    assert stop("meta tensors", model, loss=loss, match=r"extra\.weight") == 1
+    assert not model.extra._forward_pre_hooks
+
+
+def filled(value):
+    model = Model()
+    model.head.bias = None
+    for parameter in model.parameters():
+        parameter.data.fill_(value)
+    return model
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_weights_that_are_all_nan_stop_the_run_before_its_first_update(scaled):
+    scaler = torch.amp.GradScaler("cpu") if scaled else None
+    assert stop("non-finite initial weights", filled(math.nan), scaler=scaler) == 1
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_one_bad_value_in_a_frozen_weight(value, dtype):
+def test_one_bad_value_in_a_frozen_weight_once_it_has_spread(value, dtype):
     model = Model().to(dtype)
     model.body.requires_grad_(False)[0].weight[3, 5] = value
-    stopped("non-finite initial weights", model, match=r": body\.0\.weight\.")
+    assert stop("non-finite initial weights", model, match=r": body\.0\.weight\.") == 2
 
 
 def test_adam_in_fp16_makes_the_weights_nan():
     model = Model().half()
     model.head.weight.register_hook(lambda gradient: gradient * 1e-4)
-    assert stop("non-finite weights", model, AdamW(model.parameters()), match="update 1") == 1
+    assert stop("non-finite weights", model, AdamW(model.parameters()), match="update 1") == 2
+
+
+def test_weights_that_the_last_update_makes_nan():
+    model = Model()
+    report = train(model, loss=lambda step: model() * (math.nan if step == 14 else 1), steps=15)
+    assert "embed.weight" in warning("non-finite weights", report)
 
 
 def test_a_nan_buffer_under_a_scaler_that_skips_every_step():
@@ -70,8 +123,9 @@ def test_a_nan_buffer_under_a_scaler_that_skips_every_step():
     def loss(_):
         return model.loss(model.body(model.embed.weight[:12].repeat(2, 1) * model.inv_freq)[None])
 
-    scaler = torch.amp.GradScaler("cpu")
-    assert stop("nan buffers and loss", model, loss=loss, scaler=scaler, match="inv_freq") == 1
+    settings = {"loss": loss, "scaler": torch.amp.GradScaler("cpu")}
+    assert "inv_freq" in warning("non-finite loss", train(model, steps=10, **settings))
+    assert stop("nan buffers and loss", model, steps=99, match="inv_freq", **settings) == 30
 
 
 @pytest.mark.parametrize("closure", [False, True])
@@ -86,7 +140,7 @@ def test_an_optimizer_from_before_the_adapters_were_added():
     model = Model()
     optimizer = AdamW(model.parameters())
     model.requires_grad_(False).body.append(nn.Linear(16, 16))
-    assert stop("stale optimizer", model, optimizer) == 3
+    assert "10 updates" in first_warning("stale optimizer", model, optimizer, model)
 
 
 def test_a_head_that_was_replaced_after_the_optimizer_was_built():
@@ -98,26 +152,23 @@ def test_a_head_that_was_replaced_after_the_optimizer_was_built():
 
 def test_missing_gradients():
     model = Model()
-    assert stop("no gradients", model, loss=lambda _: model().detach().requires_grad_()) == 3
+    warning("zeros", train(model, loss=lambda _: model().detach().requires_grad_()))
 
 
 def test_zero_gradients_while_weight_decay_moves_the_weights():
     model = Model()
-    assert stop("zero gradients", model, AdamW(model.parameters()), lambda _: model() * 0) == 3
+    optimizer = AdamW(model.parameters())
+    assert "4 updates" in warning("zeros", train(model, optimizer, lambda _: model() * 0))
+    assert "100 updates" in first_warning("zeros", model, optimizer, lambda: model() * 0)
 
 
-def test_weights_that_were_never_loaded_under_a_loss_of_unknown_form():
-    model = Model()
-    model.head.bias = None
-    for parameter in model.parameters():
-        nn.init.zeros_(parameter)
-    assert stop("zero gradients", model, loss=lambda _: model().square().sqrt()) == 3
-
-
-def test_zero_gradients_of_another_loss_only_warn():
-    model = Model()
-    report = train(model, loss=lambda _: (model() * 0).exp(), steps=25)
-    assert "20 updates" in warning("zeros", report)
+@pytest.mark.parametrize("form", [lambda loss: loss, lambda loss: loss.square().sqrt()])
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_weights_that_were_never_loaded_stop_the_run_at_its_first_update(form, rate):
+    model = filled(0)
+    assert (
+        stop("zero gradients", model, SGD(model.parameters(), rate), lambda _: form(model())) == 1
+    )
 
 
 def test_a_detached_loss_is_explained_beside_torchs_error():
@@ -127,29 +178,28 @@ def test_a_detached_loss_is_explained_beside_torchs_error():
     assert outcome(reported(caught.value.report)[0]) == ("stopped", "health", "detached loss")
 
 
-@pytest.mark.parametrize("head_trains", [False, True])
-def test_reentrant_checkpointing_after_frozen_embeddings(head_trains):
+def test_reentrant_checkpointing_after_frozen_embeddings():
     model = Model()
     model.embed.requires_grad_(False)
-    model.head.requires_grad_(head_trains)
     model.body = checkpoint_wrapper(model.body, CheckpointImpl.REENTRANT)
+    assert "body.0.weight" in warning("reentrant checkpointing", train(model, steps=1))
+    model.head.requires_grad_(False).zero_grad()
     match = r"body\.0\.weight.*use_reentrant=False"
     assert stop("reentrant checkpointing", model, match=match) == 1
 
 
-def test_a_hand_written_reentrant_checkpoint_only_warns():
+def test_parameters_that_a_hand_written_checkpoint_cuts_off_are_named():
     model = Model()
     model.embed.requires_grad_(False)
     model.body.forward = lambda x: checkpoint(model.body[0], x, use_reentrant=True)
-    message = warning("missing", train(model))
-    assert "body.0.weight" in message
-    assert "reentrant" in message
+    (finding,) = (f for f in train(model).findings if f.fix == "health")
+    assert "body.0.weight" in finding.seen
 
 
 def test_gradients_that_are_clipped_to_nothing():
     model = Model()
     report = train(model, before_step=lambda _: nn.utils.clip_grad_norm_(model.parameters(), 0))
-    assert "3 updates" in warning("still", report)
+    assert "4 updates" in warning("still", report)
 
 
 def test_a_model_in_eval_mode_inside_a_module_in_train_mode():
@@ -165,8 +215,8 @@ def test_a_model_in_eval_mode_inside_a_module_in_train_mode():
     [
         (16, 0.0, {}, True),
         (16, 0.02, {}, False),
-        (1024, 0.02, {}, True),
-        (1024, 0.02, {"resuming": True}, False),
+        (1100, 0.02, {}, True),
+        (1100, 0.02, {"resuming": True}, False),
     ],
 )
 def test_a_pretrained_model_that_only_guesses(width, spread, facts, warns):
@@ -181,26 +231,14 @@ def test_a_pretrained_model_that_only_guesses(width, spread, facts, warns):
         assert not reported(report)
 
 
-def test_a_late_bad_loss_that_spares_the_weights_warns():
-    model = Model()
-    report = train(model, loss=lambda step: model() + (math.inf if step == 12 else 0), steps=14)
-    assert "update 14" in warning("non-finite loss", report)
-
-
 def test_weights_that_turn_nan_late_stop_the_run_at_the_next_check():
     model = Model()
 
     def loss(step):
         return model() * (math.nan if step == 12 else 1)
 
-    match = r"update 20: embed\.weight"
+    match = r"update 19: embed\.weight"
     assert stop("non-finite weights", model, loss=loss, steps=100, match=match) == 20
-
-
-def test_a_nan_buffer_that_spares_the_loss_only_warns():
-    model = Model()
-    model.register_buffer("unset", torch.tensor(math.nan))
-    assert "unset." in warning("buffers", train(model))
 
 
 def test_a_scaler_that_never_stops_skipping():
@@ -210,12 +248,30 @@ def test_a_scaler_that_never_stops_skipping():
     assert "100 updates" in warning("no step", train(model, scaler=scaler, steps=100))
 
 
-def test_deepspeed_hides_the_gradients():
+@pytest.mark.parametrize(
+    ("value", "topic"), [(0, "zero gradients"), (math.nan, "non-finite initial weights")]
+)
+def test_under_observe_a_stop_is_one_warning_and_the_run_is_the_same(value, topic):
+    model, unpatched = filled(value), filled(value)
+    optimizer = AdamW(model.parameters())
+    warning(topic, train(model, optimizer, config={"mode": "observe"}, steps=35))
+    train(unpatched, AdamW(unpatched.parameters()), config={"health": False}, steps=35)
+    torch.testing.assert_close(
+        model.state_dict(), unpatched.state_dict(), rtol=0, atol=0, equal_nan=True
+    )
+    assert not optimizer._optimizer_step_pre_hooks
+    assert stop(topic, filled(value), config={"mode": "exact"}) == 1
+
+
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize(
+    "broken", ["tensors.non_finite", "tensors.checksums", "observations.step_was_skipped"]
+)
+def test_a_check_that_fails_says_so_and_lets_the_run_go_on(broken, closure, monkeypatch):
+    monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
+    monkeypatch.setattr(f"fixkit.fixes.health.{broken}", lambda _: 1 / 0)
     model = Model()
-    report = train(model, SGD([nn.Parameter(torch.ones(1))], 0.1), sharding="deepspeed")
-    warning("deepspeed", report)
-
-
-def test_a_check_that_fails_says_so_and_lets_the_run_go_on(monkeypatch):
-    monkeypatch.setattr(tensors, "checksums", lambda _: 1 / 0)
-    assert "ZeroDivisionError" in warning("blind", train(Model()))
+    optimizer = SGD(model.parameters(), 0.1)
+    report = train(model, optimizer, closure=closure)
+    assert "ZeroDivisionError" in warning("fault: the health check", report)
+    assert not optimizer._optimizer_step_pre_hooks

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.core.health.loop import IDS, Model, outcome, reported, train, watch
 
+PRETRAINED = {"init": {"weights": "base"}}
 NO_LABELS = torch.full_like(IDS, -100)
 
 
@@ -51,14 +52,14 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def test_it_copies_no_weight_and_later_syncs_once_in_ten_updates():
+def test_it_copies_no_weight_and_later_only_reads_one_loss_in_ten():
     model = Model(64)
     optimizer = SGD(model.parameters(), 0.1)
     with Operations() as early:
         steps, _ = watch(model, [optimizer])
     late = Operations()
-    for step in range(21):
-        mode, loss = late if step else early, model()
+    for step in range(30):
+        mode, loss = late if step >= 10 else early, model()
         with mode:
             steps.before_backward(loss)
         loss.backward()
@@ -67,8 +68,9 @@ def test_it_copies_no_weight_and_later_syncs_once_in_ten_updates():
         optimizer.step()
         with mode:
             steps.after_update()
-    assert max(early.largest, late.largest) <= IDS.numel()
-    assert late.syncs == 2
+        assert not optimizer._optimizer_step_pre_hooks
+    assert early.largest <= IDS.numel()
+    assert (late.syncs, late.largest) == (2, 0)
 
 
 def test_a_learning_rate_of_zero():
@@ -146,9 +148,123 @@ def test_a_policy_loss_whose_first_advantages_are_zero():
     assert_trains(train(model, loss=loss, steps=10))
 
 
-def test_a_loss_weight_that_starts_at_zero():
+@pytest.mark.parametrize("start", [1, 3, 25, 103])
+@pytest.mark.parametrize("idle", ["times zero", "detached"])
+def test_a_loss_that_starts_late(start, idle):
+    model, warned = Model(), []
+
+    def loss(step):
+        if step < start:
+            return model() * 0 if idle == "times zero" else model().detach().requires_grad_()
+        return model()
+
+    optimizer = AdamW(model.parameters())
+    steps, report = watch(model, [optimizer])
+    for step in range(start + 2):
+        optimizer.zero_grad()
+        steps.before_backward(loss(step)).backward()
+        steps.after_backward()
+        optimizer.step()
+        steps.after_update()
+        warned.append(bool(reported(report)))
+    steps.close()
+    assert not any(warned[:99])
+    assert_trains(report)
+
+
+def test_a_short_run_with_no_advantage_yet():
     model = Model()
-    assert_trains(train(model, loss=lambda step: model() * step))
+    assert not reported(train(model, loss=lambda _: (model.embed(IDS) * 0).sum(), steps=8))
+
+
+@pytest.mark.parametrize("constant", [0.0, 1.0])
+def test_a_linear_model_that_starts_from_zeros_with_a_late_loss(constant):
+    model = nn.Linear(4, 1)
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+
+    def loss(step):
+        return (model(torch.ones(4)) - 1).square().sum() * (step > 3) + constant
+
+    assert_trains(train(model, loss=loss, steps=6))
+
+
+def test_a_head_that_is_unfrozen_later_while_nothing_holds_the_body():
+    model = Model()
+    optimizer = SGD(model.head.requires_grad_(False).parameters(), 0.1)
+
+    def loss(step):
+        model.head.requires_grad_(step > 14)
+        return model()
+
+    assert_trains(train(model, optimizer, loss, steps=25))
+
+
+def test_only_the_head_is_in_the_optimizer():
+    model = Model()
+    assert_trains(train(model, SGD(model.head.parameters(), 0.1), steps=25))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("place", ["parameter", "frozen", "buffer", "embedding", "meta"])
+@pytest.mark.parametrize("bad_batch", [None, 0, 1, 9])
+def test_a_bad_tensor_that_nothing_reads_beside_a_bad_batch_that_is_skipped(
+    value, place, bad_batch
+):
+    model, unused = Model(), torch.full((4,), value)
+    if place == "buffer":
+        model.register_buffer("unused", unused)
+    elif place == "embedding":
+        model.embed.weight = nn.Parameter(torch.cat([model.embed.weight, unused.repeat(1, 4)]))
+    elif place == "meta":
+        model.unused = nn.Linear(2, 2, device="meta")
+    else:
+        model.unused = nn.Parameter(unused, requires_grad=place == "parameter")
+
+    def skip(step):
+        if step == bad_batch:
+            model.zero_grad()
+
+    def loss(step):
+        return model() * (math.nan if step == bad_batch else 1)
+
+    assert_trains(train(model, loss=loss, before_step=skip, steps=12))
+
+
+def test_a_script_that_restores_the_weights_after_a_bad_update():
+    model = Model()
+    saved = copy.deepcopy(model.state_dict())
+
+    def loss(step):
+        if step == 1:
+            model.load_state_dict(saved)
+        return model() * (1 if step else math.nan)
+
+    assert not reported(train(model, loss=loss))
+
+
+def test_a_warning_of_bad_losses_is_withdrawn_when_they_end():
+    model, scaler = Model(), torch.amp.GradScaler("cpu")
+
+    def loss(step):
+        return model() * (math.nan if step < 12 else 1)
+
+    assert_trains(train(model, loss=loss, scaler=scaler, steps=20))
+
+
+def test_eval_mode_where_it_makes_no_difference():
+    assert_trains(train(Model().eval()))
+
+
+def test_a_pretrained_model_with_another_loss_near_ln_vocabulary():
+    model = Model(1100)
+    assert_trains(train(model, loss=lambda _: model().square().sqrt(), config=PRETRAINED, steps=1))
+
+
+def test_deepspeed_hides_the_gradients():
+    assert not reported(
+        train(Model(), SGD([nn.Parameter(torch.ones(1))], 0.1), sharding="deepspeed")
+    )
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["under no_grad", "frozen"])
@@ -235,7 +351,7 @@ def test_a_new_head_whose_loss_happens_to_be_that_of_the_vocabulary():
     model = Classifier()
     nn.init.zeros_(model.head.weight)
     nn.init.zeros_(model.head.bias)
-    assert_trains(train(model, config={"init": {"weights": "base"}}))
+    assert_trains(train(model, config=PRETRAINED))
 
 
 def test_an_optimizer_that_steps_in_the_backward_pass_after_a_warm_up():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import warnings
 from datetime import timedelta
@@ -20,12 +21,14 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.optim import AdamW
+from torch.optim.lr_scheduler import LambdaLR
 
 import fixkit
 from fixkit.fixes.health import tensors
-from tests.core.health.loop import IDS, Model, outcome, reported, train
+from tests.core.health.loop import IDS, Model, outcome, reported, train, watch
 
 LAYOUTS = ("ddp", "fsdp1", "fsdp1 flat", "fsdp2")
+UNWEIGHTED = {"loss": {"weigh_by_tokens": False}}  # That fix has collectives of its own.
 CASES = {}
 
 
@@ -55,6 +58,15 @@ def whole(model):
     return torch.cat([tensor.flatten().float() for tensor in state.values()])
 
 
+class LastToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Embedding(20, 4)
+
+    def forward(self):
+        return self.body(torch.tensor(19)).square().sum()
+
+
 @case
 def healthy(layout):
     model = Model()
@@ -76,39 +88,89 @@ def nan_on_one_rank(layout):
     model = wrap(Model(), layout)
     if dist.get_rank():
         shards = (tensors.local_values(parameter) for parameter in model.parameters())
-        next(shard for shard in shards if shard is not None).view(-1)[0] = math.nan
+        next(shard for shard in shards if shard is not None).fill_(math.nan)
     train(model)
 
 
 @case
 def late_nan_on_one_rank(layout):
     model = wrap(Model(), layout)
-    bad = 9 if dist.get_rank() else None
+    bad = 14 if dist.get_rank() else None
     train(model, loss=lambda step: model() * (math.nan if step == bad else 1), steps=30)
 
 
 @case
 def zero_gradients(layout):
     model = wrap(Model(), layout)
-    train(model, loss=lambda _: model() * 0)
+    return outcomes(train(model, loss=lambda _: model() * 0))
+
+
+@case
+def zero_weights(layout):
+    model = Model()
+    model.head.bias = None
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    train(wrap(model, layout))
+
+
+@case
+def a_loss_that_starts_late(layout):
+    model = wrap(Model(), layout)
+    return outcomes(train(model, loss=lambda step: model() * (step > 11), steps=14))
+
+
+@case
+def new_tokens_on_the_last_shard(layout):
+    """Only the second rank's shard of the only trainable parameter gets gradients."""
+    return outcomes(train(wrap(LastToken(), layout), steps=5))
+
+
+@case
+def a_rank_skips_a_step(layout):
+    model = wrap(Model(), layout)
+    optimizer = AdamW(model.parameters())
+    steps, report = watch(model, [optimizer], UNWEIGHTED)
+    for step in range(12):
+        optimizer.zero_grad()
+        steps.before_backward(model()).backward()
+        steps.after_backward()
+        if step or not dist.get_rank():
+            optimizer.step()
+            steps.after_update()
+    steps.close()
+    return outcomes(report)
+
+
+@case
+def uneven_data_in_a_warm_up(layout):
+    if layout != "ddp":
+        return []
+    model = wrap(Model().bfloat16(), layout)
+    optimizer = AdamW(model.parameters(), 0.1)
+    settings = {"scheduler": LambdaLR(optimizer, lambda step: step > 3), "config": UNWEIGHTED}
+    with model.join():
+        report = train(model, optimizer, steps=2 if dist.get_rank() else 12, **settings)
+    return outcomes(report)
 
 
 @case
 def stale_optimizer(layout):
-    train(wrap(Model(), layout), AdamW(Model().parameters()))
+    return outcomes(train(wrap(Model(), layout), AdamW(Model().parameters())))
 
 
 @case
 def check_raises_on_one_rank(layout):
     broken = (lambda _: 1 / 0) if dist.get_rank() else tensors.checksums
-    with mock.patch.object(tensors, "checksums", broken):
+    with mock.patch.object(tensors, "checksums", broken), mock.patch.dict(os.environ):
+        os.environ.pop("FIXKIT_RAISE_FAULTS", None)
         return outcomes(train(wrap(Model(), layout), steps=12))
 
 
 @case
 def lost_updates(layout):
     model = wrap(Model().bfloat16(), layout)
-    return outcomes(train(model, AdamW(model.parameters(), 2e-5), closure=True), "precision")
+    return outcomes(train(model, AdamW(model.parameters(), 2e-6), closure=True), "precision")
 
 
 @case
@@ -155,7 +217,7 @@ def fp32_adapter_in_a_bf16_block(layout):
     model.body.adapter.weight = nn.Parameter(torch.ones(2))
     session = fixkit.Session({"report": False})
     session.fix(session.describe(model, training=True, sharding=layout[:4]), "precision")
-    early = outcomes(session.report, "precision")
+    early = [outcome(f) for f in session.report.findings if "FSDP1" in f.seen]
     try:
         session.watch_steps(session.describe(wrap(model, layout))).close()
     except ValueError as error:

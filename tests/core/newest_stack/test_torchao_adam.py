@@ -124,6 +124,7 @@ def test_a_second_run_converts_once_and_a_third_can_undo_it():
     for config in (EIGHT_BIT, EIGHT_BIT):
         (finding,) = reported(train(model, optimizer, config=config), "precision")
         assert outcome(finding) == ("fixed", "precision.optimizer_state", "8bit")
+        assert finding.effect == "changed_result"
         assert "6,740" in finding.seen
         assert "4,096" in finding.done
     train(model, optimizer)

@@ -72,6 +72,12 @@ def test_a_model_that_cannot_be_traced_still_gets_what_can_be_counted():
     assert "activations and logits are not known: this model cannot be traced" in str(error)
 
 
+def test_under_observe_the_error_is_unchanged_and_the_breakdown_is_printed(capsys):
+    error, before = failed_step(exhaust_cuda, config={"mode": "observe"})
+    assert str(error) == before
+    assert "fixkit plan MODEL" in capsys.readouterr().err
+
+
 def test_another_error_is_left_alone():
     error, before = failed_step(lambda *_: torch.ones(2) @ torch.ones(3))
     assert str(error) == before

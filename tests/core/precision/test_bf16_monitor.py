@@ -21,22 +21,22 @@ def fraction_in(message):
 
 
 @pytest.mark.parametrize("closure", [False, True])
-@pytest.mark.parametrize("rate", [2e-5, 1e-4])
-def test_the_fraction_is_that_of_all_weights_with_a_gradient(rate, closure):
+@pytest.mark.parametrize(("rate", "status"), [(2e-6, "warning"), (1e-4, "not_needed")])
+def test_the_fraction_is_that_of_all_weights_with_a_gradient(rate, status, closure):
     model = Model(256).bfloat16()
     model.idle = nn.Embedding(500, 256).bfloat16()
     model.body.register_forward_hook(lambda _, args, out: out + model.idle(torch.tensor(0)))
     before = flat_weights(model)
     report = train(model, AdamW(model.parameters(), rate), steps=1, closure=closure)
     has_grad = torch.cat([parameter.grad.flatten() != 0 for parameter in model.parameters()])
-    (finding,) = reported(report, "precision")
-    assert outcome(finding) == ("warning", KEY, "")
+    (finding,) = (finding for finding in report.findings if finding.fix == "precision")
+    assert outcome(finding) == (status, KEY, "")
     exact = (flat_weights(model) == before)[has_grad].float().mean().item()
     assert fraction_in(finding.seen) == pytest.approx(exact, abs=0.03)
-    assert "stochastic" in finding.done
+    assert ("stochastic" in finding.done) == (status == "warning")
 
 
-@pytest.mark.parametrize(("peak", "warns"), [(1e-4, True), (1e-1, False)])
+@pytest.mark.parametrize(("peak", "warns"), [(1e-5, True), (1e-1, False)])
 def test_a_warm_up_is_judged_at_its_peak(peak, warns):
     model = Model().bfloat16()
     optimizer = AdamW(model.parameters(), peak)
@@ -45,6 +45,41 @@ def test_a_warm_up_is_judged_at_its_peak(peak, warns):
     (finding,) = (finding for finding in report.findings if finding.fix == "precision")
     assert f" {peak:g}," in finding.seen
     assert outcome(finding) == ("warning" if warns else "not_needed", KEY, "")
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+@pytest.mark.parametrize("steps", [3, 9], ids=["cut short", "whole"])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_small_steps_of_a_warm_up_raise_no_alarm(steps, by_hand):
+    model = Model().bfloat16()
+    optimizer = AdamW(model.parameters(), 0.1)
+
+    def factor(step):
+        return min(1, 10.0 ** (step - 7))
+
+    def set_rate(step):
+        optimizer.param_groups[0]["lr"] = 0.1 * factor(step)
+
+    warm_up = {"before_step": set_rate} if by_hand else {"scheduler": LambdaLR(optimizer, factor)}
+    assert not reported(train(model, optimizer, steps=steps, **warm_up), "precision")
+
+
+def test_lora_in_bf16_raises_no_alarm():
+    model = Model().requires_grad_(False)
+    model.down, model.up = nn.Linear(16, 2, bias=False), nn.Linear(2, 16, bias=False)
+    nn.init.zeros_(model.up.weight)
+    model.body.register_forward_hook(lambda _, args, out: out + model.up(model.down(*args)))
+    optimizer = AdamW(model.bfloat16().parameters(), 1e-6)
+    assert not reported(train(model, optimizer), "precision")
+
+
+def test_a_fault_inside_the_step_is_a_warning(monkeypatch):
+    monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
+    monkeypatch.setattr("fixkit.fixes.precision.bf16_monitor._sample_of", lambda _: 1 / 0)
+    model = Model().bfloat16()
+    optimizer = AdamW(model.parameters())
+    (finding,) = reported(train(model, optimizer), "precision")
+    assert finding.topic.startswith("fault")
     assert not optimizer._optimizer_step_pre_hooks
 
 

@@ -31,11 +31,20 @@ def test_a_rounded_buffer_gets_its_exact_values():
 def test_a_buffer_that_cannot_be_recomputed_keeps_its_values_and_is_named():
     model = rounded(base=500, remember=False)
     before = model.rotary.inv_freq.float()
-    _, warning = upcast_trainable(model)
+    (finding,) = upcast_trainable(model)
     assert torch.equal(model.rotary.inv_freq, before)
-    assert outcome(warning) == ("warning", "precision.exact_buffers", "")
-    assert "inv_freq" in warning.seen
-    assert "mask" not in warning.seen
+    assert "inv_freq" in finding.done
+    assert "mask" not in finding.done
+
+
+def test_a_fault_in_recomputing_leaves_a_model_that_runs(monkeypatch):
+    monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
+    monkeypatch.setattr("fixkit.fixes.precision.buffers._may_be_rounded", lambda _: 1 / 0)
+    model = rounded()
+    fixed, fault = upcast_trainable(model)
+    assert fixed.status == "fixed"
+    assert outcome(fault) == ("warning", "precision", "fault: recomputed buffers")
+    assert model.rotary.inv_freq.dtype == model.layer.weight.dtype == torch.float32
 
 
 def test_the_switch_keeps_the_rounded_values():

@@ -46,12 +46,37 @@ def test_the_first_module_that_overflows_is_named(start, checkpointed):
     assert not any(module._forward_hooks for module in model.modules())
 
 
-def test_a_healthy_fp16_run_loses_the_hooks_after_two_passes():
-    model, hooked = with_gain(), []
+@pytest.mark.parametrize("autocast", [torch.float16, torch.bfloat16, None])
+@pytest.mark.parametrize("weights", [torch.float16, torch.bfloat16, torch.float32])
+def test_one_bad_batch_raises_no_alarm_and_its_hooks_suit_any_dtypes(weights, autocast):
+    model, hooked = with_gain().to(weights), []
 
-    def loss(_):
+    def loss(step):
         hooked.append(bool(model.head._forward_hooks))
-        return in_fp16(model)
+        model.body[1].factor = 1e30 if step == 2 else 1.0
+        with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            return model()
 
-    assert not reported(train(model, loss=loss, autocast=torch.float16), "precision")
-    assert hooked == [True, True, False, False]
+    def skip(step):
+        if step == 2:
+            model.zero_grad()
+
+    report = train(model, loss=loss, before_step=skip, autocast=torch.float16, steps=54)
+    assert not reported(report, "precision")
+    assert hooked == [False] * 3 + [True] * 50 + [False]
+
+
+def test_an_overflow_that_the_model_clamps_raises_no_alarm():
+    model = with_gain()
+    model.body[1].factor, model.body[2] = 1000.0, nn.Hardtanh()
+    report = train(model, loss=lambda _: in_fp16(model), autocast=torch.float16)
+    assert not reported(report, "precision")
+
+
+def test_a_fault_in_a_hook_is_a_warning(monkeypatch):
+    monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
+    monkeypatch.setattr("fixkit.fixes.precision.fp16_overflow._first_activation", lambda _: 1 / 0)
+    model = with_gain()
+    model.body[1].factor = 1000.0
+    report = train(model, loss=lambda _: in_fp16(model), scaler=torch.amp.GradScaler("cpu"))
+    assert [f.topic for f in reported(report, "precision")] == ["fault: the overflow check"]

@@ -44,7 +44,7 @@ def test_an_fp32_adapter_in_a_bf16_model_is_explained_before_fsdp_can_refuse_it(
     model.head.float()
     run = before_fsdp(model)
     (finding,) = run.report.findings
-    assert outcome(finding) == ("warning", "precision", "dtypes of a unit")
+    assert outcome(finding) == ("not_needed", "precision", "dtypes of a unit")
     assert "embed.weight is bf16 and head.weight is fp32" in finding.seen
     assert "autocast_adapter_dtype" in "".join(capsys.readouterr())
     fixkit_watch_steps(run)  # Training starts, so the units were uniform.

@@ -36,7 +36,7 @@ def call(model, report=None, **facts):
         ({"sharding": "ddp", "wrapped": True}, SKIPPED),
         ({"training": True, "sharding": "fsdp"}, FIXED),
         ({"training": True, "sharding": "fsdp", "wrapped": True}, SKIPPED),
-        ({"training": True, "sharding": "deepspeed"}, SKIPPED),
+        ({"training": True, "sharding": "deepspeed"}, ("not_needed", "precision", "deepspeed")),
     ],
 )
 def test_the_run_decides(facts, expected):

@@ -8,6 +8,7 @@ import importlib
 import os
 
 import pytest
+import torch
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType
 
@@ -60,7 +61,21 @@ def weights_padding_and_loss(stage):
     assert all("fixed" in fixed.statuses(fix) for fix in ("init", "collate"))
     if stage == 3:
         assert ("loss", "loss", "lm_head") in tiny.warned_of(fixed.report)
-    assert ("health", "health", "deepspeed") in tiny.warned_of(fixed.report)
+    assert fixed.statuses("health") == {"not_needed"}
+
+
+@case()
+def the_padding_of_a_zero_3_partition_is_not_read():
+    model = samples.llama()
+    model.odd = torch.nn.Parameter(torch.ones(3))  # Rank 1 has one value and one of padding.
+    torch.use_deterministic_algorithms(True)  # New memory is filled with NaN.
+    try:
+        fixed = train(3, Job({"report": False}, model, steps=2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    (finding,) = (f for f in fixed.report.findings if f.fix == "health")
+    assert finding.status == "not_needed"
+    assert "NaN" not in finding.seen
 
 
 @case(2, 3)

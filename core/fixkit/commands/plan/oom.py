@@ -13,9 +13,11 @@ from fixkit.commands.plan.output import format_size
 from fixkit.commands.plan.recorder import ACTIVATIONS, LOGITS, WORKSPACE
 from fixkit.commands.plan.trace import Step, trace
 from fixkit.common.optimizers import optimizer_params, unwrap_optimizer
+from fixkit.common.rng import preserve_rng_state
 from fixkit.common.tensors import local_shard
 from fixkit.fixes.loss.deferred.install import find_heads
 from fixkit.fixes.precision.mixed_dtype import is_quantized_layer
+from fixkit.fixes.precision.torchao_adam import OPTIMIZER_STATE, requested_keys
 from fixkit.run import Run
 
 
@@ -34,7 +36,8 @@ def memory_breakdown(run: Run, error: BaseException) -> str:
     unknown = "the batch was not found" if shape is None else "this model cannot be traced"
     if shape is not None:
         options = f" --batch {shape[0]} --length {shape[1]}"
-        with contextlib.suppress(Exception):  # The model's own code runs, and may raise anything.
+        # The model's own code runs, and may raise anything. The run may yet retry the step.
+        with contextlib.suppress(Exception), preserve_rng_state():
             rows += _traced_rows(run, *shape) if _is_safe_to_trace(run) else []
     lines = [f"  {name:16}{format_size(count):>10}  {note}".rstrip() for name, count, note in rows]
     if len(rows) == 3:
@@ -54,7 +57,7 @@ def _optimizer_row(run: Run) -> tuple[str, int, str]:
         kind = "sgd-momentum" if optimizer.param_groups[0].get("momentum") else "sgd"
         if "adam" in name:
             is_8bit = "bit" in name or getattr(getattr(optimizer, "args", 0), "optim_bits", 0) == 8
-            is_8bit |= settings.enabled and settings.optimizer_state == "8bit"
+            is_8bit |= OPTIMIZER_STATE in requested_keys(settings) and run.policy.mode == "fix"
             kind = "adamw-8bit" if is_8bit else "adamw"
         made += present
         expected += max(present, optimizer_state_bytes(kind, held))
@@ -78,7 +81,7 @@ def _traced_rows(run: Run, batch: int, length: int) -> list[tuple[str, int, str]
     # The loss fix warns whenever it is skipped or has to compute the full logits.
     warned = any(f.fix == "loss" and f.status == "warning" for f in run.report.findings)
     logits = ("logits", int(peaks[LOGITS]), "estimated, in full")
-    if run.config.loss.enabled and chunks is not None:
+    if run.config.loss.enabled and not run.policy.observes and chunks is not None:
         if warned:
             logits = (
                 *logits[:2],

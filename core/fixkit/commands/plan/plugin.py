@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import TYPE_CHECKING
 
 from fixkit.hookspecs import hookimpl
@@ -29,8 +30,11 @@ class _OomWatcher(StepWatcher):
             if any(sign in message for sign in _OOM_MESSAGES):
                 from fixkit.commands.plan.oom import memory_breakdown
 
-                # Code that retries with a smaller batch expects one argument, with torch's text.
-                error.args = (message + _HEADING + memory_breakdown(self._run, error), *rest)
+                table = memory_breakdown(self._run, error)
+                if self._run.policy.observes:  # The error must stay as it is.
+                    print(f"fixkit: {table}", file=sys.stderr)
+                else:  # Code that retries with a smaller batch expects one argument.
+                    error.args = (message + _HEADING + table, *rest)
 
 
 @hookimpl

@@ -73,9 +73,16 @@ def predicts_tokens(model: nn.Module) -> bool:
     return not getters or any(callable(get) and get() is not None for get in getters)
 
 
-def count_parameters(model: nn.Module) -> int:
-    """Return the model's size, also under ZeRO-3."""
-    return sum(full_numel(p) for p in model.parameters() if not nn.parameter.is_lazy(p))
+def count_body_parameters(model: nn.Module) -> int:
+    """Return roughly the model's size without its embeddings and its head, also under ZeRO-3."""
+    total = sum(full_numel(p) for p in model.parameters() if not nn.parameter.is_lazy(p))
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding))
+    return total - 2 * max((m.num_embeddings * m.embedding_dim for m in tables), default=0)
+
+
+def has_hidden_layer(model: nn.Module) -> bool:
+    """False for a linear model, which can start from zeros."""
+    return sum(isinstance(module, nn.Embedding | nn.Linear) for module in model.modules()) > 1
 
 
 def _has_embedding_hook(model: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from fixkit.faults import safety_net
 from fixkit.hookspecs import hookimpl
 
 if TYPE_CHECKING:
@@ -21,8 +22,10 @@ def fixkit_add_config() -> dict[str, type[Section]]:
 
 
 @hookimpl
-def fixkit_check_health(run: Run) -> StepWatcher:
-    """Stop a model that has no usable weights, and return the watcher of its steps."""
+def fixkit_check_health(run: Run) -> StepWatcher | None:
+    """Stop a model that has no weights, and return the watcher of its steps."""
     from fixkit.fixes.health.monitor import HealthWatcher
 
-    return HealthWatcher(run)
+    with safety_net(run.report.add, HealthWatcher.fix, HealthWatcher.checks):
+        return HealthWatcher(run)
+    return None

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from fixkit.common.modules import is_offloaded
-from fixkit.common.tensors import local_shard
+from fixkit.common.tensors import is_zero3, local_shard
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -21,6 +22,8 @@ def local_values(tensor: Tensor) -> Tensor | None:
     values: Tensor = local_shard(tensor).data
     if type(values) is not Tensor or values.is_meta or not values.numel():
         return None
+    if is_zero3(tensor):
+        values = _without_padding(values, tensor)
     if values.layout != torch.strided:
         values = values._values() if values.is_sparse else values.values()
     # FSDP frees the memory under a gathered parameter and keeps its shape.
@@ -38,7 +41,22 @@ def may_be_nonzero(gradient: Tensor) -> bool:
     values = local_values(gradient)
     if values is None:
         return local_shard(gradient).numel() > 0
-    return bool(values.any())
+    return values.dtype not in _FLOATS or bool(_magnitude(values) != 0)
+
+
+def zero_fraction(weights: Iterable[tuple[str, Tensor]]) -> float:
+    """Return the fraction of the values that are in tensors of nothing but zeros."""
+    by_name = dict(weights)
+    floats = ((name, tensor) for name, tensor in by_name.items() if tensor.dtype in _FLOATS)
+    zero = [name for name, top in _reduce_each(floats, _magnitude).items() if top == 0]
+    return fraction(zero, by_name)
+
+
+def fraction(names: Iterable[str], weights: Mapping[str, Tensor]) -> float:
+    """Return the fraction of this rank's values that are in the named tensors."""
+    built = ((name, t) for name, t in weights.items() if not nn.parameter.is_lazy(t))
+    sizes = {name: local_shard(tensor).numel() for name, tensor in built}
+    return sum(sizes.get(name, 0) for name in names) / max(sum(sizes.values()), 1)
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, float]:
@@ -96,6 +114,17 @@ def unpacked_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         is_packed = id(parameter) in packed or hasattr(parameter, "quant_state") or is_flat
         if parameter.requires_grad or not is_packed:
             yield name, parameter
+
+
+def _without_padding(partition: Tensor, parameter: Any) -> Tensor:
+    """ZeRO-3 gives each rank a partition of one size, and leaves the excess uninitialized."""
+    rank = distributed.get_rank(getattr(parameter, "ds_process_group", None))
+    return partition.view(-1)[: max(parameter.ds_numel - rank * partition.numel(), 0)]
+
+
+def _magnitude(values: Tensor) -> Tensor:
+    """Zero only if all the values are. ``any()`` and ``abs()`` would copy them."""
+    return values.amax().abs() + values.amin().abs()
 
 
 def _maxima(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fixkit.common.optimizers import optimizer_params, step_was_skipped
+from fixkit.common.optimizers import optimizer_params, step_was_skipped, unwrap_optimizer
 from fixkit.common.tensors import local_shard
+from fixkit.faults import safety_net
 from fixkit.fixes.precision.torchao_adam import BF16_UPDATES, TorchaoStepHooks, has_local_values
 from fixkit.report.finding import Finding, Notify
 from fixkit.steps import Microbatch, StepWatcher
 
-_WARN_FROM_FRACTION = 0.1
+# Adapters lose fewer: the matrix that starts at zero takes every update.
+_WARN_FROM_FRACTION = 0.9
 _SAMPLES_PER_TENSOR = 2048
 _MAX_SAMPLED_STEPS = 100
 # An optimizer whose state has such a key compensates for rounding by itself.
@@ -59,70 +62,107 @@ class _Sample:
         return scale * int(self.has_grad.sum()), scale * int(lost.sum())
 
 
-class LostUpdateMonitor(StepWatcher):
-    """Samples the weights in the first step at the peak learning rate, and in some warm-up steps.
+class _Sampler:
+    """Samples one optimizer's first step at the peak learning rate, and some warm-up steps.
 
-    Args:
-        optimizer: One for which ``can_lose_updates`` is true.
-        notify: Gets the finding.
-        bf16_updates: The value of that config key, which decides the warning's advice.
+    Attributes:
+        is_done: Whether it will sample no more.
     """
 
-    fix = "precision"
-
-    def __init__(self, optimizer: Optimizer, notify: Notify, bf16_updates: str) -> None:
-        self._optimizer, self._notify, self._advice = optimizer, notify, _ADVICE[bf16_updates]
+    def __init__(self, optimizer: Optimizer, notify: Notify, advice: str) -> None:
+        self._optimizer, self._notify, self._advice = optimizer, notify, advice
         self._samples: list[_Sample] = []
         self._lr = self._measured_lr = 0.0
-        self._is_peak_lr = False
+        self._is_at_peak = self._is_reduced = self.is_done = False
         self._sampled_steps = 0
         self._finding: Finding | None = None
-        self._handle: Any = optimizer.register_step_pre_hook(torch.compiler.disable(self._sample))
+        self._handle: Any = optimizer.register_step_pre_hook(torch.compiler.disable(self._on_step))
 
-    def after_backward(self, microbatch: Microbatch) -> None:
-        for sample in self._samples:  # Some trainers run the backward pass inside the step.
+    def record_gradients(self) -> None:
+        for sample in self._samples:
             sample.record_gradient()
 
-    def after_update(self) -> None:
+    def measure(self) -> None:
         samples, self._samples = self._samples, []
-        if not samples:
-            return
-        counts = [sample.counts() for sample in samples]
-        with_grad, lost = (sum(column) for column in zip(*counts, strict=True))
-        self._sampled_steps += 1
-        if with_grad:
-            self._measured_lr = self._lr
-            self._finding = self._describe(lost / with_grad)
-        if (with_grad and self._is_peak_lr) or self._sampled_steps >= _MAX_SAMPLED_STEPS:
+        if samples:
+            counts = [sample.counts() for sample in samples]
+            with_grad, lost = (sum(column) for column in zip(*counts, strict=True))
+            self._sampled_steps += 1
+            if with_grad:
+                self._measured_lr = self._lr
+                self._finding = self._describe(lost / with_grad)
+            self.is_done = bool(with_grad) and self._is_at_peak
+        if self.is_done or self._sampled_steps >= _MAX_SAMPLED_STEPS:
             self.close()
 
     def close(self) -> None:
         self._handle.remove()
-        finding, self._finding, self._samples = self._finding, None, []
+        finding, self._finding, self._samples, self.is_done = self._finding, None, [], True
         if finding is not None and not _compensates(self._optimizer):
             self._notify(finding)
 
-    def _sample(self, optimizer: Optimizer, *_: Any) -> None:
-        if step_was_skipped(optimizer):
+    def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.is_done:
             return
+        with safety_net(self._notify, LostUpdateMonitor.fix, LostUpdateMonitor.checks) as attempt:
+            if not step_was_skipped(optimizer):
+                self._sample(optimizer)
+        self.is_done = attempt.failed
+
+    def _sample(self, optimizer: Optimizer) -> None:
         groups = [group for group in optimizer.param_groups if group.get("lr") != 0]
         lr = max((float(group.get("lr") or math.inf) for group in groups), default=0.0)
-        peak = max((float(group.get("initial_lr") or 0) for group in groups), default=0.0)
-        self._is_peak_lr = lr >= peak or lr <= self._lr
+        # torch's schedulers leave these keys. A loop that sets the rate itself leaves none.
+        peaks = (group.get("max_lr") or group.get("initial_lr") or 0 for group in groups)
+        peak = max(map(float, peaks), default=0.0)
+        self._is_at_peak = 0 < peak <= lr or lr <= self._lr
+        self._is_reduced = lr < peak / 2 if peak else 0 < self._lr < lr
         self._lr = lr
-        if lr and (self._is_peak_lr or lr >= 2 * self._measured_lr):
+        if lr and (self._is_at_peak or lr >= 2 * self._measured_lr):
             updated = (parameter for group in groups for parameter in group["params"])
             self._samples = [_sample_of(p) for p in updated if _is_trainable_bf16(p)]
 
     def _describe(self, fraction: float) -> Finding:
         at_lr = f" at a learning rate of {self._lr:.3g}" if math.isfinite(self._lr) else ""
         seen = f"In one step{at_lr}, bf16 rounding lost {fraction:.0%} of the updates."
-        if fraction < _WARN_FROM_FRACTION:
+        if fraction < _WARN_FROM_FRACTION or self._is_reduced:
             return Finding("precision", "not_needed", seen, setting=BF16_UPDATES)
         return Finding("precision", "warning", seen, self._advice, BF16_UPDATES)
 
 
-def can_lose_updates(optimizer: Optimizer) -> bool:
+class LostUpdateMonitor(StepWatcher):
+    """Measures what each optimizer loses, until it has reached its peak learning rate."""
+
+    fix = "precision"
+    checks = "the measurement of lost bf16 updates"
+
+    def __init__(self, samplers: Sequence[_Sampler]) -> None:
+        self._samplers = samplers
+
+    def after_backward(self, microbatch: Microbatch) -> None:
+        for sampler in self._samplers:  # Some trainers run the backward pass inside the step.
+            sampler.record_gradients()
+
+    def after_update(self) -> None:
+        for sampler in self._samplers:
+            sampler.measure()
+        self._samplers = [sampler for sampler in self._samplers if not sampler.is_done]
+
+    def close(self) -> None:
+        for sampler in self._samplers:
+            sampler.close()
+
+
+def monitor_of(
+    optimizers: Sequence[Optimizer], notify: Notify, bf16_updates: str
+) -> LostUpdateMonitor | None:
+    """Return a monitor, if an optimizer can lose updates. ``bf16_updates`` decides its advice."""
+    lossy = filter(_can_lose_updates, map(unwrap_optimizer, optimizers))
+    samplers = [_Sampler(optimizer, notify, _ADVICE[bf16_updates]) for optimizer in lossy]
+    return LostUpdateMonitor(samplers) if samplers else None
+
+
+def _can_lose_updates(optimizer: Optimizer) -> bool:
     """Whether the optimizer takes hooks, and rounds bf16 weights to the nearest value."""
     if "_optimizer_step_pre_hooks" not in vars(optimizer):
         return False

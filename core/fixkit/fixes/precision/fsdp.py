@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from fixkit.fixes.precision.mixed_dtype import dtype_name, is_quantized_layer
-from fixkit.fixes.precision.upcast import Selection, skipped
+from fixkit.fixes.precision.selection import Selection
+from fixkit.fixes.precision.upcast import skipped
 from fixkit.report.finding import Finding
 
 MIXED_DTYPES_TOPIC = "dtypes of a unit"
-"""The topic of the warning that FSDP may refuse the model."""
+"""The topic of the note that FSDP may refuse the model."""
 
 
 def include_frozen(model: nn.Module, selection: Selection) -> Selection | None:
@@ -39,7 +40,7 @@ def skipped_for_uniform_dtype(selection: Selection) -> Finding:
 
 
 def check_dtypes(model: nn.Module) -> list[Finding]:
-    """Warn if the model has parameters of more than one floating-point dtype."""
+    """Explain the error that FSDP may raise. It is no warning: FSDP accepts most such models."""
     first: dict[torch.dtype, str] = {}
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
@@ -52,4 +53,4 @@ def check_dtypes(model: nn.Module) -> list[Finding]:
         "If FSDP asks for a uniform dtype, load the model in one dtype (for PEFT adapters, pass "
         "autocast_adapter_dtype=False), or give the layers of each dtype units of their own."
     )
-    return [Finding("precision", "warning", seen, done, "precision", MIXED_DTYPES_TOPIC)]
+    return [Finding("precision", "not_needed", seen, done, "precision", MIXED_DTYPES_TOPIC)]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import dataclasses
 from typing import TYPE_CHECKING
 
+from fixkit.faults import safety_net
 from fixkit.hookspecs import hookimpl
 from fixkit.report.finding import Finding
-from fixkit.steps import Microbatch, StepWatcher
 
 if TYPE_CHECKING:
     from fixkit.config.section import Section
+    from fixkit.fixes.precision.selection import Selection
     from fixkit.run import Run
+    from fixkit.steps import StepWatcher
+
+_UPCAST = "precision.upcast"
 
 
 @hookimpl
@@ -27,7 +31,7 @@ def fixkit_validate(run: Run) -> None:
     """Refuse a setting that needs torchao where there is none, before the model is loaded."""
     from fixkit.fixes.precision import torchao_adam
 
-    if run.training is not False:
+    if run.training is not False and run.policy.allows("changed_result"):
         for key in torchao_adam.requested_keys(run.config.precision):
             torchao_adam.require_torchao(key)
 
@@ -40,64 +44,96 @@ def fixkit_set_precision(run: Run) -> None:
 
     if "precision" in run.called_again:  # By then the optimizers and the casts are known.
         return
-    findings = _upcast(run)
+    findings: list[Finding] = []
+    with safety_net(run.report.add, "precision", "the upcast"):
+        for selection in _selections(run):
+            findings += _upcast(run, selection)
+        if run.sharding == "fsdp" and not run.wrapped:
+            findings += fsdp.check_dtypes(run.model)
     if all(finding.topic != SKIPPED_TOPIC for finding in findings):
         # Withdraws the warning of an earlier call, which knew less about the run.
         run.report.add(Finding("precision", "not_needed", "No fp16 is left.", topic=SKIPPED_TOPIC))
     run.report.add(*findings)
-    if run.sharding == "fsdp" and not run.wrapped and (mixed := fsdp.check_dtypes(run.model)):
-        run.report.add(*mixed)
-        run.report.publish()  # The wrapping comes next, and may raise.
+    is_refused = not run.policy.allows("changed_result")
+    topics = (fsdp.MIXED_DTYPES_TOPIC, *[SKIPPED_TOPIC] * is_refused)
+    if any(finding.topic in topics for finding in findings):
+        run.report.publish()  # The error that it explains may come before the first update.
 
 
 @hookimpl
 def fixkit_watch_steps(run: Run) -> StepWatcher | None:
-    """Convert the optimizers as the config asks, and watch for rounding and overflow."""
-    from fixkit.fixes.precision import fsdp, torchao_adam
+    """Convert the optimizers as the config asks, and measure the updates that bf16 loses."""
+    from fixkit.fixes.precision import bf16_monitor, fsdp, torchao_adam
 
     # With the fix off, this undoes an earlier conversion.
     run.report.add(*torchao_adam.convert_optimizers(run))
-    if not run.config.precision.enabled:
+    if not run.config.precision.enabled or run.sharding == "deepspeed":
         return None
     if any(finding.topic == fsdp.MIXED_DTYPES_TOPIC for finding in run.report.findings):
         seen = "FSDP has accepted the model's dtypes."
         run.report.add(Finding("precision", "not_needed", seen, topic=fsdp.MIXED_DTYPES_TOPIC))
-    return _WatcherGroup(list(_watchers(run)))
+    # A value that the mode has refused is no ground for advising another.
+    is_applied = run.policy.allows("changed_result")
+    setting = run.config.precision.bf16_updates if is_applied else "keep"
+    with safety_net(run.report.add, "precision", bf16_monitor.LostUpdateMonitor.checks):
+        return bf16_monitor.monitor_of(run.optimizers, run.report.add, setting)
+    return None
 
 
-def _upcast(run: Run) -> list[Finding]:
+@hookimpl(specname="fixkit_watch_steps")
+def fixkit_watch_overflow(run: Run) -> StepWatcher | None:
+    """Watch a run that computes in fp16 for overflow."""
+    import torch
+
+    from fixkit.fixes.precision.fp16_overflow import OverflowMonitor
+
+    dtypes = {run.autocast, *(parameter.dtype for parameter in run.model.parameters())}
+    if run.config.precision.enabled and (torch.float16 in dtypes or run.scaler):
+        return OverflowMonitor(run.model, run.report.add)
+    return None
+
+
+def _selections(run: Run) -> list[Selection]:
+    from fixkit.fixes.precision.need import Scaling
+    from fixkit.fixes.precision.selection import Selection, not_needed, select, select_bf16
+
+    settings = run.config.precision
+    if run.training is False:
+        return [Selection([], [not_needed("The model is not being trained.", "not training")])]
+    fp16 = Selection([], [not_needed(f"{_UPCAST} is false.", "off")])
+    if settings.upcast:
+        fp16 = select(
+            run.model,
+            run.optimizers,
+            Scaling(run.scaler, run.unscales, sharded=run.sharding == "fsdp"),
+            planned=(run.optimizer_class, run.optimizer_options or {}),
+            forced=_UPCAST in run.policy.forced,
+            companions=[model for _, model in run.companions],
+        )
+    if settings.bf16_updates != "fp32":
+        return [fp16]
+    return [fp16, select_bf16(run.model, run.optimizers)]
+
+
+def _upcast(run: Run, selection: Selection) -> list[Finding]:
     from fixkit.fixes.precision import fsdp, upcast
 
-    if run.training is False:
-        return [upcast.not_needed("The model is not being trained.", "not training")]
-    settings = run.config.precision
-    selection = upcast.select(
-        run.model,
-        run.optimizers,
-        run.optimizer_class,
-        run.scaler,
-        bf16=settings.bf16_updates == "fp32",
-    )
     if not selection.parameters:
         return selection.findings
-    if run.sharding == "deepspeed" or (run.sharding == "fsdp" and run.wrapped):
-        return [upcast.skipped_when_sharded(selection, run.sharding)]
-    if run.wrapped:
-        return [upcast.skipped_under_ddp(selection)]
-    if run.training is None and not run.optimizers and not run.model.training:
-        reason = "The model is in eval mode, so it may be a teacher."
-        advice = "To train it, call model.train() before fixkit.apply."
-        return [upcast.skipped(selection, reason, advice)]
+    if (obstacle := _obstacle(run, selection)) is not None:
+        return [obstacle]
     if run.sharding == "fsdp":
         uniform = fsdp.include_frozen(run.model, selection)
         if uniform is None:
             return [fsdp.skipped_for_uniform_dtype(selection)]
         selection = uniform
+    if (refusal := _refusal(run, selection)) is not None:
+        return [refusal]
     findings = upcast.upcast_selection(
         run.model,
         selection,
         run.optimizers,
-        exact_buffers=settings.exact_buffers,
+        exact_buffers=run.config.precision.exact_buffers,
         # FSDP casts weights and inputs unit by unit, which the hooks would undo.
         cast_hooks=run.sharding != "fsdp",
     )
@@ -106,41 +142,30 @@ def _upcast(run: Run) -> list[Finding]:
     return findings
 
 
-def _watchers(run: Run) -> Iterator[StepWatcher]:
-    import torch
+def _obstacle(run: Run, selection: Selection) -> Finding | None:
+    """Return why no mode would upcast these parameters, if there is a reason."""
+    from fixkit.fixes.precision import upcast
 
-    from fixkit.common.optimizers import unwrap_optimizer
-    from fixkit.fixes.precision.bf16_monitor import LostUpdateMonitor, can_lose_updates
-    from fixkit.fixes.precision.fp16_overflow import OverflowMonitor
+    if run.sharding == "deepspeed":
+        return upcast.left_to_deepspeed()
+    if run.wrapped:
+        is_fsdp = run.sharding == "fsdp"
+        return (upcast.skipped_under_fsdp if is_fsdp else upcast.skipped_under_ddp)(selection)
+    may_be_teacher = run.training is None and not run.optimizers and not run.model.training
+    if may_be_teacher and _UPCAST not in run.policy.forced:
+        reason = "The model is in eval mode, so it may be a teacher."
+        advice = "To train it, call model.train() before fixkit.apply. If it is one, freeze it."
+        return upcast.skipped(selection, reason, advice)
+    return None
 
-    if run.sharding != "deepspeed":
-        for optimizer in filter(can_lose_updates, map(unwrap_optimizer, run.optimizers)):
-            yield LostUpdateMonitor(optimizer, run.report.add, run.config.precision.bf16_updates)
-    dtypes = {run.autocast, *(parameter.dtype for parameter in run.model.parameters())}
-    if torch.float16 in dtypes or run.scaler:
-        yield OverflowMonitor(run.model, run.report.add)
 
+def _refusal(run: Run, selection: Selection) -> Finding | None:
+    """Return a warning if the mode forbids the upcast, or the run may well work without it."""
+    from fixkit.fixes.precision.upcast import SKIPPED_TOPIC
 
-class _WatcherGroup(StepWatcher):
-    """Passes the steps on to several watchers, since the hook returns only one."""
-
-    fix = "precision"
-
-    def __init__(self, watchers: Sequence[StepWatcher]) -> None:
-        self._watchers = watchers
-
-    def before_backward(self, microbatch: Microbatch) -> None:
-        for watcher in self._watchers:
-            watcher.before_backward(microbatch)
-
-    def after_backward(self, microbatch: Microbatch) -> None:
-        for watcher in self._watchers:
-            watcher.after_backward(microbatch)
-
-    def after_update(self) -> None:
-        for watcher in self._watchers:
-            watcher.after_update()
-
-    def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.close()
+    change, doubt = selection.change(), ""
+    if selection.need.proof == "doubtful":
+        change = dataclasses.replace(change, setting=_UPCAST)
+        doubt = "Its eps is large enough to prevent NaN, so this may be intended."
+    decision = run.policy.decide(change, "make them fp32", doubt=doubt)
+    return None if decision is change else dataclasses.replace(decision, topic=SKIPPED_TOPIC)

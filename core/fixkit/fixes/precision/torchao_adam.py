@@ -20,6 +20,7 @@ from fixkit.common.optimizers import optimizer_params, step_was_skipped, unwrap_
 from fixkit.common.rng import preserve_rng_state
 from fixkit.common.tensors import is_dense, is_dtensor, local_shard
 from fixkit.errors import FixkitError
+from fixkit.fixes.precision.need import COMPOSER_ADAM, TORCH_ADAMS, step_class
 from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
@@ -28,10 +29,9 @@ if TYPE_CHECKING:
 
 BF16_UPDATES, OPTIMIZER_STATE = "precision.bf16_updates", "precision.optimizer_state"
 
+_VALUES = {BF16_UPDATES: "stochastic", OPTIMIZER_STATE: "8bit"}
 _MOMENT_IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
 _UNSUPPORTED_OPTIONS = ("maximize", "capturable", "differentiable")
-_COMPOSER_ADAM = "composer.optim.decoupled_weight_decay.DecoupledAdamW"
-_SUPPORTED_ADAMS = ("torch.optim.adam.Adam", "torch.optim.adamw.AdamW", _COMPOSER_ADAM)
 _MIN_8BIT_NUMEL = 4096  # Below this, the quantization map costs more than 8 bits save.
 _SEED = 0x5EED_0000
 
@@ -64,6 +64,8 @@ def require_torchao(key: str) -> None:
 def convert_optimizers(run: Run) -> list[Finding]:
     """Convert the optimizers in place. Called again with other settings, it follows those."""
     keys, findings = requested_keys(run.config.precision), []
+    if not run.policy.allows("changed_result"):
+        keys, findings = [], [_refused_by_mode(run, key) for key in keys]
     if keys and run.sharding == "deepspeed":
         return [_skipped(key, "deepspeed", "DeepSpeed manages the optimizer.") for key in keys]
     if keys and not run.optimizers:
@@ -96,11 +98,11 @@ def convert_optimizers(run: Run) -> list[Finding]:
     if rounded:
         seen = f"{_local_numel(rounded):,} trainable parameters{where} are bf16."
         done = "Their updates are rounded stochastically, so none is lost on average."
-        findings.append(Finding("precision", "fixed", seen, done, BF16_UPDATES, "stochastic"))
+        findings.append(_fixed(BF16_UPDATES, seen, done))
     if quantized:
         seen = f"Adam keeps moments for {_local_numel(converted):,} parameters{where}."
         done = f"Those of {_local_numel(quantized):,} are in 8 bits."
-        findings.append(Finding("precision", "fixed", seen, done, OPTIMIZER_STATE, "8bit"))
+        findings.append(_fixed(OPTIMIZER_STATE, seen, done))
     elif converted and OPTIMIZER_STATE in keys:
         seen = "No tensor has a size that suits 8-bit blocks."
         findings.append(_skipped(OPTIMIZER_STATE, "tensor sizes", seen))
@@ -195,7 +197,7 @@ class TorchaoStepHooks:
     def _update_group(
         self, optimizer: Optimizer, group: _ParamGroup, params: list[Tensor], scale: Tensor | None
     ) -> None:
-        is_composer = _step_class(optimizer) == _COMPOSER_ADAM
+        is_composer = step_class(type(optimizer)) == COMPOSER_ADAM
         states = {}
         for parameter in params:
             assert parameter.grad is not None
@@ -263,7 +265,7 @@ class TorchaoStepHooks:
 def _unsupported_reason(optimizer: Optimizer) -> tuple[str, str] | None:
     """If torchao's step cannot replace this optimizer's, say why: in brief, and in a sentence."""
     name = type(optimizer).__name__
-    if _step_class(optimizer) not in _SUPPORTED_ADAMS:
+    if step_class(type(optimizer)) not in (*TORCH_ADAMS, COMPOSER_ADAM):
         supported = "torch's Adam or AdamW or Composer's DecoupledAdamW"
         return name, f"The optimizer is {name}, not {supported}."
     for option in _UNSUPPORTED_OPTIONS:
@@ -272,10 +274,12 @@ def _unsupported_reason(optimizer: Optimizer) -> tuple[str, str] | None:
     return None
 
 
-def _step_class(optimizer: Optimizer) -> str:
-    """The class that defines the ``step`` in use. torch copies it onto subclasses, name and all."""
-    step = type(optimizer).step
-    return f"{step.__module__}.{step.__qualname__.rpartition('.')[0]}"
+def _fixed(key: str, seen: str, done: str = "") -> Finding:
+    return Finding("precision", "fixed", seen, done, key, _VALUES[key], "changed_result")
+
+
+def _refused_by_mode(run: Run, key: str) -> Finding:
+    return run.policy.decide(_fixed(key, f"{key} is {_VALUES[key]}."), "apply it")
 
 
 def _skipped(key: str, cause: str, reason: str) -> Finding:
@@ -283,7 +287,7 @@ def _skipped(key: str, cause: str, reason: str) -> Finding:
         seen, done = "bf16 updates are not rounded stochastically.", f"Set {key} to fp32 instead."
     else:
         seen, done = "The optimizer's state is not put in 8 bits.", "It is left as it is."
-    topic = f"{'stochastic' if key == BF16_UPDATES else '8bit'} skipped: {cause}"
+    topic = f"{_VALUES[key]} skipped: {cause}"
     return Finding("precision", "warning", f"{seen} {reason}", done, key, topic)
 
 

@@ -1,8 +1,8 @@
-"""Selects the trainable 16-bit parameters that need fp32, and upcasts them in place."""
+"""Upcasts parameters in place, or says why it cannot."""
 
+import dataclasses
 import gc
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,50 +10,19 @@ from torch.optim import Optimizer
 
 from fixkit.common.distributed import is_initialized
 from fixkit.common.modules import is_fsdp_managed
-from fixkit.common.optimizers import optimizer_params, unwrap_optimizer
-from fixkit.common.tensors import is_bnb_quantized, is_zero3
+from fixkit.common.optimizers import unwrap_optimizer
+from fixkit.common.tensors import is_zero3
 from fixkit.common.text import format_bytes
 from fixkit.errors import FixkitError
+from fixkit.faults import no_safety_net, safety_net
 from fixkit.fixes.precision.buffers import plan_buffers
-from fixkit.fixes.precision.mixed_dtype import HALF_DTYPES, dtype_name, install_cast_hooks
+from fixkit.fixes.precision.mixed_dtype import install_cast_hooks
+from fixkit.fixes.precision.need import Scaling
+from fixkit.fixes.precision.selection import Selection, not_needed, select
 from fixkit.report.finding import Finding
 
 SKIPPED_TOPIC = "left in fp16"
 """The topic of every warning that the upcast was skipped."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The parameters to upcast.
-
-    Attributes:
-        parameters: The trainable ones.
-        findings: Why there are none, or warnings about those that cannot be upcast.
-        frozen: Parameters that are not trained, but must have the dtype of those that are.
-    """
-
-    parameters: list[nn.Parameter]
-    findings: list[Finding]
-    frozen: list[nn.Parameter] = field(default_factory=list)
-
-    @property
-    def dtypes(self) -> tuple[torch.dtype, ...]:
-        """The dtypes that the parameters have now."""
-        return tuple(d for d in HALF_DTYPES if any(p.dtype == d for p in self.parameters))
-
-    @property
-    def dtype_names(self) -> str:
-        """The same dtypes, for a message."""
-        return " or ".join(map(dtype_name, self.dtypes))
-
-    @property
-    def setting(self) -> str:
-        """The config key that asks for this upcast."""
-        return "precision" if torch.float16 in self.dtypes else "precision.bf16_updates"
-
-    def __str__(self) -> str:
-        count = sum(parameter.numel() for parameter in self.parameters)
-        return f"{count:,} trainable parameters"
 
 
 def upcast_trainable(
@@ -80,51 +49,10 @@ def upcast_trainable(
     """
     if isinstance(optimizers, Optimizer):
         optimizers = [optimizers]
-    selection = select(model, optimizers, optimizer_class=None, scaler=None)
+    selection = select(model, optimizers, Scaling())
     if not selection.parameters:
         return selection.findings
     return upcast_selection(model, selection, optimizers, exact_buffers=exact_buffers)
-
-
-def select(
-    model: nn.Module,
-    optimizers: Sequence[Optimizer],
-    optimizer_class: type | None,
-    scaler: bool | None,
-    *,
-    bf16: bool = False,
-) -> Selection:
-    """Select the fp16 parameters that a gradient scaler or an optimizer's state needs in fp32.
-
-    With ``bf16``, also select the bf16 parameters that are trained.
-    """
-    fp16 = [p for p in model.parameters() if _is_trainable(p, torch.float16)]
-    held = set(map(id, optimizer_params(optimizers)))
-    need_fp32 = optimizer_params(
-        each for each in optimizers if _needs_fp32(type(unwrap_optimizer(each)), scaler)
-    )
-    if optimizers:
-        wanted = set(map(id, need_fp32))
-        selected = [parameter for parameter in fp16 if id(parameter) in wanted]
-    else:
-        selected = fp16 if _needs_fp32(optimizer_class, scaler) else []
-    if bf16:
-        trained = (p for p in model.parameters() if not optimizers or id(p) in held)
-        selected = selected + [p for p in trained if _is_trainable(p, torch.bfloat16)]
-
-    warnings = _check_outside_model(model, need_fp32)
-    bnb_biases = _bnb_bias_ids(model)
-    if any(id(parameter) in bnb_biases for parameter in selected):
-        selected = [parameter for parameter in selected if id(parameter) not in bnb_biases]
-        warnings.append(_bnb_bias_warning(is_fp16=any(id(p) in bnb_biases for p in fp16)))
-    if selected or warnings:
-        return Selection(selected, warnings)
-    if not fp16:
-        return Selection([], [not_needed("No trainable parameter is fp16.", "no fp16")])
-    if optimizers and held.isdisjoint(map(id, fp16)):
-        return Selection([], [not_needed("No optimizer holds the fp16 parameters.", "not held")])
-    seen = "SGD with no gradient scaler can train fp16 parameters."
-    return Selection([], [not_needed(seen, "sgd")])
 
 
 def upcast_selection(
@@ -142,31 +70,27 @@ def upcast_selection(
     # Distinct parameters on the same memory are tied too, so they change together.
     views = {_view_key(parameter) for parameter in (*selection.parameters, *selection.frozen)}
     parameters = [parameter for parameter in model.parameters() if _view_key(parameter) in views]
-    old_dtypes, old_names, setting = selection.dtypes, selection.dtype_names, selection.setting
-    added_bytes = _cast_all_to_fp32([*parameters, *_grads_and_state(parameters, optimizers)])
+    old_dtypes, change = selection.dtypes, selection.change()
+    faults: list[Finding] = []
+    with no_safety_net():  # A model that is half upcast does not run.
+        added_bytes = _cast_all_to_fp32([*parameters, *_grads_and_state(parameters, optimizers)])
+        with safety_net(faults.append, "precision", "recomputed buffers") as attempt:
+            buffers = plan_buffers(model, parameters, old_dtypes, exact=exact_buffers)
+        if attempt.failed:
+            buffers = plan_buffers(model, parameters, old_dtypes, exact=False)
+        added_bytes += buffers.apply()
+        if cast_hooks:
+            install_cast_hooks(model)
 
-    buffers = plan_buffers(model, parameters, old_dtypes, exact=exact_buffers)
-    added_bytes += buffers.apply()
-    if cast_hooks:
-        install_cast_hooks(model)
-
-    done = f"They are fp32 now, for {format_bytes(added_bytes)} more."
+    done = f"They were made fp32, for {format_bytes(added_bytes)} more."
     if selection.frozen:
         count = sum(parameter.numel() for parameter in selection.frozen)
         done += f" That includes {count:,} frozen ones, as FSDP needs one dtype in each unit."
     if buffers.recomputed:
         done += f" Recomputed in fp32: {', '.join(buffers.recomputed)}."
-    findings = [Finding("precision", "fixed", f"{selection} were {old_names}.", done, setting)]
     if buffers.rounded:
-        seen = f"Rounded to {old_names}, and could not be recomputed: {', '.join(buffers.rounded)}."
-        advice = "They keep their rounded values. To avoid that, load the model in fp32."
-        findings.append(Finding("precision", "warning", seen, advice, "precision.exact_buffers"))
-    return findings + selection.findings
-
-
-def not_needed(seen: str, topic: str) -> Finding:
-    """Return the finding that there is nothing to upcast."""
-    return Finding("precision", "not_needed", seen, setting="precision", topic=topic)
+        done += f" Still rounded, as they could not be recomputed: {', '.join(buffers.rounded)}."
+    return [dataclasses.replace(change, done=done), *faults, *selection.findings]
 
 
 def skipped(selection: Selection, reason: str, advice: str) -> Finding:
@@ -175,11 +99,15 @@ def skipped(selection: Selection, reason: str, advice: str) -> Finding:
     return Finding("precision", "warning", seen, advice, selection.setting, SKIPPED_TOPIC)
 
 
-def skipped_when_sharded(selection: Selection, sharding: str) -> Finding:
-    """Return that warning for a model under FSDP or DeepSpeed."""
-    owner = "FSDP" if sharding == "fsdp" else "DeepSpeed"
+def skipped_under_fsdp(selection: Selection) -> Finding:
+    """Return that warning for a model that FSDP has wrapped."""
     advice = "If training fails, load the model in fp32 and use its mixed precision."
-    return skipped(selection, f"{owner} manages the master weights.", advice)
+    return skipped(selection, "FSDP manages the master weights.", advice)
+
+
+def left_to_deepspeed() -> Finding:
+    """Return the finding for a model under DeepSpeed."""
+    return not_needed("DeepSpeed keeps its own master weights.", "deepspeed")
 
 
 def skipped_under_ddp(selection: Selection) -> Finding:
@@ -197,46 +125,12 @@ def check_attention_kernel(model: nn.Module, autocast: torch.dtype | None) -> li
     return [Finding("precision", "warning", seen, "Run it under autocast.", "precision", "kernel")]
 
 
-def _needs_fp32(optimizer_class: type | None, scaler: bool | None) -> bool:
-    return scaler is not False or optimizer_class is not torch.optim.SGD
-
-
-def _is_trainable(parameter: Tensor, dtype: torch.dtype) -> bool:
-    return parameter.requires_grad and parameter.dtype == dtype and not is_bnb_quantized(parameter)
-
-
-def _check_outside_model(model: nn.Module, need_fp32: Sequence[Tensor]) -> list[Finding]:
-    own = set(map(id, model.parameters()))
-    outside = [p for p in need_fp32 if id(p) not in own and _is_trainable(p, torch.float16)]
-    if not outside:
-        return []
-    seen = f"The optimizer holds {len(outside)} fp16 tensors that are not in the model."
-    done = "They stay fp16: call float() on the module that owns them."
-    return [Finding("precision", "warning", seen, done, "precision", "outside")]
-
-
-def _bnb_bias_ids(model: nn.Module) -> set[int]:
-    """A bitsandbytes layer overwrites its bias with a copy in its own dtype at every call."""
-    return {
-        id(module._parameters.get("bias"))
-        for module in model.modules()
-        if any(map(is_bnb_quantized, module.parameters(recurse=False)))
-    }
-
-
-def _bnb_bias_warning(*, is_fp16: bool) -> Finding:
-    dtype = "fp16" if is_fp16 else "bf16"
-    seen = f"Trainable biases of bitsandbytes layers stay {dtype}: those layers cast them back."
-    done = "Freeze them, or compute in bf16." if is_fp16 else "Small updates to them are lost."
-    return Finding("precision", "warning", seen, done, "precision", "biases")
-
-
 def _unsupported_warning(model: nn.Module, selection: Selection) -> Finding | None:
     """Return a warning if a wrapper or a tensor subclass depends on the parameters' dtype."""
     if any(map(is_fsdp_managed, model.modules())):
-        return skipped_when_sharded(selection, "fsdp")
+        return skipped_under_fsdp(selection)
     if any(map(is_zero3, selection.parameters)):
-        return skipped_when_sharded(selection, "deepspeed")
+        return left_to_deepspeed()
     for parameter in selection.parameters:
         if type(parameter.data) is not Tensor:
             reason = f"Some are of the class {type(parameter.data).__name__}."

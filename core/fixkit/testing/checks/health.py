@@ -68,6 +68,16 @@ class HealthChecks(Checks):
         with stops("zero gradients"):
             self.train(Job(QUIET, filled(0)))
 
+    def test_under_observe_a_stop_is_a_warning(self) -> None:
+        outcome = self.train(Job({**QUIET, "mode": "observe"}, filled(0)))
+        assert outcome.topics("health", "warning") == {"zero gradients"}
+        assert len(outcome.losses) == 4
+
+    def test_a_nan_parameter_that_nothing_reads_raises_no_alarm(self) -> None:
+        model = samples.llama()
+        model.unused = nn.Parameter(torch.full((4,), math.nan))
+        assert has_no_alarm(self.train(Job(QUIET, model)))
+
     def test_a_pretrained_model_that_only_guesses_is_suspect(self) -> None:
         filled(0, "lm_head").save_pretrained("guesser")
         model = transformers.AutoModelForCausalLM.from_pretrained("guesser").train()
@@ -109,11 +119,20 @@ class HealthChecks(Checks):
 
 
 class OwnStepHealthChecks(Checks):
-    def test_a_meta_tensor_stops_the_run(self) -> None:
-        model = samples.llama()
-        model.extra = NeverMoved(2, 2, device="meta")
+    def test_a_meta_tensor_stops_the_run_if_it_is_read(self) -> None:
+        def job(*, reads: bool) -> Job:
+            def loss(model: Any, batch: Batch) -> torch.Tensor:
+                if reads:
+                    extra(torch.ones(2, device="meta"))
+                return mean_loss(model, batch)
+
+            model = samples.llama()
+            model.extra = extra = NeverMoved(2, 2, device="meta")
+            return Job({**QUIET, "init": False}, model, loss=loss)
+
+        assert has_no_alarm(self.train(job(reads=False)))
         with stops("meta tensors", r"extra\.weight"):
-            self.train(Job({**QUIET, "init": False}, model))
+            self.train(job(reads=True))
 
     def test_an_orphaned_optimizer_stops_the_run(self) -> None:
         def job(config: Any) -> Job:
@@ -124,12 +143,20 @@ class OwnStepHealthChecks(Checks):
         with stops("stale optimizer"):
             self.train(job({**QUIET, "init": False}))
 
-    def test_missing_gradients_stop_the_run(self) -> None:
+    def test_missing_gradients_are_reported(self) -> None:
         def cut(model: Any, batch: Batch) -> torch.Tensor:
             return mean_loss(model, batch).detach().requires_grad_() * 1
 
-        with stops("no gradients"):
-            self.train(Job(QUIET, loss=cut))
+        assert self.train(Job(QUIET, loss=cut)).topics("health", "warning") == {"zeros"}
+
+    def test_a_loss_that_starts_late_raises_no_alarm(self) -> None:
+        def job(config: Any) -> Job:
+            weights = iter([0.0] * 4)
+            return Job(config, loss=lambda *both: mean_loss(*both) * next(weights, 1.0), steps=6)
+
+        watched = self.train(job(QUIET))
+        assert has_no_alarm(watched)
+        assert_same_weights(watched, self.train(job(None)))
 
     @pytest.mark.filterwarnings("ignore:None of the inputs")
     @pytest.mark.parametrize("head_trains", [False, True])
@@ -143,8 +170,10 @@ class OwnStepHealthChecks(Checks):
 
         if head_trains:
             assert not self.train(job(None)).weights["model.layers.0.mlp.lora.1.weight"].any()
-        with stops("reentrant checkpointing", r"lora\.0\.weight.*use_reentrant=False"):
-            self.train(job(QUIET))
+            assert "reentrant checkpointing" in self.train(job(QUIET)).topics("health", "warning")
+        else:
+            with stops("reentrant checkpointing", r"lora\.0\.weight.*use_reentrant=False"):
+                self.train(job(QUIET))
 
     def test_a_model_in_eval_mode_is_named_unless_the_trainer_wakes_it(self) -> None:
         modes = []
@@ -159,10 +188,10 @@ class OwnStepHealthChecks(Checks):
             warned = self.train(Job(QUIET, model, loss=step, steps=1)).topics("health", "warning")
             assert ("eval mode" in warned) != modes[-1]
 
-    def test_a_late_loss_that_is_not_finite_is_reported(self) -> None:
-        extras = iter([0.0] * 5 + [math.inf])
-        job = Job(QUIET, loss=lambda *both: mean_loss(*both) + next(extras), steps=6)
-        assert "non-finite loss" in self.train(job).topics("health", "warning")
+    def test_one_bad_batch_that_a_scaler_skips_raises_no_alarm(self) -> None:
+        factors = iter([1.0, math.nan])
+        job = Job(QUIET, loss=lambda *both: mean_loss(*both) * next(factors, 1), scaler=True)
+        assert not self.train(job).messages("warning")
 
     def test_steps_that_a_scaler_skips_raise_no_alarm(self) -> None:
         model, factors = samples.llama(), iter([math.inf] * 4)
