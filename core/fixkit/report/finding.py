@@ -44,3 +44,6 @@ Notify = Callable[[Finding], None]
 
 SAMPLE_TOPIC = "sample"
 """A collate finding on this topic is no row. Its ``seen`` becomes ``Report.sample``."""
+
+OTHER_SAMPLE_TOPIC = "sample of any loader"
+"""The same, for a loader that is not known to be trained on. It yields to the first."""

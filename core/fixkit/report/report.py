@@ -11,7 +11,7 @@ from typing import Any
 from fixkit.common.text import printable
 from fixkit.errors import FixkitError
 from fixkit.report.config import ReportConfig
-from fixkit.report.finding import SAMPLE_TOPIC, Finding, Notify
+from fixkit.report.finding import OTHER_SAMPLE_TOPIC, SAMPLE_TOPIC, Finding, Notify
 from fixkit.report.notebook import to_html
 from fixkit.report.policy import Policy
 from fixkit.report.summary import summarize
@@ -34,6 +34,7 @@ class Report:
     # Defaults of the class, since pickles of format 1 lack these.
     policy = Policy()
     sample = ""
+    _sample_is_trained = False
     has_steps = False
     _summary_shown = ""
 
@@ -138,6 +139,9 @@ class Report:
         before = self._findings
         for finding in findings:
             if (finding.fix, finding.topic) == (COLLATE, SAMPLE_TOPIC):
+                self.sample = self.sample if self._sample_is_trained else finding.seen
+                self._sample_is_trained = True
+            elif (finding.fix, finding.topic) == (COLLATE, OTHER_SAMPLE_TOPIC):
                 self.sample = self.sample or finding.seen
             else:
                 self._findings = _merged(self._findings, finding)
@@ -165,7 +169,7 @@ class Report:
         if self.settings.enabled and news:
             print_findings(news, title="fixkit report" if first else "fixkit update")
         if self.settings.enabled and first and self.sample:
-            print_paragraph(self.sample, title="A training sample")
+            print_paragraph(self.sample, title="A sample, with its trained tokens in « »")
         if self.settings.path is not None:
             try:
                 self.write_json(self.settings.path)

@@ -32,6 +32,9 @@ class CollateConfig(Section):
     require_targets: bool = True
     """Whether a run stops if its training data has no label tokens at all."""
 
+    show_sample: bool = True
+    """Whether the report shows a decoded sample, with its trained tokens marked."""
+
     pack: bool = False
     """Whether samples are packed while the model trains, to avoid computing on padding."""
 

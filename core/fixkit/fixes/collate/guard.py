@@ -10,6 +10,7 @@ from fixkit.fixes.collate.backup import ALL_LEVELS, Backup
 from fixkit.fixes.collate.labels.repair import LabelRepair
 from fixkit.fixes.collate.reporting import TrainerContext, trainer_context
 from fixkit.fixes.collate.rescue import PAD_RAGGED, Rescue, RescueSettings
+from fixkit.fixes.collate.shown_sample import ShownSample
 from fixkit.report.policy import Policy
 
 _FIRST_BATCHES = 3
@@ -30,12 +31,14 @@ class GuardedCall:
         context: TrainerContext,
         settings: RescueSettings,
         labels: LabelRepair,
+        show: ShownSample | None = None,
     ) -> None:
         self.collate_fn = collate_fn
         self._notify = context.notify
         # Under observe, a Collator must do what it does outside a trainer.
         self._context = None if settings.policy.observes else context
         self._labels = labels
+        self._show = show
         self._rescue = Rescue(context, settings)
         self._to_watch = _FIRST_BATCHES
         self._backup_levels = 0
@@ -46,7 +49,13 @@ class GuardedCall:
         """Return the batch for a list of samples."""
         if not self._only_calls:
             samples = _samples_in(args, kwargs)
-            return self._checked(samples) if samples else self.collate_fn(*args, **kwargs)
+            if not samples:
+                return self.collate_fn(*args, **kwargs)
+            batch = self._checked(samples)
+            show, self._show = self._show, None
+            if show is not None:
+                show(batch, self.collate_fn)
+            return batch
         try:
             return self.collate_fn(*args, **kwargs)
         except Exception as error:

@@ -74,6 +74,7 @@ def _guarded(run: Run, collate_fn: CollateFn) -> CollateFn:
     from fixkit.fixes.collate.own_loss import read_own_loss
     from fixkit.fixes.collate.reporting import NotifyOnce, TrainerContext
     from fixkit.fixes.collate.rescue import RescueSettings
+    from fixkit.fixes.collate.shown_sample import ShownSample
 
     config, notify = run.config.collate, NotifyOnce(run.report.relay())
     info = read_model_info(run.tokenizer, run.model, collate_fn)
@@ -84,7 +85,10 @@ def _guarded(run: Run, collate_fn: CollateFn) -> CollateFn:
     seen = "The collator has stacked every batch so far."
     run.report.add(Finding("collate", "not_needed", seen, setting="collate"))
     labels = LabelRepair.of(run, info, notify, collate_fn)
-    return Guard(GuardedCall(collate_fn, context, settings, labels))
+    show = None
+    if config.show_sample and run.training is not False:
+        show = ShownSample(run.tokenizer, info, notify, training=run.train_data is not None)
+    return Guard(GuardedCall(collate_fn, context, settings, labels, show))
 
 
 def _pack_if_asked(run: Run) -> None:
