@@ -13,10 +13,11 @@ from torch import Tensor
 from fixkit.common.loss_graph import mark_cross_entropy
 from fixkit.errors import FixkitError
 from fixkit.fixes.loss import validate
+from fixkit.fixes.loss.chunked.backward import run_with_autograd
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp, mean_factor
 from fixkit.fixes.loss.chunked.kl_div import Direction, KLDivOp
 from fixkit.fixes.loss.chunked.linear import HeadSlice, LinearInputs
-from fixkit.fixes.loss.chunked.loop import ChunkLoop, positions_where, run_with_autograd
+from fixkit.fixes.loss.chunked.loop import ChunkLoop, positions_where
 from fixkit.fixes.loss.chunked.sizes import chunk_rows
 from fixkit.fixes.loss.chunked.transform import Transform
 from fixkit.fixes.loss.chunked.triton_dispatch import select_op
@@ -206,7 +207,7 @@ def linear_kl_div(
     )
     if reduction == "none":
         return run_with_autograd(loop, reduce=False)[0].reshape(tokens) * temperature**2
-    count = max(int(keep.sum()), 1) if reduction == "mean" else 1
+    count = max(loop.num_kept, 1) if reduction == "mean" else 1
     factor = hidden.new_full((), temperature**2 / count, dtype=at_least_fp32(student.dtype))
     return run_with_autograd(loop, reduce=True, factor=factor)[0]
 

@@ -1,7 +1,8 @@
 """The chunk ops as Triton kernels: one program a token, in fp32, the gradient written in place.
 
 The formulas are those of ``CrossEntropyOp`` and ``KLDivOp``. ``DIRECTION`` is 0 for forward, 1 for
-reverse and 2 for Jensen-Shannon.
+reverse and 2 for Jensen-Shannon. Each op has a kernel for whole tokens, which also writes their
+statistics, and one that turns a block of the vocabulary into its gradient, given those.
 """
 
 import triton
@@ -54,18 +55,25 @@ def _top_and_log_total(
 
 
 @triton.jit
+def _below_top(z: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """A logit that is computed again, by a matmul of another shape, may be rounded upwards."""
+    return tl.where(z > top, 0.0, z - top)
+
+
+@triton.jit
 def cross_entropy_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
     grad_output: tl.tensor,
     losses: tl.tensor,
+    statistics: tl.tensor,
+    stride: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
     cap: tl.tensor,
     smoothing: tl.tensor,
     z_loss: tl.tensor,
-    mean_weight: tl.tensor,
     CAPPED: tl.constexpr,
     SMOOTHED: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -73,11 +81,13 @@ def cross_entropy_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    token_logits = logits + index * width
+    token_logits = logits + index * stride
     label = tl.load(labels + index)
     label_weight = 1.0
+    mean_weight = 1.0
     if WEIGHTED:
         label_weight = tl.load(weights + label)
+        mean_weight = tl.load(weights + width)  # It follows the classes' own.
     on_label = (1 - smoothing) * label_weight
     top, log_total = _top_and_log_total(token_logits, width, inner, cap, CAPPED, BLOCK)
     lse = top + log_total
@@ -86,6 +96,7 @@ def cross_entropy_kernel(
         gain = tl.load(grad_output + index) * inner * cap
 
     terms = tl.zeros((BLOCK,), tl.float32)
+    at_label = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
@@ -98,10 +109,42 @@ def cross_entropy_kernel(
                 uniform *= tl.load(weights + columns, mask=inside, other=0.0)
             label_probs += uniform
         terms -= label_probs * log_q
+        grad = (mass * tl.exp(log_q) - label_probs) * tanh_grad
+        at_label += tl.where(columns == label, grad, 0.0)
         if BACKWARD:
-            grad = (mass * tl.exp(log_q) - label_probs) * gain * tanh_grad
-            tl.store(token_logits + columns, grad.to(logits.dtype.element_ty), mask=inside)
+            tl.store(token_logits + columns, (grad * gain).to(logits.dtype.element_ty), mask=inside)
     tl.store(losses + index, tl.sum(terms, 0) + z_loss * label_weight * lse * lse)
+    tl.store(statistics + 3 * index, top)
+    tl.store(statistics + 3 * index + 1, mass * tl.exp(-log_total))
+    tl.store(statistics + 3 * index + 2, tl.sum(at_label, 0))
+
+
+@triton.jit
+def cross_entropy_block_kernel(
+    logits: tl.tensor,
+    weights: tl.tensor,
+    grad_output: tl.tensor,
+    statistics: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    inner: tl.tensor,
+    cap: tl.tensor,
+    uniform: tl.tensor,
+    CAPPED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    token_logits = logits + index * stride
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    z, tanh_grad = _load(token_logits, columns, width, inner, cap, CAPPED)
+    softmax = tl.exp(_below_top(z, tl.load(statistics + 3 * index)))
+    smoothed = uniform
+    if WEIGHTED:
+        smoothed = uniform * tl.load(weights + columns, mask=columns < width, other=0.0)
+    gain = tl.load(grad_output + index) * inner * cap
+    grad = (softmax * tl.load(statistics + 3 * index + 1) - smoothed) * gain * tanh_grad
+    tl.store(token_logits + columns, grad.to(logits.dtype.element_ty), mask=columns < width)
 
 
 @triton.jit
@@ -116,6 +159,9 @@ def kl_div_kernel(
     teacher_logits: tl.tensor,
     grad_output: tl.tensor,
     losses: tl.tensor,
+    statistics: tl.tensor,
+    stride: tl.tensor,
+    teacher_stride: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
     cap: tl.tensor,
@@ -129,8 +175,8 @@ def kl_div_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    token_logits = logits + index * width
-    teacher_token_logits = teacher_logits + index * width
+    token_logits = logits + index * stride
+    teacher_token_logits = teacher_logits + index * teacher_stride
     q_top, q_log_total = _top_and_log_total(token_logits, width, inner, cap, CAPPED, BLOCK)
     p_top, p_log_total = _top_and_log_total(
         teacher_token_logits, width, teacher_inner, teacher_cap, TEACHER_CAPPED, BLOCK
@@ -175,3 +221,47 @@ def kl_div_kernel(
     else:
         loss = tl.sum(teacher_side + student_side, 0)
     tl.store(losses + index, loss)
+    tl.store(statistics + 5 * index, q_top)
+    tl.store(statistics + 5 * index + 1, q_log_total)
+    tl.store(statistics + 5 * index + 2, p_top)
+    tl.store(statistics + 5 * index + 3, p_log_total)
+    tl.store(statistics + 5 * index + 4, tl.sum(student_side, 0))
+
+
+@triton.jit
+def kl_div_block_kernel(
+    logits: tl.tensor,
+    teacher_logits: tl.tensor,
+    grad_output: tl.tensor,
+    statistics: tl.tensor,
+    stride: tl.tensor,
+    teacher_stride: tl.tensor,
+    width: tl.tensor,
+    inner: tl.tensor,
+    cap: tl.tensor,
+    teacher_inner: tl.tensor,
+    teacher_cap: tl.tensor,
+    beta: tl.tensor,
+    CAPPED: tl.constexpr,
+    TEACHER_CAPPED: tl.constexpr,
+    DIRECTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    token_logits = logits + index * stride
+    teacher_token_logits = teacher_logits + index * teacher_stride
+    own = statistics + 5 * index
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    z, tanh_grad = _load(token_logits, columns, width, inner, cap, CAPPED)
+    t, _ = _load(teacher_token_logits, columns, width, teacher_inner, teacher_cap, TEACHER_CAPPED)
+    log_q = _below_top(z, tl.load(own)) - tl.load(own + 1)
+    log_p = _below_top(t, tl.load(own + 2)) - tl.load(own + 3)
+    if DIRECTION == 0:
+        grad = tl.exp(log_q) - tl.exp(log_p)
+    elif DIRECTION == 1:
+        grad = tl.exp(log_q) * (log_q - log_p - tl.load(own + 4))
+    else:
+        log_m = _log_mixture(log_p, log_q, beta)
+        grad = (1 - beta) * tl.exp(log_q) * (log_q - log_m - tl.load(own + 4))
+    grad *= tl.load(grad_output + index) * inner * cap * tanh_grad
+    tl.store(token_logits + columns, grad.to(logits.dtype.element_ty), mask=columns < width)

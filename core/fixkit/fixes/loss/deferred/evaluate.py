@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fixkit.fixes.loss.chunked.backward import run_with_autograd
 from fixkit.fixes.loss.chunked.linear import HeadSlice
-from fixkit.fixes.loss.chunked.loop import ChunkLoop, run_with_autograd
+from fixkit.fixes.loss.chunked.loop import ChunkLoop
 from fixkit.fixes.loss.chunked.triton_dispatch import TorchOp, select_op
 from fixkit.fixes.loss.deferred.expression import (
     ExpressionOp,
@@ -106,8 +107,11 @@ class LogitsMatrix:
             # The clone is only recorded. It shields values and history from later writes.
             logits = self.tensor.movedim(self.axis, -1).clone()
             assert isinstance(logits, Placeholder)
+            queues = {head: head.queue for head in loop.trained if isinstance(head, SavedHead)}
             full_logits = _FullLogits(logits, self.recorded, function, kept)
-            results = run_with_autograd(loop, reduce=reduce, factor=factor, full_logits=full_logits)
+            results = run_with_autograd(
+                loop, reduce=reduce, factor=factor, full_logits=full_logits, queues=queues
+            )
         else:
             with torch.no_grad():
                 results = run_with_autograd(loop, reduce=reduce, factor=factor)

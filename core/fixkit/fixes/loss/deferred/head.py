@@ -12,6 +12,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from fixkit.fixes.loss.chunked.backward import BackwardQueue
 from fixkit.fixes.loss.chunked.linear import LinearInputs
 from fixkit.fixes.loss.deferred.reporting import LogitsUse
 from fixkit.fixes.loss.torch_utils import same_bits, uncompiled
@@ -147,6 +148,7 @@ class SavedHead(LinearInputs):
         super().__init__(hidden, weight, bias, hidden.dtype)
         self.snapshot = snapshot
         self.use = use
+        self.queue = BackwardQueue(self)
 
     def values(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self._hidden, self.snapshot.values, self._bias

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from fixkit.fixes.loss.deferred.head import SavedHead, WeightSnapshot, unshare_a
 from fixkit.fixes.loss.deferred.reporting import LogitsUse
 from fixkit.fixes.loss.deferred.storage import LazyStorage
 from fixkit.fixes.loss.deferred.tensor import DeferredLogits
-from fixkit.fixes.loss.torch_utils import at_least_fp32
 
 
 def deferred_linear(
@@ -43,8 +43,9 @@ def deferred_linear(
 class _DeferredHead(torch.autograd.Function):
     """Returns the logits, and a handle with no data for each of hidden, weight and bias.
 
-    Chunked reductions send their gradients to the handles. All outputs share this one autograd
-    node, so it runs only after the backward hooks that DDP or FSDP has put on the logits.
+    Chunked reductions take the handles as inputs, and leave their work in the head's queue.
+    All outputs share this one autograd node, so it runs only after all of them, and after the
+    backward hooks that DDP or FSDP has put on the logits.
     """
 
     @staticmethod
@@ -59,6 +60,7 @@ class _DeferredHead(torch.autograd.Function):
         ctx.is_deferred_head = True  # ``Placeholder.expression`` reads it from ``grad_fn``.
         ctx.set_materialize_grads(False)
         ctx.use = use = saved_head.use
+        ctx.queue = saved_head.queue
         ctx.snapshot = weakref.ref(saved_head.snapshot)
         # As ``F.linear`` does, so that a later write to the weight is an error only if it is there.
         ctx.uncast_weight = None if weight.dtype == hidden.dtype else weight
@@ -73,19 +75,18 @@ class _DeferredHead(torch.autograd.Function):
             storage, like, hidden.device, grad_is_recorded=node.requires_grad
         )
         handles = [
-            None
-            if t is None
-            else t.new_empty_strided(t.shape, [0] * t.dim(), dtype=at_least_fp32(hidden.dtype))
+            None if t is None else t.new_empty_strided(t.shape, [0] * t.dim())
             for t in saved_head.differentiable
         ]
         return logits, *handles
 
     @staticmethod
-    def backward(ctx: Any, full: Tensor | None, *chunked: Tensor | None) -> Any:
+    def backward(ctx: Any, full: Tensor | None, *sent: Tensor | None) -> Any:
         wanted = ctx.needs_input_grad[2:]
         if wanted[1]:
             unshare_after_backward(ctx.snapshot)
         ctx.use.backpropagated(in_full=full is not None)
+        chunked = _sums(ctx.queue.run(), sent)
         if full is None:
             return None, None, *chunked
         hidden, weight = ctx.saved_tensors
@@ -97,8 +98,9 @@ class _DeferredHead(torch.autograd.Function):
             full.T @ hidden if wanted[1] else None,
             full.sum(0) if wanted[2] else None,
         )
-        sums = [
-            a if b is None else b if a is None else a + b
-            for a, b in zip(direct, chunked, strict=True)
-        ]
-        return None, None, *sums
+        return None, None, *_sums(direct, chunked)
+
+
+def _sums(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> list[Tensor | None]:
+    pairs = zip(first, second, strict=True)
+    return [a if b is None else b if a is None else a + b for a, b in pairs]

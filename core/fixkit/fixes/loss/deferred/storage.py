@@ -115,7 +115,7 @@ class LazyStorage:
 
         def in_chunks() -> Tensor:
             chunk_op = ExpressionOp(resolve(node), lambda values, positions: (values,))
-            return ChunkLoop(chunk_op.heads, chunk_op, num_tokens, self.chunk_size).run()[0][0]
+            return ChunkLoop(chunk_op.heads, chunk_op, num_tokens, self.chunk_size).run()[0]
 
         return with_fallback(self.reporter, in_chunks, lambda: evaluate_whole(node))
 
