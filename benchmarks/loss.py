@@ -1,17 +1,16 @@
 """Time and memory of a head and its loss, forward and backward, for each implementation.
 
-    python benchmarks/loss.py [--tokens N] [--seconds N] [--only TEXT] [--plot FILE]
+    python benchmarks/loss.py [--quick] [--case TEXT] [--only TEXT] [--threads N] [--plot FILE]
 
-Each one runs in a fresh process. Time is its ratio to the bare matmuls over the label tokens,
-timed in turn with it in that process; the best of each counts. Memory is the peak resident size
-above the inputs and the gradients.
+In each round the bare matmuls and all implementations run in turn. Time is an implementation's
+best round over the bare matmuls' best. Memory is the peak above the inputs and the gradients.
 """
 
 import argparse
-import json
+import dataclasses
 import math
-import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,13 +23,41 @@ from torch import Tensor, nn
 
 import fixkit
 
-HIDDEN, VOCABULARY, TEMPERATURE = 576, 49_152, 2.0
-CE, HALF, KL, BY_HAND = (
-    "Cross-entropy",
-    "Half the labels ignored",
-    "KL, temperature 2",
-    "KL by hand plus own loss",
-)
+TEMPERATURE = 2.0
+HOOKED: dict[nn.Linear, nn.Linear] = {}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    loss: str = "cross-entropy"
+    tokens: int = 2048
+    hidden: int = 1024  # With this vocabulary, Llama-3-8B's head at a quarter scale.
+    vocabulary: int = 32_064
+    dtype: torch.dtype = torch.bfloat16
+    half_ignored: bool = False
+    frozen: bool = False
+
+    @property
+    def has_teacher(self) -> bool:
+        return "KL" in self.loss
+
+
+small_fp32 = partial(Case, hidden=576, vocabulary=49_152, dtype=torch.float32)
+TABLES = {
+    "bf16": [Case("Wide"), Case("Short", tokens=512), Case("Four losses", "four")],
+    "bf16, other losses": [
+        Case("Frozen head", frozen=True),
+        Case("Log-probabilities", "log-probs"),
+        Case("KL, temperature 2", "KL"),
+    ],
+    "fp32": [
+        small_fp32("Cross-entropy"),
+        small_fp32("Half the labels ignored", half_ignored=True),
+        small_fp32("KL, temperature 2", "KL"),
+        small_fp32("KL by hand plus own loss", "own and KL"),
+    ],
+}
 
 
 @dataclass
@@ -42,25 +69,47 @@ class Inputs:
     labels: Tensor
 
     @staticmethod
-    def make(case: str, tokens: int, device: str) -> "Inputs":
+    def make(case: Case, device: str) -> "Inputs":
         torch.manual_seed(0)
         with torch.device(device):
-            heads = [nn.Linear(HIDDEN, VOCABULARY, bias=False) for _ in range(2)]
-            labels = torch.randint(VOCABULARY, (tokens,))
-            hidden = [3 * torch.randn(tokens, HIDDEN) for _ in range(2)]
-        if case == HALF:
+            heads = [nn.Linear(case.hidden, case.vocabulary, bias=False) for _ in range(2)]
+            labels = torch.randint(case.vocabulary, (case.tokens,))
+            hidden = [3 * torch.randn(case.tokens, case.hidden).to(case.dtype) for _ in range(2)]
+        if case.half_ignored:
             labels[::2] = -100
-        teacher = heads[1].requires_grad_(False)
-        return Inputs(hidden[0].requires_grad_(), heads[0], hidden[1], teacher, labels)
+        head = heads[0].to(case.dtype).requires_grad_(not case.frozen)
+        teacher = heads[1].to(case.dtype).requires_grad_(False)
+        return Inputs(hidden[0].requires_grad_(), head, hidden[1], teacher, labels)
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [tensor for tensor in (self.hidden, self.head.weight) if tensor.requires_grad]
+
+
+Loss = Callable[[Inputs], Tensor]
 
 
 def plain_cross_entropy(x: Inputs) -> Tensor:
-    return F.cross_entropy(x.head(x.hidden), x.labels)
+    return F.cross_entropy(x.head(x.hidden).float(), x.labels)
+
+
+def plain_four(x: Inputs) -> Tensor:
+    parts = zip(x.head(x.hidden).chunk(4), x.labels.chunk(4), strict=True)
+    return sum(F.cross_entropy(logits.float(), labels) for logits, labels in parts)
+
+
+def four_calls(loss: Loss, x: Inputs) -> Tensor:
+    parts = zip(x.hidden.chunk(4), x.labels.chunk(4), strict=True)
+    return sum(loss(dataclasses.replace(x, hidden=h, labels=y)).float() for h, y in parts)
+
+
+def plain_log_probs(x: Inputs) -> Tensor:
+    return -x.head(x.hidden).float().log_softmax(-1).gather(1, x.labels[:, None]).mean()
 
 
 def plain_kl(x: Inputs) -> Tensor:
-    student = F.log_softmax(x.head(x.hidden) / TEMPERATURE, -1)
-    teacher = F.softmax(x.teacher_head(x.teacher_hidden) / TEMPERATURE, -1)
+    student = F.log_softmax(x.head(x.hidden).float() / TEMPERATURE, -1)
+    teacher = F.softmax(x.teacher_head(x.teacher_hidden).float() / TEMPERATURE, -1)
     return F.kl_div(student, teacher, reduction="batchmean") * TEMPERATURE**2
 
 
@@ -74,11 +123,14 @@ def by_hand(x: Inputs) -> Tensor:
     return own + terms.sum() / mask.sum() * TEMPERATURE**2
 
 
-def deferred(loss: Callable[[Inputs], Tensor], x: Inputs) -> Tensor:
-    for head in (x.head, x.teacher_head):
-        if fixkit.Session.of(head) is None:
-            fixkit.apply(head, {"loss": {"head": ""}, "report": False})
-    return loss(x)
+def deferred(loss: Loss, x: Inputs) -> Tensor:
+    """The other implementations must not meet fixkit's hook, so it goes on layers of its own."""
+    for layer in (x.head, x.teacher_head):
+        if layer not in HOOKED:
+            HOOKED[layer] = nn.Linear(layer.in_features, layer.out_features, False, "meta")
+            HOOKED[layer].weight = layer.weight
+            fixkit.apply(HOOKED[layer], {"loss": {"head": ""}, "report": False})
+    return loss(dataclasses.replace(x, head=HOOKED[x.head], teacher_head=HOOKED[x.teacher_head]))
 
 
 def torch_chunked(chunk_size: int | None, x: Inputs) -> Tensor:
@@ -118,95 +170,125 @@ def our_kl(chunk_size: int | None, x: Inputs) -> Tensor:
     return fixkit.linear_kl_div(*tensors, temperature=TEMPERATURE, chunk_tokens=chunk_size)
 
 
-Cases = dict[str, Callable[[Inputs], Tensor]]
+def our_log_probs(x: Inputs) -> Tensor:
+    return -fixkit.linear_log_probs(x.hidden, x.head.weight, x.labels).mean()
 
 
-def by_case(
-    cross_entropy: Callable[[Inputs], Tensor], *others: Callable[[Inputs], Tensor]
-) -> Cases:
-    return dict(zip((CE, HALF, KL, BY_HAND), (cross_entropy, cross_entropy, *others), strict=False))
+def with_four(cross_entropy: Loss) -> dict[str, Loss]:
+    return {"cross-entropy": cross_entropy, "four": partial(four_calls, cross_entropy)}
 
 
-PLAIN = by_case(plain_cross_entropy, plain_kl, by_hand)
-IMPLEMENTATIONS: dict[str, Cases] = {
-    "Plain torch": PLAIN,
-    "`F.linear_cross_entropy`": by_case(partial(torch_chunked, None)),
-    "`F.linear_cross_entropy`, chunks of 256": by_case(partial(torch_chunked, 256)),
-    "Cut Cross-Entropy, `torch_compile`": by_case(cut_cross_entropy),
-    "TRL": by_case(trl_cross_entropy, trl_kl),
-    "fixkit functions": by_case(partial(our_cross_entropy, None), partial(our_kl, None)),
-    "fixkit functions, chunks of 64": by_case(partial(our_cross_entropy, 64), partial(our_kl, 64)),
-    "fixkit, the plain code unchanged": {c: partial(deferred, f) for c, f in PLAIN.items()},
+PLAIN = {
+    "cross-entropy": plain_cross_entropy,
+    "four": plain_four,
+    "log-probs": plain_log_probs,
+    "KL": plain_kl,
+    "own and KL": by_hand,
 }
+IMPLEMENTATIONS: dict[str, dict[str, Loss]] = {
+    "Plain torch": PLAIN,
+    "`F.linear_cross_entropy`": with_four(partial(torch_chunked, None)),
+    "`F.linear_cross_entropy`, chunks of 256": with_four(partial(torch_chunked, 256)),
+    "Cut Cross-Entropy, `torch_compile`": {"cross-entropy": cut_cross_entropy},
+    "TRL": {"cross-entropy": trl_cross_entropy, "KL": trl_kl},
+    "fixkit functions": {
+        **with_four(partial(our_cross_entropy, None)),
+        "log-probs": our_log_probs,
+        "KL": partial(our_kl, None),
+    },
+    "fixkit functions, chunks of 64": {
+        "cross-entropy": partial(our_cross_entropy, 64),
+        "KL": partial(our_kl, 64),
+    },
+    "fixkit, the plain code unchanged": {k: partial(deferred, f) for k, f in PLAIN.items()},
+}
+FP32_ONLY = ("Cut Cross-Entropy", "TRL", "fixkit functions, chunks")
+
+Row = dict[str, tuple[float, float]]
+"""For each case, the time over the bare matmuls and the MiB."""
 
 
-def bare_matmuls(case: str, x: Inputs) -> Callable[[], None]:
+def bare_matmuls(case: Case, x: Inputs) -> Callable[[], None]:
     """The fewest matmuls that the loss needs, whole, into memory that is already there."""
     kept = x.labels >= 0
     hidden, weight = x.hidden.detach()[kept], x.head.weight.detach()
-    logits = hidden.new_zeros(len(hidden), VOCABULARY)
+    logits = hidden.new_zeros(len(hidden), case.vocabulary)
     grads = torch.zeros_like(hidden), torch.zeros_like(weight)
 
     def run() -> None:
-        if case in (KL, BY_HAND):
+        if case.has_teacher:
             torch.mm(x.teacher_hidden, x.teacher_head.weight.T, out=logits)
         torch.mm(hidden, weight.T, out=logits)
         torch.mm(logits, weight, out=grads[0])
-        torch.mm(logits.T, hidden, out=grads[1])
+        if not case.frozen:
+            torch.mm(logits.T, hidden, out=grads[1])
 
     return run
 
 
-def measure(name: str, case: str, options: argparse.Namespace) -> dict[str, float]:
-    torch.set_num_threads(2)
-    x = Inputs.make(case, options.tokens, options.device)
-    result = {}
+def measure(case: Case, losses: dict[str, Loss], options: argparse.Namespace) -> Row:
+    """Return each implementation's figures. Stop unless all agree on loss and gradients."""
+    x = Inputs.make(case, options.device)
+
+    def step(loss: Loss) -> float:
+        value = loss(x)
+        value.backward()
+        return value.item()
 
     def clear() -> None:
         x.hidden.grad = x.head.weight.grad = None
 
-    def step() -> None:
+    expected, mib = None, {}
+    tolerance = max(1e-4, 2 * torch.finfo(case.dtype).eps)
+    for name, loss in losses.items():
+        # This first run also imports and compiles.
+        found = [step(loss), *(tensor.grad.double().norm().item() for tensor in x.trained)]
+        expected = expected or found
+        if not all(map(partial(math.isclose, rel_tol=tolerance), found, expected)):
+            sys.exit(f"{name}, {case.name}: loss and gradient norms are {found}, not {expected}.")
         clear()
-        loss = IMPLEMENTATIONS[name][case](x)
-        loss.backward()
-        result["loss"] = loss.item()
+        peak = peak_above_rest(partial(step, loss), options.device)
+        mib[name] = (peak - sum(tensor.nbytes for tensor in x.trained)) / MIB
+        clear()
 
-    step()  # Imports and compiles.
-    result["gradient"] = x.head.weight.grad.double().norm().item()
-    clear()
-    gradients = x.hidden.nbytes + x.head.weight.nbytes
-    ours: list[float] = []
-    peak = peak_above_rest(lambda: ours.append(seconds(step)), options.device)
-    result["mib"] = (peak - gradients) / MIB
-    bare = bare_matmuls(case, x)
-    floor = [seconds(bare), seconds(bare)]
-    while sum(ours + floor) + ours[-1] < options.seconds:
-        ours.append(seconds(step))
-        floor.append(seconds(bare))
-    result["ratio"] = min(ours) / min(floor)
-    return result
+    runs = {"bare": bare_matmuls(case, x), **{k: partial(step, f) for k, f in losses.items()}}
+    best = dict.fromkeys(runs, math.inf)
+    # One thread's CPU time leaves out the time that other processes take.
+    by_cpu_time = options.threads == 1 and options.device == "cpu"
+    for _ in range(options.rounds):
+        for name, run in runs.items():
+            taken = seconds(run, time.process_time if by_cpu_time else time.perf_counter)
+            best[name] = min(best[name], taken)
+            clear()
+    HOOKED.clear()
+    return {name: (best[name] / best["bare"], mib[name]) for name in losses}
 
 
-def in_fresh_process(name: str, case: str) -> dict[str, float]:
-    command = [sys.executable, __file__, *sys.argv[1:], "--one", name, case]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return json.loads(output.splitlines()[-1])
+def print_table(results: dict[str, Row]) -> None:
+    print("| | " + " | ".join(results) + " |\n" + "|---" * (len(results) + 1) + "|")
+    for name in IMPLEMENTATIONS:
+        found = [of_case.get(name) for of_case in results.values()]
+        cells = [f"{one[0]:.2f}x, {one[1]:,.0f} MiB" if one else "" for one in found]
+        if any(cells):
+            print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
 
 
-def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+def draw(cases: list[Case], results: dict[str, Row], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(2, 4, figsize=(12, 5.5), sharey=True, layout="constrained")
-    names = list(results)
-    measures = [("ratio", "time / bare matmuls", "%.2f"), ("mib", "extra memory, MiB", "%.0f")]
-    for line, (key, label, style) in zip(panels, measures, strict=True):
-        for panel, case in zip(line, PLAIN, strict=True):
-            places = [place for place, name in enumerate(names) if case in results[name]]
-            values = [results[names[place]][case][key] for place in places]
-            colours = ["#1f6fb2" if "fixkit" in names[place] else "#b0b0b0" for place in places]
-            panel.bar_label(panel.barh(places, values, color=colours), fmt=style, padding=2)
-            panel.set(xlabel=label, xlim=(0, max(values, default=1) * 1.25), xticks=[])
-            panel.set_title(case if key == "ratio" else "")
+    figure, panels = pyplot.subplots(
+        2, len(cases), figsize=(11, 4.5), sharey=True, squeeze=False, layout="constrained"
+    )
+    names = list(results[cases[0].name])
+    colours = ["#1f6fb2" if "fixkit" in name else "#b0b0b0" for name in names]
+    measures = [("time / bare matmuls", "%.2f"), ("MiB above inputs and gradients", "%.0f")]
+    for index, (label, style) in enumerate(measures):
+        for panel, case in zip(panels[index], cases, strict=True):
+            values = [results[case.name][name][index] for name in names]
+            bars = panel.barh(range(len(names)), values, color=colours)
+            panel.bar_label(bars, fmt=style, padding=2)
+            panel.set(xlabel=label, xlim=(0, max(values) * 1.25), xticks=[])
+            panel.set_title("" if index else f"{case.name}: {case.tokens:,} tokens")
             panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0, 0].set_yticks(range(len(names)), [name.replace("`", "") for name in names])
     panels[0, 0].invert_yaxis()
@@ -215,36 +297,33 @@ def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--seconds", type=float, default=28, help="how long to time each cell")
+    parser.add_argument("--quick", action="store_true", help="run only the first table")
+    parser.add_argument("--case", default="", help='run the cases with this in "TABLE: CASE"')
+    parser.add_argument("--only", default="", help="run the implementations with this in the name")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=2, help="with 1, time is CPU time")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--only", default="", help="run the implementations with this in their name"
-    )
-    parser.add_argument("--plot", type=Path, help="draw the table into this image")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--plot", type=Path, help="draw the first table into this image")
     options = parser.parse_args()
-    if options.one:
-        print(json.dumps(measure(*options.one, options)))
-        return
+    torch.set_num_threads(options.threads)
 
-    print(f"torch {torch.__version__}, {options.device}, {options.tokens:,} tokens\n")
-    print("| | " + " | ".join(PLAIN) + " |\n" + "|---" * 5 + "|")
-    results: dict[str, dict[str, dict[str, float]]] = {}
-    first: dict[str, dict[str, float]] = {}
-    for name in (name for name in IMPLEMENTATIONS if options.only in name):
-        found = results[name] = {
-            case: in_fresh_process(name, case) for case in IMPLEMENTATIONS[name]
-        }
-        for case, result in found.items():
-            for key in ("loss", "gradient"):
-                expected = first.setdefault(case, result)[key]
-                if not math.isclose(result[key], expected, rel_tol=1e-4):
-                    sys.exit(f"{name}, {case}: the {key} is {result[key]}, not {expected}.")
-        cells = {case: f"{r['ratio']:.2f}x, {r['mib']:,.0f} MiB" for case, r in found.items()}
-        print(f"| {name} | " + " | ".join(cells.get(case, "") for case in PLAIN) + " |", flush=True)
-    if options.plot:
-        draw(results, options.plot)
+    print(f"torch {torch.__version__}, {options.device}, threads: {options.threads}")
+    for title, all_cases in list(TABLES.items())[: 1 if options.quick else None]:
+        cases = [case for case in all_cases if options.case in f"{title}: {case.name}"]
+        results = {}
+        for case in cases:
+            losses = {
+                name: by_kind[case.loss]
+                for name, by_kind in IMPLEMENTATIONS.items()
+                if case.loss in by_kind and options.only in name
+                if case.dtype == torch.float32 or not name.startswith(FP32_ONLY)
+            }
+            results[case.name] = measure(case, losses, options)
+        if results:
+            print(f"\n{title}\n")
+            print_table(results)
+        if results and options.plot and title == "bf16":
+            draw(cases, results, options.plot)
 
 
 if __name__ == "__main__":

@@ -11,13 +11,13 @@ import torch
 MIB = 1 << 20
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
     """Return how long ``work`` takes."""
     _wait_for_gpu()
-    start = time.perf_counter()
+    start = clock()
     work()
     _wait_for_gpu()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def peak_above_rest(work: Callable[[], object], device: str = "cpu") -> int:

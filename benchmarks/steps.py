@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from loss import CE, Inputs, our_cross_entropy
+from loss import Inputs, our_cross_entropy, small_fp32
 from measure import MIB, peak_above_rest, seconds
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
@@ -31,7 +31,7 @@ def scaling() -> None:
         our_cross_entropy(None, x).backward()
         x.hidden.grad = x.head.weight.grad = None
 
-    inputs = [Inputs.make(CE, tokens, "cpu") for tokens in (2048, 20_480)]
+    inputs = [Inputs.make(small_fp32("", tokens=tokens), "cpu") for tokens in (2048, 20_480)]
     times = best_times([lambda x=x: step(x) for x in inputs], rounds=2)
     peaks = [peak_above_rest(lambda x=x: step(x)) for x in inputs]
     extra = [

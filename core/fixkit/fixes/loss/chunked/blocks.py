@@ -25,7 +25,7 @@ from fixkit.fixes.loss.chunked.linear import (
     subset,
 )
 from fixkit.fixes.loss.chunked.loop import ChunkLoop, FusedOp
-from fixkit.fixes.loss.chunked.sizes import slice_rows
+from fixkit.fixes.loss.chunked.sizes import block_slice_rows
 from fixkit.fixes.loss.chunked.stored import Term, as_slice, as_tensor, to_device
 from fixkit.fixes.loss.torch_utils import at_least_fp32
 
@@ -151,6 +151,7 @@ class _Part:
         self._labels = self._op.label_gradient(tokens, self._statistics, self._grad)
         self._teachers = [_Teacher(teacher, tokens) for teacher in teachers]
         self._row_index = as_tensor(rows, head.linear.device)
+        self._own_rows = torch.arange(_count(rows), device=head.linear.device)
 
     def overwrite(self, logits: Tensor, columns: slice) -> None:
         """Turn the logits of this loss's rows into their gradient, with zeros at the labels."""
@@ -162,7 +163,7 @@ class _Part:
         within = slice(columns.start, columns.start + used)
         heads = [logits[:, :used], *(teacher.block(within) for teacher in self._teachers)]
         in_place = self._op.is_in_place([head.dtype for head in heads]) and not logits.is_cpu
-        size = len(logits) if in_place else slice_rows(used, logits.device)
+        size = len(logits) if in_place else block_slice_rows(used, logits.device)
         for low, high in spans(0, len(logits), size):
             self._op.block_gradient(
                 [head[low:high] for head in heads],
@@ -173,12 +174,13 @@ class _Part:
             )
         if self._labels is not None:
             index, outside = self._label_columns(columns)
-            logits.scatter_(1, index, logits.gather(1, index).where(outside, 0))
+            entries = self._own_rows, index  # ``scatter_`` would copy bf16 logits on a CPU.
+            logits[entries] = logits[entries].where(outside, 0)
 
     def add_labels(self, block: Tensor, columns: slice) -> None:
         """Add the gradient at the labels that lie in this block."""
         if self._labels is not None:
-            index, outside = (part.squeeze(1) for part in self._label_columns(columns))
+            index, outside = self._label_columns(columns)
             values = self._labels[1].masked_fill(outside, 0).to(block.dtype)
             block.view(-1).index_add_(0, self._row_index * block.shape[1] + index, values)
 
@@ -186,14 +188,16 @@ class _Part:
         """Add what the labels' entries give to the hidden states' gradient."""
         if self._labels is not None:
             labels, values = self._labels
-            for low, high in spans(0, len(labels), slice_rows(weight.shape[1], weight.device)):
+            for low, high in spans(
+                0, len(labels), block_slice_rows(weight.shape[1], weight.device)
+            ):
                 product = weight[labels[low:high]].to(self._dtype) * values[low:high, None]
                 add_rows(grad_inputs, subset(self.rows, slice(low, high)), product)
 
     def _label_columns(self, columns: slice) -> tuple[Tensor, Tensor]:
         """Return each label's column in a block, or any column, and whether it lies outside."""
         assert self._labels is not None
-        offsets = self._labels[0].unsqueeze(1) - columns.start
+        offsets = self._labels[0] - columns.start
         index = offsets.clamp(0, _count(columns) - 1)
         return index, index != offsets
 
@@ -231,7 +235,7 @@ def _scattered(
 ) -> Tensor:
     """Return the gradient of all hidden states, given that of those at ``positions``."""
     grad = rows.new_zeros(linear.num_tokens, rows.shape[1], dtype=dtype)
-    for low, high in spans(0, len(rows), slice_rows(rows.shape[1], rows.device)):
+    for low, high in spans(0, len(rows), block_slice_rows(rows.shape[1], rows.device)):
         add_rows(grad, subset(positions, slice(low, high)), rows[low:high].to(dtype))
     return grad
 

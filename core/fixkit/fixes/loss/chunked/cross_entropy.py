@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import FusedOp
-from fixkit.fixes.loss.chunked.transform import Transform, store_gradient
+from fixkit.fixes.loss.chunked.transform import Transform, exp_, store_gradient
 from fixkit.fixes.loss.torch_utils import at_least_fp32
 
 
@@ -50,7 +50,7 @@ class CrossEntropyOp(FusedOp):
             spread = z.mean(1) if weights is None else z @ weights / len(weights)
             loss -= self.smoothing * spread.unsqueeze(1)
             mass = mass + self.smoothing * (1.0 if weights is None else weights.mean())
-        total = z.exp_().sum(1, keepdim=True)
+        total = exp_(z).sum(1, keepdim=True)
         log_total = total.log()
         loss += mass * log_total
         if self.z_loss:
@@ -76,7 +76,7 @@ class CrossEntropyOp(FusedOp):
         z, tanh_grad = self.transform.apply(logits[0], with_grad=True)
         gain = grad.unsqueeze(1).to(z.dtype) * self.transform.gain
         # A logit that is computed again, by a matmul of another shape, may be rounded upwards.
-        z.sub_(statistics[:, :1]).clamp_(max=0).exp_().mul_(gain * statistics[:, 1:2])
+        exp_(z.sub_(statistics[:, :1]).clamp_(max=0)).mul_(gain * statistics[:, 1:2])
         self._subtract_smoothing(z, start, width, gain)
         store_gradient(logits[0], z, tanh_grad)
 

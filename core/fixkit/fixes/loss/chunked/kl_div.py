@@ -13,7 +13,7 @@ from torch import Tensor
 from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import FusedOp
 from fixkit.fixes.loss.chunked.sizes import slice_rows
-from fixkit.fixes.loss.chunked.transform import Transform, store_gradient
+from fixkit.fixes.loss.chunked.transform import Transform, exp_, store_gradient
 
 Direction = Literal["forward", "reverse", "js"]
 
@@ -73,10 +73,10 @@ class KLDivOp(FusedOp):
         log_q = z.sub_(q_max).clamp_(_FLOOR, 0).sub_(q_log_total)
         log_p = teacher.sub_(p_max).clamp_(_FLOOR, 0).sub_(p_log_total)
         if self.direction == "forward":
-            log_q.exp_().sub_(log_p.exp_())
+            exp_(log_q).sub_(exp_(log_p))
         else:
             gap = (log_q - self._log_other(log_p, log_q)).sub_(student_side)
-            log_q.exp_().mul_(gap)
+            exp_(log_q).mul_(gap)
         store_gradient(logits[0], z.mul_(self._gain(grad, z.dtype)), tanh_grad)
 
     def _gain(self, grad_output: Tensor, dtype: torch.dtype) -> Tensor:
@@ -99,11 +99,11 @@ class KLDivOp(FusedOp):
         ]
         log_other = self._log_other(log_p, log_q)
         torch.sub(log_q, log_other, out=z)
-        q = log_q.exp_()
+        q = exp_(log_q)
         student_side = z.mul_(q).sum(1, keepdim=True)
         loss = student_side.squeeze(1).clone()
         if self.direction == "js":
-            loss.lerp_((log_p - log_other).mul_(log_p.exp_()).sum(1), self.beta)
+            loss.lerp_((log_p - log_other).mul_(exp_(log_p)).sum(1), self.beta)
         if gain is not None:
             z.addcmul_(q, student_side, value=-1).mul_(gain)
         return restore_inf(loss), [*statistics, student_side]
@@ -116,8 +116,8 @@ def _forward_kl(z: Tensor, teacher: Tensor, gain: Tensor | None) -> tuple[Tensor
     columns = slice_rows(len(z), z.device)
     for q, p in zip(z.split(columns, 1), teacher.split(columns, 1), strict=True):
         gap = p.sub_(teacher_max) - q.sub_(z_max)
-        q_total += q.exp_().sum(1, keepdim=True)
-        p_total += p.exp_().sum(1, keepdim=True)
+        q_total += exp_(q).sum(1, keepdim=True)
+        p_total += exp_(p).sum(1, keepdim=True)
         # A teacher's logit of -inf gives 0 * inf. A NaN in the logits is in the totals.
         cross += gap.mul_(p).nansum(1, keepdim=True)
     if gain is not None:

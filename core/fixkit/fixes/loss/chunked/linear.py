@@ -13,9 +13,9 @@ from torch import Tensor
 from fixkit.errors import FixkitError
 from fixkit.fixes.loss.chunked.sizes import (
     aligned_part,
+    block_slice_rows,
     prefers_logits_grad,
     row_stride,
-    slice_rows,
 )
 from fixkit.fixes.loss.torch_utils import at_least_fp32, version_of
 
@@ -297,7 +297,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, widen: bool = Tru
     else:
         dtype = total.dtype if widen and total.is_cpu else left.dtype
         right = right.to(dtype)
-        size = slice_rows(max(right.shape), total.device)
+        size = block_slice_rows(max(right.shape), total.device)
         for part, factor in zip(total.split(size), left.split(size), strict=True):
             part += factor.to(dtype) @ right
 

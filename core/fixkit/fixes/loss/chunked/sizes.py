@@ -26,8 +26,13 @@ def chunk_rows(width: int, device: torch.device) -> int:
 
 def slice_rows(width: int, device: torch.device) -> int:
     """Return how many rows of ``width`` to give element-wise code, which makes temporaries."""
-    budget = 1 * _MIB if device.type == "cpu" else 128 * _MIB
+    budget = 3 * _MIB if device.type == "cpu" else 128 * _MIB
     return max(1, budget // (4 * max(width, 1)))
+
+
+def block_slice_rows(columns: int, device: torch.device) -> int:
+    """The same for a block. Its code has less to do for each slice, so on a CPU one fits in L2."""
+    return slice_rows(columns * (3 if device.type == "cpu" else 1), device)
 
 
 def forward_rows(chunk: int, width: int, dtype: torch.dtype, device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -51,6 +52,11 @@ class Transform:
     def gain(self) -> float:
         """The derivative at zero."""
         return self.inner * (1.0 if self.cap is None else self.cap)
+
+
+def exp_(values: Tensor) -> Tensor:
+    """``values.exp_()``. On a CPU that calls MKL, which can take three times as long as this."""
+    return values.mul_(math.log2(math.e)).exp2_() if values.is_cpu else values.exp_()
 
 
 def store_gradient(logits: Tensor, grad: Tensor, tanh_grad: Tensor | None) -> None:
