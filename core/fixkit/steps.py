@@ -21,6 +21,12 @@ if TYPE_CHECKING:
     from fixkit.common.loss_graph import CrossEntropyInfo
     from fixkit.report.report import Report
 
+_SKIPPED_IN_A_GRAPH = {
+    "loss": "microbatches and ranks are not weighted by their label tokens",
+    "precision": "overflows and lost updates are not looked for",
+    "health": "the losses and gradients are not checked",
+}
+
 
 @dataclass(kw_only=True)
 class Microbatch:
@@ -92,6 +98,7 @@ class Steps:
         self._report = report
         report.has_steps = True
         self._microbatch: Microbatch | None = None
+        self._was_captured = False
 
     def begin_window(self, tokens: int | None = None) -> None:
         """Start accumulating gradients. Needed only where an update can be abandoned and retried.
@@ -141,10 +148,23 @@ class Steps:
         self._report.close()
 
     def _for_each_watcher(self, call: Callable[[StepWatcher], None]) -> None:
-        for watcher in list(self._watchers):
+        for watcher in [] if self._is_in_a_graph() else list(self._watchers):
             with stopping(self._report, watcher.fix):
                 self._call(watcher, call)
         self._report.enforce()
+
+    def _is_in_a_graph(self) -> bool:
+        """A graph's replays run no Python, so from its capture on the watchers would miss steps."""
+        from fixkit.common.host_sync import is_capturing
+
+        if not self._was_captured and is_capturing():
+            self._was_captured = True
+            seen = "The training step is captured in a CUDA graph, where no value can be read."
+            for fix, skipped in _SKIPPED_IN_A_GRAPH.items():
+                if any(watcher.fix == fix for watcher in self._watchers):
+                    done = f"From here on, {skipped}."
+                    self._report.add(Finding(fix, "warning", seen, done, fix, "CUDA graph"))
+        return self._was_captured
 
     def _call(self, watcher: StepWatcher, call: Callable[[StepWatcher], None]) -> None:
         if not (checks := getattr(watcher, "checks", "")):

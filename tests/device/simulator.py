@@ -41,6 +41,7 @@ def install():
     _backend().install()
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, _device_module())
+    torch.accelerator.empty_cache = torch.sim.empty_cache  # torch's needs a caching allocator.
     _libraries.extend([_kernels(), *_autocast()])
 
 
@@ -175,6 +176,11 @@ def _run(name, *args, **kwargs):
     monitor.check_operator(op, args, kwargs)
     schema = op._schema.arguments
     named = {**dict(zip((one.name for one in schema), args, strict=False)), **kwargs}
+    if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        for key in (one.name for one in schema if isinstance(one.type, torch.TensorType)):
+            if not isinstance(number := named[key], torch.Tensor):  # Python got it unwrapped.
+                like = next(value for value in args if isinstance(value, torch.Tensor))
+                named[key] = torch.tensor(number).to(torch.result_type(like, number))
     written = {one.name for one in schema if one.is_write}
     outs = {one.name: named[one.name] for one in schema if one.is_out}
 

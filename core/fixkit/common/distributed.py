@@ -54,10 +54,19 @@ def raise_on_all_ranks(groups: Groups) -> Iterator[None]:
             raise FixkitError(f"Rank {rank} stopped: {cause}")
 
 
-def collective_device() -> torch.device:
-    """Return a device from which the group of all ranks can send a tensor."""
+def collective_device(near: torch.device | None = None) -> torch.device:
+    """Return a device from which the group of all ranks can send a tensor.
+
+    Args:
+        near: Where this rank trains. In a script that never calls ``set_device``, the current
+            device is the first GPU on every rank, which NCCL refuses.
+    """
     kinds = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
-    return torch.device("cpu" if "cpu" in kinds else kinds[0])
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    bound: torch.device | None = getattr(distributed.group.WORLD, "bound_device_id", None)
+    known = (device for device in (bound, near) if device is not None and device.type in kinds)
+    return next(known, torch.device(kinds[0]))
 
 
 def is_initialized() -> bool:

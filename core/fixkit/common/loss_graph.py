@@ -1,7 +1,8 @@
 """Reads from autograd's graph whether a loss is nothing but a multiple of one cross-entropy.
 
 It backpropagates from the loss through linear operations with one differentiable input, by calling
-their autograd nodes directly. That runs no hook and frees nothing.
+their autograd nodes directly. That runs no hook and frees nothing. Scalars stay on the host for as
+long as they can, so that the mean of a chunked cross-entropy is read without a host sync.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fixkit.common.host_sync import to_device, to_host
+
 _MARK = "cross-entropy"
 _COPY = "copy"
 _EQUALS = "equals"
@@ -25,6 +28,7 @@ _LINEAR = re.compile(
     r"(Add|Sub|Mul|Div|Neg|Sum|Mean|View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice"
     r"|Index|MaskedSelect|MaskedFill|Where)Backward\d"
 )
+_TAKES_A_CPU_SCALAR = re.compile(r"(Add|Sub|Mul|Div|Neg|Sum|Mean)Backward\d")
 # These pass each input through, as the output with the same index.
 _PASS_THROUGH = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
 _FULL_REDUCTIONS = ("SumBackward0", "MeanBackward0")
@@ -48,16 +52,20 @@ class LossPath:
 
     Attributes:
         ops: The operations in between, the last one first. Copies and casts are left out.
+        top_grads: The largest value in each one's ``grad_input``, on the host. None if it is empty.
         node: The cross-entropy's autograd node.
         averaged: Whether the cross-entropy took the mean itself.
         token_shape: The shape of its labels.
+        device: Where the loss is.
         vouched: Whether an adapter has called ``mark_token_mean`` on the loss.
     """
 
     ops: list[LinearOp] = field(default_factory=list)
+    top_grads: list[Tensor | None] = field(default_factory=list)
     node: Any = None
     averaged: bool = False
     token_shape: tuple[int, ...] = ()
+    device: torch.device | str = "cpu"
     vouched: bool = False
 
 
@@ -86,12 +94,15 @@ def mark_cross_entropy(
     class_weights: Tensor | None,
     factor: Tensor | None,
 ) -> None:
-    """Mark ``result`` as a cross-entropy: per token, or summed and multiplied by ``factor``."""
+    """Mark ``result`` as a cross-entropy: per token, or summed and multiplied by ``factor``.
+
+    The other tensors may be copies on the host, which then saves a sync.
+    """
     node: Any = result.grad_fn
     if node is not None:
         averaged = factor is not None
         if factor is None and result.dim() == 0:
-            factor = torch.ones((), device=result.device)
+            factor = torch.ones((), device=keep.device)
         node.metadata[_MARK] = _token_counts(labels, keep, class_weights), factor, classes, averaged
 
 
@@ -144,24 +155,32 @@ def _python_integer(node: Any) -> int | None:
 
 
 def cross_entropy_info(loss: object) -> CrossEntropyInfo | None:
-    """Describe ``loss``. None for any other loss, or if compiling or offloading hides its graph."""
+    """Describe ``loss``. None for any other loss, or if compiling or offloading hides its graph.
+
+    The description is on the host, after at most one sync.
+    """
     if type(loss) is not Tensor or loss.grad_fn is None or loss.numel() != 1:
         return None
     if not _HAS_UNPACK_HOOK and _saved_tensors_hooks_are_on():
         return None
-    grad_output = torch.ones(loss.shape, dtype=torch.float32, device=loss.device)
+    device = loss.device if loss.dim() else "cpu"
+    grad_output = torch.ones(loss.shape, dtype=torch.float32, device=device)
     node: Any = loss.grad_fn
-    path = LossPath(vouched=_VOUCHED in node.metadata)
+    path = LossPath(device=loss.device, vouched=_VOUCHED in node.metadata)
     try:
         with torch.no_grad():
             info = _info_at(node.metadata.get(_EQUALS, (node, loss.output_nr)), grad_output, path)
     except RuntimeError:  # Per-token losses were broadcast, or the graph is freed already.
         return None
-    return info and CrossEntropyInfo(info.targets, info.scale, info.classes, path)
+    if info is None:
+        return None
+    tops = [op.grad_input.max() if op.grad_input.numel() else None for op in path.ops]
+    targets, scale, *path.top_grads = to_host(info.targets, info.scale, *tops)
+    return CrossEntropyInfo(targets, scale, info.classes, path)
 
 
 def _info_at(edge: _Edge, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo | None:
-    node, grad_output = _follow(edge, grad_output, path.ops)
+    node, grad_output = _follow(edge, grad_output, path.ops, path.device)
     if _MARK in node.metadata:
         token_counts, factor, classes, path.averaged = node.metadata[_MARK]
         path.node, path.token_shape = node, tuple(token_counts.shape)
@@ -176,7 +195,7 @@ def _info_at(edge: _Edge, grad_output: Tensor, path: LossPath) -> CrossEntropyIn
 
 
 def _follow(
-    edge: _Edge, grad_output: Tensor, ops: list[LinearOp], end: Any = None
+    edge: _Edge, grad_output: Tensor, ops: list[LinearOp], device: Any, end: Any = None
 ) -> tuple[Any, Tensor]:
     """Return the first node that is not linear in one input, or leads to ``end``. Fills ``ops``."""
     node, output = edge
@@ -197,6 +216,10 @@ def _follow(
             edge_index = with_grad[0]
             if (edge_index and name.startswith("Div")) or _averages_each_sample(node, grad_output):
                 break
+            if grad_output.is_cpu and (
+                grad_output.dim() or not _TAKES_A_CPU_SCALAR.fullmatch(name)
+            ):
+                grad_output = to_device(grad_output, device)
             # A scalar that was broadcast gets the sum of its copies' gradients.
             gradients = node(grad_output.sum() if name in _FULL_REDUCTIONS else grad_output)
             gradient = gradients if isinstance(gradients, Tensor) else gradients[edge_index]
@@ -225,7 +248,7 @@ def _of_nll(node: Any, grad_output: Tensor, path: LossPath) -> CrossEntropyInfo:
     total = node._saved_total_weight
     if total.dtype != torch.float32:  # torch's own count is rounded in half precision.
         total = _nll_token_counts(node, labels).sum(dtype=torch.float32)
-    scale = (grad_output.sum() if grad_output.dim() else grad_output).to(total.device)
+    scale = to_device(grad_output.sum() if grad_output.dim() else grad_output, total.device)
     return CrossEntropyInfo(total, scale / total if path.averaged else scale, _classes(node))
 
 
@@ -251,7 +274,9 @@ def _of_tokens(
     grad_output: Tensor, token_counts: Tensor, factor: Tensor | None, classes: int
 ) -> CrossEntropyInfo:
     """``factor`` is None if ``grad_output`` belongs to the per-token losses, not to their sum."""
-    grad_output = grad_output.to(token_counts.device)
+    if not (grad_output.is_cpu and token_counts.is_cpu):
+        device = grad_output.device if token_counts.is_cpu else token_counts.device
+        grad_output, token_counts = to_device(grad_output, device), to_device(token_counts, device)
     if factor is not None or not token_counts.numel():
         scale = grad_output.sum() * (1 if factor is None else factor)
         return CrossEntropyInfo(token_counts.sum(dtype=torch.float32), scale, classes)
@@ -267,13 +292,15 @@ def _of_smoothed(total: Any, grad_output: Tensor, path: LossPath) -> CrossEntrop
     """Label smoothing adds a second term to the NLL: the mean of the same log-probabilities."""
     if any(node is None for node, _ in total.next_functions):
         return None
-    nll, nll_grad = _follow(total.next_functions[0], grad_output, [])
+    nll, nll_grad = _follow(total.next_functions[0], grad_output, [], path.device)
     if not _NLL.fullmatch(nll.name()) or _is_offloaded(nll) or nll._saved_weight is not None:
         return None
     log_probs = nll.next_functions[0][0]
     if log_probs.name() == "ViewBackward0":
         log_probs = log_probs.next_functions[0][0]
-    token_sums, smoothing_grad = _follow(total.next_functions[1], grad_output, [], end=log_probs)
+    token_sums, smoothing_grad = _follow(
+        total.next_functions[1], grad_output, [], path.device, end=log_probs
+    )
     if token_sums.name() != "SumBackward1" or token_sums.next_functions[0][0] is not log_probs:
         return None
     first = _of_nll(nll, nll_grad, path)

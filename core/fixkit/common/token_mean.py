@@ -54,8 +54,8 @@ def _ops_after_the_mean(info: CrossEntropyInfo, path: LossPath) -> list[LinearOp
             if op.grad_output.dim():
                 return None
             # Weights of samples before the division would cancel in a batch of one.
-            scale = float(info.scale)
-            is_plain = math.isclose(float(op.grad_input.max()), scale, rel_tol=1e-6)
+            top, scale = path.top_grads[index], float(info.scale)
+            is_plain = top is not None and math.isclose(float(top), scale, rel_tol=1e-6)
             return path.ops[:index] if is_plain or not float(info.targets) else None
     return None
 

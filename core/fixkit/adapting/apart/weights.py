@@ -128,7 +128,7 @@ def _mark(result: Tensor, live: Sequence[tuple[PartLoss, float]]) -> None:
     tokens = sum(loss.tokens or 0.0 for loss, _ in live)
     scales = [loss.scale * weight for loss, weight in live]
     if not tokens or _all_close(scales):
-        count, scale = torch.tensor([tokens, scales[0]], device=result.device)
+        count, scale = torch.tensor([tokens, scales[0]], device="cpu")
         mark_cross_entropy(result, count, count, live[0][0].classes, None, scale)
 
 

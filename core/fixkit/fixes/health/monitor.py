@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from fixkit.common.host_sync import is_capturing
 from fixkit.faults import safety_net
 from fixkit.fixes.health import checks, findings, model_info
 from fixkit.fixes.health.observations import LossValue, UpdateTracker, backward_may_have_run
@@ -124,7 +125,7 @@ class HealthWatcher(StepWatcher):
         self._non_finite.close()
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not self._awaits_learning:
+        if not self._awaits_learning or is_capturing():
             return
         with safety_net(self._run.report.add, self.fix, self.checks) as attempt:
             self._tracker.record_step(optimizer, gradients=self._learning.needs_gradients)

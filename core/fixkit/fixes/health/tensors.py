@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from fixkit.common.host_sync import to_host
 from fixkit.common.modules import is_offloaded
 from fixkit.common.tensors import is_zero3, local_shard
 
@@ -136,7 +137,8 @@ def _maxima(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
 def _reduce_each(
     tensors: Iterable[tuple[str, Tensor]], reduce: Callable[[Tensor], Tensor]
 ) -> dict[str, float]:
-    """Launch every reduction before the first device sync."""
+    """Read all the results in one host sync."""
     shards = ((name, local_values(tensor)) for name, tensor in tensors)
     pending = {name: reduce(values) for name, values in shards if values is not None}
-    return {name: result.item() for name, result in pending.items()}
+    results = to_host(*pending.values())
+    return {name: result.item() for name, result in zip(pending, results, strict=True)}

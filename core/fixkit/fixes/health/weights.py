@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fixkit.common.hooks import TransientHook
+from fixkit.common.loss_sampling import LossSampler
 from fixkit.errors import FixkitError
 from fixkit.fixes.health import findings, tensors
 from fixkit.fixes.health.findings import names
@@ -20,7 +21,6 @@ from fixkit.report.finding import Notify
 from fixkit.steps import Microbatch
 
 _FIRST_UPDATES = 3
-_INTERVAL = 10  # In microbatches, since some loops report no update while a scaler skips them.
 _WARN_AFTER = 10  # Losses in a row that are not finite.
 _STOP_AFTER = 30
 _LOSS_TOPIC = "non-finite loss"
@@ -47,13 +47,13 @@ class NonFiniteCheck:
         self._model, self._notify, self._alone = model, notify, alone
         self._bad_weights = tensors.non_finite(tensors.unpacked_parameters(model))
         self._bad_buffers = tensors.nan_buffers(model)
-        self._microbatches = self._updates = self._bad_losses = 0
+        self._sampler = LossSampler()
+        self._updates = self._bad_losses = 0
         self._is_due = self._has_warned = self._saw_finite_loss = False
 
     def before_backward(self, microbatch: Microbatch) -> None:
         """Count the losses in a row that are not finite."""
-        self._microbatches += 1
-        self._is_due |= self._microbatches < _INTERVAL or not self._microbatches % _INTERVAL
+        self._is_due |= self._sampler.is_due(microbatch.loss)
         if not (self._is_due or self._bad_losses) or not is_scalar(microbatch.loss):
             self._is_due = False
         elif math.isfinite(microbatch.loss.item()):

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from fixkit.common.host_sync import PendingRead, to_device, to_host
 from fixkit.common.loss_graph import mark_cross_entropy
 from fixkit.errors import FixkitError
 from fixkit.fixes.loss import validate
@@ -80,17 +81,25 @@ def linear_cross_entropy(
         class_weights = class_weights.to(linear.device, at_least_fp32(linear.dtype), copy=True)
 
     labels = labels.to(linear.device, torch.int64, copy=True).reshape(-1)
-    keep = validate.label_mask(labels, linear.width, ignore_index)
+    host_labels, host_weights = to_host(labels, class_weights)  # The loss's only sync.
+    keep = validate.label_mask(host_labels, linear.width, ignore_index)
     heads = [HeadSlice(linear, linear.width)]
     transform = Transform.of(scale, softcap)
     chunk_op = CrossEntropyOp(labels, transform, label_smoothing, z_loss, class_weights)
     chunk_size = _chunk_size(chunk_tokens, linear)
     loop = ChunkLoop(
-        heads, select_op(chunk_op, heads), linear.num_tokens, chunk_size, positions_where(keep)
+        heads,
+        select_op(chunk_op, heads),
+        linear.num_tokens,
+        chunk_size,
+        positions_where(keep, linear.device),
     )
-    factor = mean_factor(labels, keep, class_weights, linear.dtype) if reduction == "mean" else None
-    result = run_with_autograd(loop, reduce=reduction != "none", factor=factor)[0]
-    mark_cross_entropy(result, labels, keep, linear.width, class_weights, factor)
+    factor = (
+        mean_factor(host_labels, keep, host_weights, linear.dtype) if reduction == "mean" else None
+    )
+    on_device = None if factor is None else to_device(factor, linear.device)
+    result = run_with_autograd(loop, reduce=reduction != "none", factor=on_device)[0]
+    mark_cross_entropy(result, host_labels, keep, linear.width, host_weights, factor)
     return result.reshape(hidden.shape[:-1]) if reduction == "none" else result
 
 
@@ -202,7 +211,11 @@ def linear_kl_div(
     )
     chunk_size = _chunk_size(chunk_tokens, student)
     loop = ChunkLoop(
-        heads, select_op(chunk_op, heads), student.num_tokens, chunk_size, positions_where(keep)
+        heads,
+        select_op(chunk_op, heads),
+        student.num_tokens,
+        chunk_size,
+        positions_where(keep, student.device),
     )
     if reduction == "none":
         return run_with_autograd(loop, reduce=False)[0].reshape(tokens) * temperature**2
@@ -235,10 +248,11 @@ def _shared_vocab_size(
 
 
 def _token_mask(mask: Tensor | None, hidden: Tensor) -> Tensor:
+    """Return which tokens count, flat and on the host."""
     if mask is None:
-        return hidden.new_ones(hidden.shape[:-1].numel(), dtype=torch.bool)
+        return torch.ones(hidden.shape[:-1].numel(), dtype=torch.bool, device="cpu")
     validate.check_shape("mask", mask, hidden.shape[:-1], _ONE_PER_TOKEN)
-    mask = mask.to(hidden.device).reshape(-1)
+    mask = PendingRead(mask).result().reshape(-1)
     if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
         raise FixkitError(
             "mask holds values other than 0 and 1. From labels, pass labels != -100; for "

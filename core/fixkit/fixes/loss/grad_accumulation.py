@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fixkit.common.host_sync import PendingRead
 from fixkit.common.token_mean import TokenMeanProof
 from fixkit.faults import safety_net
 from fixkit.fixes.loss import weighting_findings as findings
@@ -56,7 +57,7 @@ class TokenWeighting(StepWatcher):
         self._policy = policy or Policy()
         self._proof = None if findings.SETTING in self._policy.forced else TokenMeanProof()
         self._manual = _ManualAccumulation(grads, notify)
-        self._update = Update()
+        self._update = Update(device=grads.device())
         self._obstacle = obstacle
         self._enabled = True
         self._acts = obstacle is None and self._policy.allows("changed_result")
@@ -117,15 +118,14 @@ class TokenWeighting(StepWatcher):
         self._manual.after_update()
 
     def _reset(self) -> None:
-        self._update = Update()
+        self._update = Update(device=self._update.device)
         self._grads.forget()
 
     def _count(self, microbatch: Microbatch, share: float) -> float:
         """Count a microbatch. Return what the trainer would divide its summed loss by, or 0."""
-        update, given = self._update, microbatch.divisor
+        update, given = self._update, _read_divisor(microbatch)
         reasons = update.skip_reasons
         if given is not None:
-            given = float(given.reshape(-1)[0] if isinstance(given, Tensor) else given)
             update.given_divisors.add(given)
         if self._manual.seen:
             reasons.add(SkipReason.MANUAL)
@@ -265,6 +265,14 @@ class TokenWeighting(StepWatcher):
     def _rescale(self, factor: float) -> None:
         if not is_one(factor):
             self._grads.multiply(factor)
+
+
+def _read_divisor(microbatch: Microbatch) -> float | None:
+    """Return the trainer's divisor. It shares a host sync with the description of the loss."""
+    if not isinstance(divisor := microbatch.divisor, Tensor):
+        return None if divisor is None else float(divisor)
+    read, _ = PendingRead(divisor.reshape(-1)[0]), microbatch.origin
+    return float(read.result())
 
 
 class _ManualAccumulation:

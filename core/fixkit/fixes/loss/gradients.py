@@ -28,6 +28,10 @@ class AccumulatedGrads:
         self._remembered: tuple[Tensor, Tensor, int] | None = None
         self._watched: Callable[[], Tensor | None] = lambda: None
 
+    def device(self) -> torch.device | None:
+        """Return the device of the first parameter."""
+        return next((parameter.device for parameter in self._parameters()), None)
+
     def include(self, leaves: Iterable[Tensor]) -> None:
         """Add tensors that the loss trains, such as those of a second model."""
         if not self._sharded:

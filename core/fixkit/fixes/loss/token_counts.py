@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 
 from fixkit.common.distributed import collective_device
+from fixkit.common.host_sync import to_device, to_host
 
 
 class SkipReason(enum.Enum):
@@ -74,6 +75,7 @@ class Update:
         replaced_scale: The same, of the backward passes so far, whatever their loss.
         applied_scale: The sum of the loss scales that those got instead.
         reweighted: Whether the two have differed for any microbatch.
+        device: Where this rank trains.
     """
 
     provisional_divisor: float = 0.0
@@ -89,6 +91,7 @@ class Update:
     applied_scale: float = 0.0
     reweighted: bool = False
     skip_reasons: set[SkipReason] = field(default_factory=set)
+    device: torch.device | None = None
 
     def all_reduce(self, ranks: int, last: bool) -> Totals:
         """Return the totals over all ranks. With several, each must call this."""
@@ -110,7 +113,7 @@ class Update:
             "has more": not last,  # Ranks can have different numbers of microbatches.
             **{reason.name: reason in self.skip_reasons for reason in SkipReason},
         }
-        sums = _sum_over_ranks(own) if ranks > 1 else own
+        sums = _sum_over_ranks(own, self.device) if ranks > 1 else own
         if not _all_equal(sums["has classes"], sums["classes"], sums["classes squared"]):
             sums[SkipReason.SEVERAL_TASKS.name] = True
         given, applied = sums["uses given divisor"], sums["applied scale"]
@@ -137,7 +140,7 @@ def _all_equal(count: float, total: float, total_of_squares: float) -> bool:
     return math.isclose(count * total_of_squares, total**2, rel_tol=1e-12)
 
 
-def _sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
-    total = torch.tensor(list(values.values()), dtype=torch.float64, device=collective_device())
-    distributed.all_reduce(total)
-    return dict(zip(values, total.tolist(), strict=True))
+def _sum_over_ranks(values: dict[str, float], near: torch.device | None) -> dict[str, float]:
+    own = torch.tensor(list(values.values()), dtype=torch.float64, device="cpu")
+    distributed.all_reduce(total := to_device(own, collective_device(near)))
+    return dict(zip(values, to_host(total)[0].tolist(), strict=True))

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fixkit.common.host_sync import is_capturing
 from fixkit.errors import FixkitError
 from fixkit.fixes.loss.chunked.linear import LinearInputs, matmul_dtype
 from fixkit.fixes.loss.torch_utils import has_dense_data
@@ -27,6 +28,11 @@ def checked_linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
 ) -> LinearInputs:
     """Validate a linear layer's inputs. In an error, ``prefix`` goes before their names."""
+    if is_capturing():
+        raise FixkitError(
+            "A chunked loss cannot be captured in a CUDA graph: its chunks depend on the batch's "
+            "label tokens. Call it outside the graph, or compute the loss from the full logits."
+        )
     for name, tensor in {"hidden": hidden, "weight": weight, "bias": bias}.items():
         if tensor is None and name == "bias":
             continue

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fixkit.common.host_sync import PendingRead, is_capturing
 from fixkit.common.optimizers import optimizer_params, step_was_skipped, unwrap_optimizer
 from fixkit.common.tensors import local_shard
 from fixkit.faults import safety_net
@@ -50,16 +51,16 @@ class _Sample:
             return
         # FSDP changes the size of a parameter and of its gradient as it gathers them.
         if local_shard(gradient).numel() == self.numel:
-            self.has_grad = local_shard(gradient).take(self.indices) != 0
+            self.has_grad = _take(local_shard(gradient), self.indices) != 0
 
-    def counts(self) -> tuple[float, float]:
+    def counts(self) -> PendingRead | None:
         """Estimate how many elements had a gradient, and how many of them stayed as they were."""
         values = local_shard(self.parameter).detach()
         if self.has_grad is None or values.numel() != self.numel:
-            return 0.0, 0.0
-        lost = self.has_grad & (values.take(self.indices) == self.before)
+            return None
+        lost = self.has_grad & (_take(values, self.indices) == self.before)
         scale = values.numel() / len(self.indices)
-        return scale * int(self.has_grad.sum()), scale * int(lost.sum())
+        return PendingRead(scale * torch.stack([self.has_grad.sum(), lost.sum()]).float())
 
 
 class _Sampler:
@@ -85,8 +86,9 @@ class _Sampler:
     def measure(self) -> None:
         samples, self._samples = self._samples, []
         if samples:
-            counts = [sample.counts() for sample in samples]
-            with_grad, lost = (sum(column) for column in zip(*counts, strict=True))
+            reads = [sample.counts() for sample in samples]
+            counts = [read.result().tolist() for read in reads if read is not None]
+            with_grad, lost = (sum(column) for column in zip((0, 0), *counts, strict=True))
             self._sampled_steps += 1
             if with_grad:
                 self._measured_lr = self._lr
@@ -102,7 +104,7 @@ class _Sampler:
             self._notify(finding)
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self.is_done:
+        if self.is_done or is_capturing():
             return
         with safety_net(self._notify, LostUpdateMonitor.fix, LostUpdateMonitor.checks) as attempt:
             if not step_was_skipped(optimizer):
@@ -183,9 +185,18 @@ def _sample_of(parameter: Tensor) -> _Sample:
     while math.gcd(stride, values.numel()) > 1:  # Or the samples would fall in a few columns.
         stride += 1
     indices = torch.arange(0, values.numel(), stride, device=values.device)
-    sample = _Sample(parameter, values.numel(), indices, values.take(indices))
+    sample = _Sample(parameter, values.numel(), indices, _take(values, indices))
     sample.record_gradient()
     return sample
+
+
+def _take(values: Tensor, indices: Tensor) -> Tensor:
+    """``values.take(indices)``, which MPS lacks. ``flatten`` would copy a strided tensor."""
+    values, places = torch.atleast_1d(values), []
+    for size in reversed(values.shape):
+        places.append(indices % size)
+        indices = indices // size
+    return values[tuple(reversed(places))]
 
 
 def _compensates(optimizer: Optimizer) -> bool:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from fixkit.common.hooks import TransientHook
+from fixkit.common.loss_sampling import LossSampler
 from fixkit.common.tensors import is_dense
 from fixkit.faults import safety_net
 from fixkit.report.finding import Finding, Notify
 from fixkit.steps import Microbatch, StepWatcher
 
 _PASSES_AFTER_A_BAD_LOSS = 50
-_LOSS_CHECK_INTERVAL = 10
 
 
 class _OverflowHook(TransientHook):
@@ -69,13 +69,14 @@ class OverflowMonitor(StepWatcher):
         self._model, self._notify = model, notify
         self._hook: _OverflowHook | None = None
         self._handles: list[Any] = []
-        self._passes = self._passes_left = 0
+        self._sampler = LossSampler()
+        self._passes_left = 0
         self._loss_is_bad = self._done = False
 
     def before_backward(self, microbatch: Microbatch) -> None:
-        self._passes += 1
-        is_due = self._passes < _LOSS_CHECK_INTERVAL or not self._passes % _LOSS_CHECK_INTERVAL
-        is_read = not self._done and (is_due or self._hook is not None)
+        is_read = not self._done and (
+            self._sampler.is_due(microbatch.loss) or self._hook is not None
+        )
         self._loss_is_bad = is_read and _has_bad_loss(microbatch)
 
     def after_backward(self, microbatch: Microbatch) -> None:

@@ -7,9 +7,8 @@ update the affected parameters, and sets their ``grad`` to None so that the opti
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fixkit.common.optimizers import optimizer_params, step_was_skipped, unwrap_optimizer
-from fixkit.common.rng import preserve_rng_state
+from fixkit.common.rng import seeded
 from fixkit.common.tensors import is_dense, is_dtensor, local_shard
 from fixkit.errors import FixkitError
 from fixkit.fixes.precision.need import COMPOSER_ADAM, TORCH_ADAMS, step_class
@@ -177,7 +176,8 @@ class TorchaoStepHooks:
         self._step += not is_skipped
         affected = [list(self._affected_params(group)) for group in optimizer.param_groups]
         rounded = [p for params in affected for p in params if self.rounds_stochastically(p)]
-        with _same_seed_on_all_ranks(list(map(local_shard, rounded)), self._step):
+        # Replicas that rounded differently would drift apart.
+        with seeded(_SEED + self._step, (local_shard(p).device for p in rounded)):
             for group, parameters in zip(optimizer.param_groups, affected, strict=True):
                 if parameters and not is_skipped:
                     self._update_group(optimizer, group, parameters, scale)
@@ -198,7 +198,12 @@ class TorchaoStepHooks:
         self, optimizer: Optimizer, group: _ParamGroup, params: list[Tensor], scale: Tensor | None
     ) -> None:
         is_composer = step_class(type(optimizer)) == COMPOSER_ADAM
-        states = {}
+        decoupled = isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")
+        decay = group["weight_decay"]
+        if is_composer and decay:  # Composer scales the decay by lr / initial_lr, torchao by lr.
+            decay /= float(group["initial_lr"] or group["lr"] or 1)
+        devices = {local_shard(parameter).device for parameter in params}
+        scalars = {device: _hyperparameters(group, decay, device) for device in devices}
         for parameter in params:
             assert parameter.grad is not None
             state = optimizer.state[parameter]
@@ -212,21 +217,9 @@ class TorchaoStepHooks:
             shard, gradient = local_shard(parameter).detach(), local_shard(parameter.grad)
             if scale is not None:
                 gradient.div_(scale.to(gradient.device))
-            shard.grad = gradient.to(shard.dtype)
-            states[shard] = {key: local_shard(value) for key, value in state.items()}
-
-        decay = group["weight_decay"]
-        if is_composer and decay:  # Composer scales the decay by lr / initial_lr, torchao by lr.
-            decay /= float(group["initial_lr"] or group["lr"] or 1)
-        options = {
-            "lr": float(group["lr"]),
-            "betas": tuple(float(beta) for beta in group["betas"]),
-            "eps": group["eps"],
-            "weight_decay": decay,
-            "amsgrad": group["amsgrad"],
-        }
-        decoupled = isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")
-        _torchao_step(states, options, decoupled=bool(decoupled), stochastic=self.stochastic)
+            local_state = {key: local_shard(value) for key, value in state.items()}
+            options = *scalars[shard.device], bool(decoupled), self.rounds_stochastically(parameter)
+            _torchao_step(shard, gradient, local_state, *options)
 
     def _convert_moments(self, parameter: Tensor, state: dict[str, Any]) -> None:
         """Quantize or dequantize each moment, as the settings ask. None becomes zeros."""
@@ -292,37 +285,52 @@ def _skipped(key: str, cause: str, reason: str) -> Finding:
 
 
 def _torchao_step(
-    states: Mapping[Tensor, dict[str, Tensor]],
-    options: Mapping[str, Any],
-    *,
-    decoupled: bool,
-    stochastic: bool,
+    weight: Tensor, gradient: Tensor, state: dict[str, Tensor], *options: Any
 ) -> None:
-    """Update these tensors from their ``grad``. Each moment stays quantized or not, as it is."""
-    from torchao.optim import Adam8bit, AdamW8bit
+    """Update one tensor. Each moment stays quantized or not, as it is."""
+    from torchao.optim.adam import single_param_adam
 
-    adam_class = AdamW8bit if decoupled else Adam8bit
-    adam = adam_class(list(states), **options, bf16_stochastic_round=stochastic)
-    adam.state.update(states)
-    # torchao compiles its step. On a CPU that needs a C++ compiler, and seconds for each shape.
-    is_cpu = all(tensor.device.type == "cpu" for tensor in states)
-    with torch.compiler.set_stance("force_eager") if is_cpu else contextlib.nullcontext():
-        inspect.unwrap(adam_class.step)(adam)  # Unwrapped, so that global hooks see one step.
+    state["step"] += 1
+    moments = (state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq"))
+    step = single_param_adam
+    if _can_compile(weight.device):
+        step = _8bit_step if _is_8bit(moments[0]) else step
+        step = torch.compile(step, fullgraph=True, dynamic=False)
+    with torch._dynamo.utils.disable_cache_limit():  # There is one graph for each shape.
+        step(weight, gradient, state["step"], *moments, *options)
 
 
-@contextlib.contextmanager
-def _same_seed_on_all_ranks(tensors: Sequence[Tensor], step: int) -> Iterator[None]:
-    """Replicas that rounded differently would drift apart. The script's RNG state is kept."""
-    generators = {
-        device: getattr(torch, device.type).default_generators[device.index]
-        for device in {tensor.device for tensor in tensors}
-        if hasattr(getattr(torch, device.type, None), "default_generators")
-    }
-    seeded = [torch.default_generator, *generators.values()]
-    with preserve_rng_state(devices=generators.keys()):
-        for index, generator in enumerate(seeded):
-            generator.manual_seed(_SEED + step * len(seeded) + index)
-        yield
+def _8bit_step(
+    weight: Tensor, gradient: Tensor, step: Tensor, first: Any, second: Any, *options: Any
+) -> None:
+    """torchao's step for betas that are tensors, which its 8-bit moments do not take."""
+    from torchao.optim.adam import single_param_adam
+
+    moments = first.dequantize(), second.dequantize()
+    single_param_adam(weight, gradient, step, *moments, *options)
+    first.copy_(moments[0])
+    second.copy_(moments[1])
+
+
+def _hyperparameters(group: _ParamGroup, decay: float, device: torch.device) -> list[Any]:
+    """Schedulers change any of these. A compiled step would be compiled anew for each float."""
+    others = (*group["betas"], decay, group["eps"])
+    convert: Any = functools.partial(_scalar, device=device) if _can_compile(device) else float
+    return [_scalar(group["lr"], device), *map(convert, others)]
+
+
+def _scalar(value: float | Tensor, device: torch.device) -> Tensor:
+    """Return a hyperparameter as an fp32 tensor on ``device``, without a host sync."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return value.detach().reshape(()).to(device, torch.float32)
+    return torch.full((), float(value), dtype=torch.float32, device=device)
+
+
+def _can_compile(device: torch.device) -> bool:
+    """Inductor needs Triton for a GPU. For others it needs a C++ compiler, or is a prototype."""
+    from torch.utils._triton import has_triton
+
+    return device.type in ("cuda", "xpu") and has_triton()
 
 
 def _block_size(values: Tensor) -> int | None:

@@ -8,13 +8,14 @@ from __future__ import annotations
 import dataclasses
 import gc
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from fixkit.common.distributed import world_groups
+from fixkit.common.host_sync import needs_sync
 from fixkit.common.modules import is_trainable
 from fixkit.faults import no_safety_net, safety_net
 from fixkit.fixes.tokenizer.change import fixed, warning
@@ -29,6 +30,7 @@ from fixkit.report.policy import Policy
 ASK = "Resize them before the model is wrapped, or set `tokenizer.grow_embeddings: true`."
 
 _KEY = "grow_embeddings"
+_FIRST_LOOKUPS = 10
 _growths: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Growth]] = weakref.WeakKeyDictionary()
 
 
@@ -52,6 +54,7 @@ class Growth:
         self._watches = False
         self._limit = model.vocab_size
         self._lookups: list[Any] = []
+        self.stop_syncing_if(None)
         # The public method is new in torch 2.5.
         self._load = model.module._register_load_state_dict_pre_hook(OwnHook(self._before_load))
         _growths[model.module] = weakref.ref(self)
@@ -88,6 +91,14 @@ class Growth:
             self._lookups = [module.register_forward_pre_hook(hook) for module in modules]
             self._limit = len(weight) if weight is not None else size
 
+    def stop_syncing_if(self, is_unused: Callable[[], bool] | None) -> None:
+        """To check ids on an accelerator is a host sync. Training can do without, after its start.
+
+        Args:
+            is_unused: Says whether the data is free of the missing tokens. It is asked once.
+        """
+        self._is_unused, self._synced, self._skips_training = is_unused, 0, False
+
     def remove(self) -> None:
         """Take the hooks off."""
         self.watch_lookups(False)
@@ -108,10 +119,18 @@ class Growth:
         if not isinstance(ids, torch.Tensor) or ids.is_meta or not ids.numel():
             return
         with safety_net(self._notify, "tokenizer", "resizing the embeddings") as attempt:
-            if (top := int(ids.max())) >= self._limit:
+            if self._must_read(ids) and (top := int(ids.max())) >= self._limit:
                 self._on_missing(top)
         if attempt.failed:
             self.watch_lookups(False)
+
+    def _must_read(self, ids: torch.Tensor) -> bool:
+        if not (needs_sync(ids) and torch.is_grad_enabled()):
+            return True
+        self._synced += 1
+        if self._synced > _FIRST_LOOKUPS and self._is_unused is not None:
+            self._skips_training, self._is_unused = self._is_unused(), None
+        return not self._skips_training
 
     def _on_missing(self, number: int) -> None:
         if self._model.vocab_size > number:  # The user has resized them since.

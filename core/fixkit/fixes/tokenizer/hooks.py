@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from fixkit.common.hooks import TransientHook
+from fixkit.common.host_sync import is_capturing
 
 
 class OwnHook(TransientHook):
-    """Calls ``function``, outside any compiled graph."""
+    """Calls ``function``, outside any compiled graph, and not while a CUDA graph is captured."""
 
     fix = "tokenizer"
 
@@ -19,7 +20,7 @@ class OwnHook(TransientHook):
     def __call__(self, *args: Any) -> None:
         if torch.compiler.is_compiling():
             torch.compiler.disable(self._function)(*args)
-        else:
+        elif not is_capturing():
             self._function(*args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 _FILL, _GROW = "fill_special_tokens", "grow_embeddings"
 _ROLES = ("bos", "eos", "pad")
 _TOKEN_COLUMNS = ("labels", "input_ids")
-_CHUNKS_ON_RANKS = 64
+_MOST_CHUNKS = 64
 
 
 class RunFix:
@@ -163,16 +164,18 @@ class RunFix:
         missing = {n for n in vocabulary.added if n >= model.vocab_size} - model.placeholder_ids
         reason = normalizer.cannot_grow(model)
         growth.watch_lookups(alone and reason is None)
+        roles = missing & {vocabulary.id(role) for role in _ROLES}  # A collator adds these.
+        is_unused = functools.partial(self._data.lacks, missing, _MOST_CHUNKS)
+        growth.stop_syncing_if(is_unused if missing and not roles else None)
         if not missing or self._asked.grow_embeddings or normalizer.waits_for_weights(model):
             return
         # A step may replace an input id before the model sees it. One process can wait and see.
         can_wait = alone and reason is None
         columns = [*["labels"] * (model.head is not None), *["input_ids"] * (not can_wait)]
-        used = self._data.find(missing, columns, 1 if can_wait else _CHUNKS_ON_RANKS)
+        used = self._data.find(missing, columns, 1 if can_wait else _MOST_CHUNKS)
         if used and reason is None and not self._keeps_size:
             growth.grow(used)
         elif not can_wait:
-            roles = missing & {vocabulary.id(role) for role in _ROLES}
             if doubted := used or (roles if self._data.is_known else missing):
                 seen = f"The embeddings have no entry for {vocabulary.show(sorted(doubted))}."
                 advice = ASK if reason is None else f"They cannot grow: {reason}."

@@ -32,6 +32,11 @@ class TokenData:
         firsts = (next(_column(data, "input_ids"), None) for data in self._stored)
         return self._all_stored and all(first is not None for first in firsts)
 
+    def lacks(self, numbers: Collection[int], chunks: int) -> bool:
+        """Whether all ``input_ids`` fit in that many chunks, and have none of ``numbers``."""
+        is_small = all(len(data) <= chunks * _CHUNK for data in self._stored)
+        return is_small and self.is_known and not self.find(numbers, ["input_ids"], chunks)
+
     def find(self, numbers: Collection[int], columns: Sequence[str], chunks: int = 1) -> set[int]:
         """Return those of ``numbers`` that are in the first chunk of samples that has any.
 

@@ -11,11 +11,13 @@ from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, MASK, POSITIONS, fi
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.packing.layout import CACHE, Isolation, PackedRows, has_gaps
 from fixkit.fixes.collate.packing.probe import (
+    attention_kernel,
     cannot_pack,
     guess_isolation,
     looks_recurrent,
     probe_packing,
     refuse_compression,
+    runs_on_ids,
 )
 from fixkit.fixes.collate.probe import cannot_run, parameter_device
 from fixkit.fixes.collate.reporting import Reporter
@@ -38,8 +40,9 @@ def find_isolation(
                 "Batches are padded, and not packed.",
             )
             return None
-        if not reason:
-            return probe_packing(model, info, model, parameter_device(model))
+        if not reason and not (reason := _awaits_its_kernel(model, info)):
+            # FlashAttention's boundaries have no batch axis, so a batch has only position ids.
+            return probe_packing(model, info, model, parameter_device(model), boundaries=False)
         refuse_compression(model)
         if looks_recurrent(model):
             raise cannot_pack(
@@ -57,11 +60,18 @@ def find_isolation(
     return guess_isolation(model, info)
 
 
+def _awaits_its_kernel(model: nn.Module, info: ModelInfo) -> str:
+    """FlashAttention needs a GPU and 16 bits, which a trainer may provide only later."""
+    if "flash" not in attention_kernel(model) or runs_on_ids(model, info):
+        return ""
+    return "uses FlashAttention, which cannot run on its present device or dtype"
+
+
 class PerRow(torch.Tensor):
-    """A flag with an entry for each row, so that it survives ``.to`` and the split of a batch."""
+    """False, with an entry for each row, so that it survives ``.to`` and the split of a batch."""
 
     def __bool__(self) -> bool:
-        return bool(self.as_subclass(torch.Tensor).any())
+        return False  # To read it would be a host sync.
 
 
 def packed(

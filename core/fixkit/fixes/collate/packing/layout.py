@@ -4,11 +4,13 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
+from fixkit.common.host_sync import to_device
 from fixkit.fixes.collate.fields import MASK, POSITIONS
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
 
@@ -70,6 +72,7 @@ class PackedRows:
 
     Attributes:
         groups: The samples of each row.
+        lengths: The length of each sample.
         real: Where the padded batch has tokens, ``[B, S]``.
         samples: The number of each token's sample, from 1, and 0 for padding, ``[R, W]``.
         positions: Each token's position in its sample, from 0, ``[R, W]``.
@@ -89,10 +92,10 @@ class PackedRows:
 
         def spread(values: torch.Tensor) -> torch.Tensor:
             flat = values.new_zeros(len(groups) * width).index_put_((slots[real],), values)
-            return flat.view(len(groups), width).to(device)
+            return to_device(flat.view(len(groups), width), device)
 
-        self.groups = groups
-        self.real, self._slots = real.to(device), slots.to(device)
+        self.groups, self.lengths = groups, lengths
+        self.real, self._slots = to_device(real, device), to_device(slots, device)
         self.samples, self.positions = spread(samples + 1), spread(steps[real])
         self._sources = spread(samples * real.shape[1] + columns)
 
@@ -109,7 +112,7 @@ class PackedRows:
 
 
 def _picked(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    flat = values.flatten(0, 1).index_select(0, places.flatten().to(values.device))
+    flat = values.flatten(0, 1).index_select(0, to_device(places.flatten(), values.device))
     return flat.view(*places.shape, *values.shape[2:])
 
 
@@ -134,6 +137,7 @@ class Isolation(RenamedAttributes):
         max_width: The most tokens that a packed row may have.
         sliding_window: The size of its sliding attention window, which our mask would override.
         one_row: Whether its attention kernel wants all samples in one row.
+        takes_boundaries: Whether it hands ``cu_seq_lens_q`` and the like to FlashAttention.
     """
 
     method: PackingMethod
@@ -144,6 +148,7 @@ class Isolation(RenamedAttributes):
     max_width: int | None = None
     sliding_window: int | None = None
     one_row: bool = False
+    takes_boundaries: bool = False
 
     def exceeds_sliding_window(self, real: torch.Tensor) -> bool:
         """Whether a sample is longer than the sliding window, which our mask would not enforce."""
@@ -161,6 +166,8 @@ class Isolation(RenamedAttributes):
     def inputs(self, rows: PackedRows) -> dict[str, Any]:
         """Return the model's arguments for ``rows``, other than their tokens."""
         inputs: dict[str, Any] = {POSITIONS: rows.positions + self.first_position}
+        if self.takes_boundaries:
+            inputs.update(_flash_attention_boundaries(rows))
         if self.method is PackingMethod.POSITIONS:
             return {**inputs, CACHE: False} if self.caches else inputs
         # Padding attends to padding: a query with no key at all would give NaN.
@@ -170,3 +177,17 @@ class Isolation(RenamedAttributes):
             return {**inputs, MASK: visible.to(torch.uint8)}
         scores = torch.zeros_like(visible, dtype=self.dtype)
         return {**inputs, MASK: scores.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]}
+
+
+def _flash_attention_boundaries(rows: PackedRows) -> dict[str, Any]:
+    """Without these, transformers finds them from the position ids, with syncs in every layer."""
+    (samples,) = rows.groups
+    lengths = [rows.lengths[sample] for sample in samples]
+    ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+    ends = to_device(ends, rows.samples.device)
+    return {
+        "cu_seq_lens_q": ends,
+        "cu_seq_lens_k": ends,
+        "max_length_q": max(lengths),
+        "max_length_k": max(lengths),
+    }

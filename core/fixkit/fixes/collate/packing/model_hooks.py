@@ -15,6 +15,7 @@ from torch import nn
 
 from fixkit.common.distributed import union, world_groups
 from fixkit.common.hooks import TransientHook, find_hook, remove_hooks
+from fixkit.common.host_sync import PendingRead, is_capturing, to_host
 from fixkit.common.modules import has_shards, is_trainable
 from fixkit.common.snapshot import cannot_restore
 from fixkit.errors import FixkitError
@@ -26,9 +27,10 @@ from fixkit.fixes.collate.packing.probe import cannot_pack, probe_packing, train
 from fixkit.fixes.collate.samples import with_items
 from fixkit.report.finding import Finding, Notify, Status
 from fixkit.report.policy import Policy
-from fixkit.steps import StepWatcher
+from fixkit.steps import Microbatch, StepWatcher
 
 SETTING, TOPIC = "collate.pack", "packing"
+_PROMPT_CHECKS = 10
 
 _Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -78,8 +80,12 @@ def stop_packing(model: nn.Module) -> None:
 
 def _is_bypassed(model: nn.Module) -> bool:
     """Whether the model has the hooks, and no training call has gone through them."""
-    hooks = [hook for module in model.modules() if (hook := find_hook(module, _Pack))]
+    hooks = _hooks_of(model)
     return bool(hooks) and not any(hook.called for hook in hooks)
+
+
+def _hooks_of(model: nn.Module) -> list["_Pack"]:
+    return [hook for module in model.modules() if (hook := find_hook(module, _Pack))]
 
 
 def _packed(seen: str, done: str, *, repeatable: bool) -> Finding:
@@ -114,6 +120,7 @@ class _Pack(_PackingHook):
         self._repeatable = True
         self.call = threading.local()  # DataParallel runs its replicas in threads.
         self._reported: set[str] = set()
+        self.padding = _PaddingCheck(notify)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
@@ -121,6 +128,9 @@ class _Pack(_PackingHook):
     ) -> _Inputs | None:
         self.call.rows = None
         if not (module.training or torch.is_grad_enabled()):
+            return None
+        if is_capturing():  # Its replays would pack every batch as they pack this one.
+            self._skip(_Unsupported("CUDA graph", "The model is captured in a CUDA graph."))
             return None
         names = inspect.signature(module.forward).parameters if args else ()
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -134,8 +144,10 @@ class _Pack(_PackingHook):
             seen = f"The model is called without a two-dimensional {MASK}."
             self._skip(_Unsupported("no 2D attention_mask", seen))
             return None
-        real = mask.ne(0).cpu()
-        if reason := _unsupported_reason(module, inputs, real, isolation):
+        given = inputs.get(POSITIONS)
+        real, positions = to_host(mask.ne(0), given if isinstance(given, torch.Tensor) else None)
+        self.padding.raise_if_read()
+        if reason := _unsupported_reason(module, inputs, real, positions, isolation):
             self._skip(reason)
             return None
         rows = PackedRows(real, isolation.group(real), mask.device)
@@ -189,7 +201,7 @@ class _Pack(_PackingHook):
             return None
         info = read_model_info(None, module)
         try:
-            isolation = probe_packing(module, info, call, device)
+            isolation = probe_packing(module, info, call, device, boundaries=True)
         except FixkitError as error:
             if self._policy.mode != "fix":  # The run works as it is.
                 self.notify(_not_packed(str(error)))
@@ -242,26 +254,58 @@ class _Unpack(_PackingHook):
         padded = padded.flatten(0, 1) if flat else padded
         if padded.requires_grad:
             real = rows.real.flatten() if flat else rows.real
-            padded.register_hook(functools.partial(self._check_gradient, ~real.to(padded.device)))
+            padded.register_hook(
+                functools.partial(self._pack.padding.check, real.to(padded.device))
+            )
         return padded
 
+
+class _PaddingCheck:
+    """Outputs at padding are meaningless after packing, so no loss may depend on them.
+
+    On an accelerator, only the first backward passes wait for the answer. Later it comes with the
+    next call's mask, or is fetched before the optimizer's step.
+    """
+
+    def __init__(self, notify: Notify) -> None:
+        self._notify = notify
+        self._answers: list[PendingRead] = []
+        self._checks = 0
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _check_gradient(self, padding: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        """Outputs at padding are meaningless after packing, so no loss may depend on them."""
-        if gradient is not None and gradient[padding].nan_to_num(0, 0, 0).any():
+    def check(self, real: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        """The hook of an output that has tokens where ``real`` is true."""
+        if gradient is None or not gradient.numel():
+            return
+        values = gradient.detach().reshape(*real.shape, -1)
+        size = values.amax(-1).abs() + values.amin(-1).abs()  # Makes no copy of the gradient.
+        is_read = size.nan_to_num(0, 0, 0).ne(0) & ~real
+        self._answers.append(answer := PendingRead(is_read.any()))
+        self._checks += 1
+        if answer.has_arrived or self._checks <= _PROMPT_CHECKS:
+            self.raise_if_read()
+
+    def raise_if_read(self) -> None:
+        """Stop the run if any gradient so far was not zero at padding."""
+        answers, self._answers = self._answers, []
+        if any(answer.result() for answer in answers):
             seen = (
                 "The loss reads the model's output at padding, which packing does not compute. Set "
                 "the labels of padding to -100 (on the left, also that of the first token), or "
                 f"turn {SETTING} off."
             )
-            self._pack.notify(Finding("collate", "stopped", seen, "", SETTING))
+            self._notify(Finding("collate", "stopped", seen, "", SETTING))
             raise FixkitError(seen)
 
 
 def _unsupported_reason(
-    module: nn.Module, inputs: dict[str, Any], real: torch.Tensor, isolation: Isolation
+    module: nn.Module,
+    inputs: dict[str, Any],
+    real: torch.Tensor,
+    positions: Any,
+    isolation: Isolation,
 ) -> _Unsupported | None:
-    """Return why a call must not be packed, or None if it may be."""
+    """Return why a call must not be packed, if so. ``real`` and ``positions`` are on the host."""
     for name, value in inputs.items():
         plain = value is None or isinstance(value, int | float | str)
         plain = plain or (isinstance(value, torch.Tensor) and value.ndim == 0)
@@ -279,9 +323,9 @@ def _unsupported_reason(
         return _Unsupported(
             "gap in attention_mask", f"A sample has a gap in its {MASK}, or no token."
         )
-    if (given := inputs.get(POSITIONS)) is not None:
+    if inputs.get(POSITIONS) is not None:
         own = real.cumsum(1) - 1 + isolation.first_position
-        if not _is_per_token(given, real.shape) or (given.cpu() != own)[real].any():
+        if not _is_per_token(positions, real.shape) or (positions != own)[real].any():
             seen = f"The model is called with {POSITIONS} that do not count each sample's tokens."
             return _Unsupported("custom position_ids", seen)
     if isolation.exceeds_sliding_window(real):
@@ -314,6 +358,13 @@ class PackingWatcher(StepWatcher):
     def __init__(self, model: nn.Module, notify: Notify) -> None:
         self._model, self._notify = model, notify
         self._first = True
+        self._hooks: list[_Pack] = []
+
+    def after_backward(self, microbatch: Microbatch) -> None:
+        if self._first:
+            self._hooks = _hooks_of(self._model)
+        for hook in self._hooks if microbatch.last else ():
+            hook.padding.raise_if_read()
 
     def after_update(self) -> None:
         if self._first and _is_bypassed(self._model):

@@ -10,17 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.common.rng import RngState
 from fixkit.errors import FixkitError
 from fixkit.fixes.collate.fields import IDS, POSITIONS
 from fixkit.fixes.collate.model_info import ModelInfo, first_position, innermost
 from fixkit.fixes.collate.packing.layout import CACHE, Isolation, PackedRows, PackingMethod
-from fixkit.fixes.collate.probe import Probe, distance, preserving
+from fixkit.fixes.collate.probe import Probe, distance, parameter_device, preserving
 
 _SAMPLES, _TOKENS = 5, 4
 _GROUPS = [[0, 1, 2], [3, 4]]
 _LEADERS, _FOLLOWERS = [0, 3], [1, 2, 4]
 _EXACT = 1e-5
 _RECURRENT = ("mamba", "conv", "linear_att", "recurrent")
+
+
+def attention_kernel(model: nn.Module) -> str:
+    """Return the name that transformers gives the model's attention, such as ``sdpa``."""
+    return str(getattr(_text_config(innermost(model)), "_attn_implementation", ""))
 
 
 def cannot_pack(model: nn.Module, reason: str) -> FixkitError:
@@ -68,7 +74,7 @@ def guess_isolation(model: nn.Module | None, info: ModelInfo) -> Isolation:
     kinds = inspect.signature(inner.forward).parameters.values()
     floats = (p.dtype for p in inner.parameters() if p.is_floating_point())
     local = getattr(config, "local_attention", None)  # Counts the tokens on both sides.
-    kernel = str(getattr(config, "_attn_implementation", ""))
+    kernel = attention_kernel(model)
     return dataclasses.replace(
         guess,
         method=PackingMethod.POSITIONS if "flash" in kernel or "flex" in kernel else guess.method,
@@ -84,12 +90,12 @@ def guess_isolation(model: nn.Module | None, info: ModelInfo) -> Isolation:
 
 
 def probe_packing(
-    model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: Any
+    model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: Any, *, boundaries: bool
 ) -> Isolation:
     """Return a packing method that gives the outputs of the samples alone, or raise.
 
     ``call`` runs the model on inputs that are on ``device``. The model and the random state are
-    left as they are.
+    left as they are. With ``boundaries``, FlashAttention's own arguments are tried too.
     """
     refuse_compression(model)
     with preserving(model):
@@ -101,7 +107,7 @@ def probe_packing(
             reason = f"it could not be run on token ids alone ({type(error).__name__}: {error})"
             raise cannot_pack(model, reason) from error
         faults = []
-        for isolation in probe.candidates():
+        for isolation in probe.candidates(boundaries):
             try:
                 faults.append(probe.fault(isolation))
             except torch.cuda.OutOfMemoryError:
@@ -115,6 +121,16 @@ def probe_packing(
     )
 
 
+def runs_on_ids(model: nn.Module, info: ModelInfo) -> bool:
+    """Whether the model, where it is now, can run on token ids alone."""
+    with preserving(model):
+        try:
+            _Reference(model, info, model, parameter_device(model))
+        except Exception:  # Any model may be passed.
+            return False
+    return True
+
+
 def trains_repeatably(
     model: nn.Module, info: ModelInfo, call: Callable[..., Any], device: torch.device
 ) -> bool:
@@ -122,17 +138,12 @@ def trains_repeatably(
     with preserving(model):
         reference = _Reference(model, info, call, device)
     with preserving(model, keep_mode=True):
-        before = _random_states(device)
+        before = RngState([device, *(parameter.device for parameter in model.parameters())])
         try:
             is_same = reference.repeats()
         except Exception:  # In training mode it may need other inputs.
             return False
-        return is_same and all(map(torch.equal, before, _random_states(device)))
-
-
-def _random_states(device: torch.device) -> list[torch.Tensor]:
-    get_state = getattr(getattr(torch, device.type, None), "get_rng_state", None)
-    return [torch.get_rng_state(), *([get_state(device)] if get_state else [])]
+        return is_same and not before.torch_has_drawn()
 
 
 class _Reference(Probe):
@@ -179,10 +190,11 @@ class _PackingProbe(Probe):
         bidirectional = _worst(later[:, :-1], self._alone[:, :-1]) > self._noise
         self._guess = dataclasses.replace(guess_isolation(model, info), bidirectional=bidirectional)
 
-    def candidates(self) -> Iterator[Isolation]:
+    def candidates(self, boundaries: bool) -> Iterator[Isolation]:
         """Yield the methods to try, cheapest first. Fused kernels must not get a square mask."""
-        kernel = str(getattr(getattr(self._model, "config", None), "_attn_implementation", ""))
-        first = self._first_position()
+        kernel, first = attention_kernel(self._model), self._first_position()
+        if boundaries and self._guess.one_row:
+            yield dataclasses.replace(self._guess, first_position=first, takes_boundaries=True)
         for method in (
             [PackingMethod.POSITIONS] if "flash" in kernel or "flex" in kernel else PackingMethod
         ):
@@ -191,7 +203,9 @@ class _PackingProbe(Probe):
     def fault(self, isolation: Isolation) -> str:
         """Return why this method does not keep samples apart. Empty if it does."""
         groups = [list(range(_SAMPLES))] if isolation.one_row else _GROUPS
-        rows = PackedRows(torch.ones(_SAMPLES, _TOKENS, dtype=torch.bool), groups, self._device)
+        rows = PackedRows(
+            torch.ones_like(self._ids, dtype=torch.bool, device="cpu"), groups, self._device
+        )
         changed = self._ids.clone()
         changed[_LEADERS] = self._others[_LEADERS]
         packed, other = (

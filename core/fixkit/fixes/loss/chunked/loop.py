@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fixkit.common.host_sync import to_device
 from fixkit.errors import FixkitError
 from fixkit.fixes.loss.chunked.linear import ChunkMatmuls, HeadSlice, Positions
 from fixkit.fixes.loss.chunked.sizes import slice_rows
@@ -126,10 +127,10 @@ class ChunkLoop:
         return slice(start, stop) if self.kept is None else self.kept[start:stop]
 
 
-def positions_where(keep: Tensor) -> Tensor | None:
-    """Return ``ChunkLoop.kept`` for a flat boolean mask."""
+def positions_where(keep: Tensor, device: torch.device | None = None) -> Tensor | None:
+    """Return ``ChunkLoop.kept`` for a flat boolean mask. One on the host needs no sync."""
     kept = keep.nonzero().squeeze(1)
-    return None if len(kept) == len(keep) else kept
+    return None if len(kept) == len(keep) else to_device(kept, device or keep.device)
 
 
 def _spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
@@ -226,7 +227,10 @@ class _ChunkedFunction(torch.autograd.Function):
             )
         if early_grads is None:
             per_token = _per_token_grad(state, grad_output)
-            return None, None, *_without_masked_tokens(loop, per_token).run(per_token)[1]
+            # On an accelerator that is a host sync, and the forward pass has had one for its mask.
+            if per_token.is_cpu or (loop.kept is None and not state.reduce):
+                loop = _without_masked_tokens(loop, per_token)
+            return None, None, *loop.run(per_token)[1]
         # With no token kept, the gradients stay zero even if the loss was divided by zero.
         if loop.kept is None or len(loop.kept):
             for grad in early_grads:

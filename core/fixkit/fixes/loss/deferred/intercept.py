@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fixkit.common.hooks import TransientHook
+from fixkit.common.host_sync import is_capturing
 from fixkit.common.modules import is_fsdp_managed
 from fixkit.common.tensors import is_dtensor, is_zero3
 from fixkit.fixes.loss.chunked.linear import matmul_dtype
@@ -58,7 +59,9 @@ class HeadHook(TransientHook):
         if hidden.numel() <= chunk_size * layer.in_features or layer.out_features < 2:
             _note(self.key, Stage.TOO_SMALL.value, _TOO_SMALL, with_grad)
             return None
-        if torch.compiler.is_compiling() and not _may_break_graph(self.key, with_grad):
+        if torch.compiler.is_compiling() and not _may_break_graph(
+            self.key, with_grad, hidden.is_cpu
+        ):
             return None
         return self._mark(layer, args, chunk_size)
 
@@ -81,7 +84,7 @@ def _note(key: str, stage: int, reason: str, with_grad: bool) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_break_graph(key: str, with_grad: bool) -> bool:
+def _may_break_graph(key: str, with_grad: bool, is_cpu: bool) -> bool:
     """Runs while ``torch.compile`` traces. Deferring breaks the graph, which may be forbidden."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -94,9 +97,21 @@ def _may_break_graph(key: str, with_grad: bool) -> bool:
     if is_fullgraph:
         reason = "it is compiled with fullgraph=True or exported"
         reporter.note(Stage.FULL, reason, with_grad=with_grad)
+    elif not is_cpu and _makes_cuda_graphs(tracer.output.compiler_fn):
+        # Such a graph holds the weight's address, which copy-on-write can change.
+        reason = "it is compiled into CUDA graphs, as by mode='reduce-overhead'"
+        reporter.note(Stage.FULL, reason, with_grad=with_grad)
+        return False
     elif reporter.policy.observes and with_grad:  # Another graph would round in another way.
         reporter.would_defer(f"{reporter.name} makes more than a chunk of logits in training.")
     return not (is_fullgraph or reporter.policy.observes)
+
+
+def _makes_cuda_graphs(backend: Any) -> bool:
+    """Dynamo's wrapper shows the name and the options of the backend inside it."""
+    name = str(getattr(backend, "_compiler_name", ""))
+    options = getattr(backend, "get_compiler_config", dict)() or {}
+    return "cudagraphs" in name or bool(options.get("triton.cudagraphs"))
 
 
 @dataclass
@@ -115,6 +130,8 @@ class _HeadCall:
         """Return the input to give ``layer``, or None if its logits are simply to be computed."""
         if _is_being_transformed():
             self._note(Stage.FULL, "it is traced, or run under torch.func or forward-mode autograd")
+        elif is_capturing():  # The label tokens, and so the chunks, would be those of one batch.
+            self._note(Stage.FULL, "it is captured in a CUDA graph")
         elif not has_dense_data(hidden):
             self._note(Stage.FULL, f"it is given a {type(hidden).__name__}, not an ordinary tensor")
         elif self.hook.observes:

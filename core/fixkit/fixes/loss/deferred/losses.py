@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fixkit.common.host_sync import to_device, to_host
 from fixkit.common.loss_graph import mark_as_copy, mark_cross_entropy
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp, mean_factor
 from fixkit.fixes.loss.chunked.linear import Positions
@@ -95,7 +96,8 @@ def _class_index_loss(
     sum_dtype = at_least_fp32(dtype)
     weights = None if weight is None else weight.to(sum_dtype, copy=True)
     labels = target.reshape(-1).clone()
-    keep = label_mask(labels, matrix.width, ignore_index)
+    host_labels, host_weights = to_host(labels, weights)  # The loss's only sync.
+    keep = label_mask(host_labels, matrix.width, ignore_index)
 
     def per_token(values: Tensor, positions: Positions) -> Sequence[Tensor]:
         losses = loss(
@@ -113,19 +115,19 @@ def _class_index_loss(
     if (scaled := match(matrix.resolved)) is not None:
         smoothing = options.get("label_smoothing", 0.0)
         fused = [scaled.head], CrossEntropyOp(labels, scaled.transform, smoothing, 0.0, weights)
-    factor = mean_factor(labels, keep, weights, dtype) if reduction == "mean" else None
+    factor = mean_factor(host_labels, keep, host_weights, dtype) if reduction == "mean" else None
     (result,) = matrix.run(
         per_token,
         fused=fused,
-        kept=positions_where(keep),
+        kept=positions_where(keep, labels.device),
         reduce=reduction != "none",
-        factor=factor,
+        factor=None if factor is None else to_device(factor, labels.device),
     )
-    mark_cross_entropy(result, labels, keep, matrix.width, weights, factor)
+    mark_cross_entropy(result, host_labels, keep, matrix.width, host_weights, factor)
     if reduction == "none":
         return result.view(target.shape).to(dtype, copy=True)
     if factor is not None:  # With no label token, torch gives a NaN loss and zero gradients.
-        result = result + torch.where(factor == 0, torch.nan, 0.0)
+        result = result + (0.0 if factor else torch.nan)
         mark_as_copy(result)
     return result.to(dtype)
 

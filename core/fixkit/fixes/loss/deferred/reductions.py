@@ -140,7 +140,9 @@ def gather(input: Any, dim: int, index: Any) -> Any:
         corner = [slice(None if d == matrix.axis else n) for d, n in enumerate(index.shape)]
         return _gather_from_part(input[tuple(corner)], dim, index)
     columns = columns.reshape(-1, columns.shape[-1]).to(torch.int64, copy=True)
-    if ((columns < 0) | (columns >= matrix.width)).any():
+    if not columns.is_cpu:  # To look would be a host sync. torch's kernel checks the range.
+        matrix.dtype_probe().expand(len(columns), matrix.width).gather(1, columns)
+    elif ((columns < 0) | (columns >= matrix.width)).any():
         return NotImplemented
 
     scaled = patterns.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
