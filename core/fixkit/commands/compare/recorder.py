@@ -28,6 +28,7 @@ from fixkit.commands.compare.records import Ending, Progress, Scratch, Step, Ten
 from fixkit.commands.compare.summaries import Summary, local_values, summarize
 from fixkit.commands.compare.tolerance import MOST_BACKWARD_PASSES, MOST_SKIPPED, coarsest
 from fixkit.common.distributed import is_initialized
+from fixkit.common.host_sync import is_capturing
 from fixkit.common.optimizers import optimizer_params, step_was_skipped
 
 _MOST_COPIED = 1 << 23  # Elements. A copy of larger weights would show in the peak memory.
@@ -199,7 +200,7 @@ class StepRecorder:
         tensors = []
         for index, (parameter, grad) in enumerate(zip(before.parameters, grads, strict=True)):
             self._note_dtype(parameter.dtype)
-            if parameter.is_cuda and torch.backends.cuda.matmul.allow_tf32:
+            if parameter.is_cuda and _matmuls_use_tf32():
                 self._precision = coarsest([self._precision, "tf32"])
             values = local_values(parameter)
             old, new = before.weights[index], summarize(values)
@@ -259,6 +260,9 @@ class StepRecorder:
     @contextlib.contextmanager
     def _measuring(self) -> Iterator[None]:
         """Leave the block out of the step's time. Its errors are not the script's crashes."""
+        if is_capturing():
+            print("The step is captured in a CUDA graph. Compare it without one.", file=sys.stderr)
+            self._end("fault")
         _synchronize()
         start = time.perf_counter()
         try:
@@ -302,8 +306,17 @@ def _world_size() -> int:
 
 
 def _synchronize() -> None:
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
+
+
+def _matmuls_use_tf32() -> bool:
+    """``allow_tf32`` raises once a script has set ``fp32_precision``, as transformers does."""
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # torch 2.9
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _peak_memory(device: torch.device) -> tuple[str, int]:

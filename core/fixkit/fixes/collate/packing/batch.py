@@ -84,7 +84,7 @@ def packed(
 ) -> dict[Any, Any]:
     """Pack ``batch``, whose samples have these ``lengths`` and are padded on the right."""
     ids = batch[IDS]
-    real = torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]
+    real = torch.arange(ids.shape[1], device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
     if MASK in batch:
         real &= batch[MASK].ne(0).cpu()
     _check(batch, real)

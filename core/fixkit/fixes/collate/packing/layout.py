@@ -103,7 +103,7 @@ class PackedRows:
         """Return ``[R, W, ...]`` for ``[B, S, ...]``. Without a fill, padding repeats a value."""
         packed = _picked(padded, self._sources)
         if fill is not None:
-            packed[self.samples.to(packed.device) == 0] = fill
+            packed[to_device(self.samples, packed.device) == 0] = fill
         return packed
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:

@@ -242,7 +242,7 @@ class _PackingProbe(Probe):
 def _worst(found: torch.Tensor, expected: torch.Tensor) -> float:
     """Return the largest distance between the outputs for one token."""
     pairs = zip(found.flatten(0, 1), expected.flatten(0, 1), strict=True)
-    return float(torch.tensor([distance(*pair) for pair in pairs]).max())
+    return float(torch.tensor([distance(*pair) for pair in pairs], device="cpu").max())
 
 
 def _text_config(model: nn.Module) -> Any:
