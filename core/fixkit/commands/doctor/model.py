@@ -20,6 +20,7 @@ from fixkit.fixes.precision.torchao_adam import BF16_UPDATES, OPTIMIZER_STATE, r
 from fixkit.fixes.tokenizer.normalize import WARNING_TOPICS
 from fixkit.report.config import ReportConfig
 from fixkit.report.finding import Finding
+from fixkit.report.policy import Policy
 from fixkit.report.report import Report
 from fixkit.report.terminal import print_findings
 from fixkit.run import Run
@@ -84,7 +85,9 @@ def _predicted_findings(run: Run) -> Iterator[Finding]:
     config = run.config
     if config.init.weights is not None:
         seen = f"The weights would be loaded from {config.init.weights}."
-        yield Finding("init", "fixed", seen, setting="init.weights")
+        would = "load them into a model that has values"
+        load = Finding("init", "fixed", seen, setting="init.weights", effect="changed_result")
+        yield run.policy.decide(load, would)
     else:
         seen = "It acts only on a model that is built on the meta device, or with init.weights."
         yield Finding("init", "not_needed", seen)
@@ -97,14 +100,14 @@ def _predicted_findings(run: Run) -> Iterator[Finding]:
     requested = requested_keys(config.precision)
     if is_bf16 and BF16_UPDATES in requested:
         seen = "The weights are bf16. Their updates would be rounded stochastically."
-        yield Finding("precision", "fixed", seen, setting=BF16_UPDATES)
+        yield _optimizer_change(run, seen, BF16_UPDATES)
     elif is_bf16:
         seen = "The weights are bf16, in which small updates are lost to rounding."
         done = "A run measures how many. To keep them, set this key to fp32 or stochastic."
         yield Finding("precision", "warning", seen, done, BF16_UPDATES)
     if OPTIMIZER_STATE in requested:
         seen = "Adam's moments would be in 8 bits."
-        yield Finding("precision", "fixed", seen, setting=OPTIMIZER_STATE)
+        yield _optimizer_change(run, seen, OPTIMIZER_STATE)
 
     seen = "It acts only on a batch that cannot be stacked, or whose EOS is masked as padding."
     yield Finding("collate", "not_needed", seen)
@@ -112,11 +115,18 @@ def _predicted_findings(run: Run) -> Iterator[Finding]:
     yield Finding("health", "not_needed", seen)
 
 
+def _optimizer_change(run: Run, seen: str, setting: str) -> Finding:
+    change = Finding("precision", "fixed", seen, setting=setting, effect="changed_result")
+    return run.policy.decide(change, "change the optimizer")
+
+
 def _as_with_real_weights(finding: Finding, config: Config) -> Finding:
     """Meta embeddings cannot be resized, so the fix warned. In a real run they would be."""
     is_growth = finding.topic in WARNING_TOPICS and finding.setting == "tokenizer.grow_embeddings"
     if is_growth and config.tokenizer.grow_embeddings:
-        return dataclasses.replace(finding, status="fixed", done="They would grow if one is used.")
+        done = "They would grow if one is used."
+        growth = dataclasses.replace(finding, status="fixed", done=done, effect="rescued")
+        return Policy.of(config).decide(growth, "grow them if one is used")
     return finding
 
 
