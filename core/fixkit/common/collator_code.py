@@ -71,7 +71,7 @@ def _code_of(collate_fn: object) -> list[CodeType]:
         while isinstance(function, functools.partial):
             function = function.func
         if inspect.ismethod(function):
-            function, owner = function.__func__, function.__self__
+            owner, function = function.__self__, function.__func__
         if (id(function), id(owner)) in seen:
             continue
         seen.add((id(function), id(owner)))

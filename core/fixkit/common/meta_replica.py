@@ -103,7 +103,7 @@ def dry_run() -> Iterator[None]:
     """Run a model's code on the CPU, quietly, and leave the random generators as they were."""
     was_building, _thread.building = is_building(), True
     # A constructor that calls torch.manual_seed seeds the GPU too.
-    on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    on_gpu = torch.cuda.is_initialized()
     devices = [torch.device("cuda", torch.cuda.current_device())] if on_gpu else []
     try:
         with preserve_rng_state(devices), warnings.catch_warnings(), torch.device("cpu"):

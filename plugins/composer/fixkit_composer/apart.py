@@ -171,7 +171,7 @@ class _SpecHooks:
 
 def _pieces(parts: list[Any], indices: list[list[int]], split: Method) -> list[Any]:
     """Return a batch for each sample, in order: Composer drops the last if it is a repeat."""
-    by_place = {}
+    by_place: dict[int, Any] = {}
     for part, places in zip(parts, indices, strict=True):
         by_place.update(zip(places, split(part, 1) if len(places) > 1 else [part], strict=True))
     return [by_place[place] for place in sorted(by_place)]

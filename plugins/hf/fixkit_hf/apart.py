@@ -89,7 +89,8 @@ class LoaderApart:
         outcome = self._apart.train(
             batch, run_part, model, prepare=self._move, owners=[trainer, trainer.state]
         )
-        own, whole = (sum(values) for values in zip(*losses, strict=True))
+        sums: list[Any] = [sum(values) for values in zip(*losses, strict=True)]
+        own, whole = sums
         if torch.isclose(outcome.outputs[-1], own, equal_nan=True).all():
             return whole
         return outcome.weighted(outcome.outputs)

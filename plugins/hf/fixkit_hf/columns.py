@@ -6,7 +6,6 @@ could make no ids or no labels.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -24,7 +23,6 @@ _KEPT = Finding(
 )
 
 
-@functools.lru_cache(maxsize=16)
 def masks_named_by(trainer_class: type) -> tuple[str, ...]:
     """Return the loss masks that a trainer's own code names. It decides what they are for."""
     functions = (value for kind in trainer_class.__mro__ for value in vars(kind).values())

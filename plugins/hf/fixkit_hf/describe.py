@@ -73,8 +73,8 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
 
 def _trains_own_loss(trainer: Any, model: nn.Module) -> bool:
     """Whether batches go unchanged to a transformers model, and its loss is the one trained."""
-    model = unwrap_model(model)
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    base: Any = (model := unwrap_model(model))
+    base = base.get_base_model() if hasattr(type(base), "get_base_model") else base
     if not any(kind.__name__ == "PreTrainedModel" for kind in type(base).__mro__):
         return False
     if any(getattr(trainer, name, None) for name in ("compute_loss_func", "label_smoother")):

@@ -69,7 +69,7 @@ class _SameNoiseForEverySample(TorchDispatchMode):
             bounds = [bound for bound in args if isinstance(bound, int)]
             return result.fill_(sum(bounds[:2]) // 2)
         if name == "uniform":
-            low, high = [*args[1:], *(0.0, 1.0)[len(args) - 1 :]]
+            low, high = args[1:] + [0.0, 1.0][len(args) - 1 :]
             return result.copy_(low + (high - low) * _spread(result))
         if name in ("rand", "randn") or op is torch.ops.aten.normal_.default:
             return result.copy_(_spread(result))

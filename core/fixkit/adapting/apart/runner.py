@@ -157,7 +157,7 @@ class Apart:
                         self._token_means = probe.test_metrics(measure, batch.samples)
                 results = [run(part) for part in batch.parts[:-1]]
             results.append(run(batch.parts[-1]))
-        means = {}
+        means: dict[str, Any] = {}
         for name in self._token_means or ():
             pairs = [(m[name], counter.tokens(m[name])) for _, m, counter in results if name in m]
             if all(count is not None for _, count in pairs) and any(count for _, count in pairs):

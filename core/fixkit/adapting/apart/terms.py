@@ -46,7 +46,7 @@ class TermRecorder(GradientWatch):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        node = result.grad_fn if type(result) is Tensor and result.numel() == 1 else None
+        node: Any = result.grad_fn if type(result) is Tensor and result.numel() == 1 else None
         if node is not None and _KEY not in node.metadata:
             count = args[0].numel() if args and isinstance(args[0], Tensor) else 1
             node.metadata[_KEY] = _term(result, count)
@@ -128,6 +128,6 @@ def _is_separate(one: Term, other: Term, both: Term, tolerance: float) -> bool:
 
 
 def _term(scalar: Tensor, count: float) -> Term:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         info = cross_entropy_info(scalar)
     return Term(float(scalar.detach()), count if info is None else float(info.targets))

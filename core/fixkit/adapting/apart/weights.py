@@ -102,7 +102,7 @@ def combine(
         while earlier:
             if (term := earlier.pop(0)).requires_grad:
                 again = torch.is_grad_enabled()
-                term.backward(grad_output.to(term), retain_graph or again, create_graph=again)  # type: ignore[no-untyped-call]
+                term.backward(grad_output.to(term), retain_graph or again, create_graph=again)
         if before_last is not None:
             before_last(joined[0])
 

@@ -65,7 +65,7 @@ class SamplePadder:
 
     def _pad_records(self, values: list[Any], path: Path) -> list[Any]:
         records = [fields_of(value) for value in values]
-        ids = [record.get(IDS) for record in records]
+        ids: list[Any] = [record.get(IDS) for record in records]
         flat = all(is_sequence(value) and not _is_entries(value) for value in ids)
         tokens = [len(value) for value in ids] if flat else None
         columns = {
@@ -125,7 +125,7 @@ def changed_fields(parts: Sequence[Any], batch: Any, fill: Mapping[str, float]) 
     """
     changed = set()
     for key, whole in fields_of(batch).items():
-        rows = [fields_of(part).get(key) for part in parts]
+        rows: list[Any] = [fields_of(part).get(key) for part in parts]
         if not all(is_array(value) and value.ndim for value in (whole, *rows)):
             continue
         if field_role(key) is Role.LABELS:

@@ -72,7 +72,7 @@ def _token_keys(records: list[Fields], info: ModelInfo, loss: OwnLoss) -> list[A
     """Return the fields that have a value for each token, or for each that the mask keeps."""
     keys = []
     for key in records[0]:
-        values = [record.get(key) for record in records]
+        values: list[Any] = [record.get(key) for record in records]
         if info.encoder_decoder and _is_decoders(key):
             continue
         if not all(_is_row(value) and value.ndim > 1 for value in values):
@@ -90,7 +90,8 @@ def _token_keys(records: list[Fields], info: ModelInfo, loss: OwnLoss) -> list[A
 
 def _kept(record: Fields) -> torch.Tensor:
     """Return which of a part's tokens are real, ``[S]``."""
-    mask, ids = record.get(MASK), record[IDS]
+    mask: Any = record.get(MASK)
+    ids = record[IDS]
     if not is_array(mask) or mask.shape != ids.shape:
         return torch.ones(ids.shape[1], dtype=torch.bool)
     return torch.as_tensor(mask)[0].ne(0).cpu()
@@ -150,7 +151,7 @@ def joins_rows(part: Any, twice: Any) -> bool:
     """
     twos = fields_of(twice)
     for key, one in fields_of(part).items():
-        two = twos.get(key)
+        two: Any = twos.get(key)
         if not is_array(one):
             continue
         if not is_array(two) or two.shape != (2, *one.shape[1:]):

@@ -47,8 +47,8 @@ def before_framework(run: Run, part: Submodule | None) -> bool:
     allowed = run.policy.allows(effect)
     if not allowed:
         _unload(model)
-    for record in state.module_records(model):
-        record.meets_initializer = True
+    for module in state.module_records(model):
+        module.meets_initializer = True
     if has_shards(model):  # Ranks that differ would now take different paths.
         shards.reshard(model)
         shards.refresh(model)
@@ -64,7 +64,7 @@ def before_framework(run: Run, part: Submodule | None) -> bool:
         return False
 
     with raise_on_all_ranks(groups), torch.no_grad():
-        if not any(record.first_shape is not None for record in state.tensor_records(model)):
+        if not any(each.first_shape is not None for each in state.tensor_records(model)):
             _check_source_and_tie(run, part)
         state.remember_ties(refs)
         broadcast.update(refs)

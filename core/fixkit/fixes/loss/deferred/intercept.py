@@ -160,7 +160,8 @@ class _HeadCall:
         return deferred_linear(hidden, weight, bias, snapshot, use)
 
     def _observe(self, layer: nn.Linear, hidden: Tensor) -> None:
-        weight = layer._parameters.get("weight")  # A parametrisation may have state: do not run it.
+        # A parametrisation may have state: do not run it.
+        weight: Tensor | None = layer._parameters.get("weight")
         if weight is None:
             weight = hidden.new_empty(()).expand(layer.out_features, layer.in_features)
         if self._is_worthwhile(hidden, weight) and torch.is_grad_enabled():

@@ -62,7 +62,7 @@ class Placeholder(Tensor):
         made.cloned_from = None
         made.has_data = False
         # C++ that reads the address directly would otherwise follow a null pointer.
-        torch._C._set_storage_access_error_msg(made, NO_DATA)  # type: ignore[attr-defined]
+        torch._C._set_storage_access_error_msg(made, NO_DATA)
         if storage.value is not None:
             made.take_data(storage.value)
         return made

@@ -16,7 +16,7 @@ from fixkit.fixes.loss.torch_utils import same_bits
 
 def tokens_under(view: Tensor, width: int) -> range:
     """Return evenly spaced tokens that include all that a view of ``[tokens, width]`` shows."""
-    first, column = divmod(view.storage_offset(), width)
+    first, column = divmod(int(view.storage_offset()), width)
     axes = [(size - 1, step) for size, step in zip(view.shape, view.stride(), strict=True)]
     last = (view.storage_offset() + sum(count * step for count, step in axes)) // width
     if column + sum(count * (step % width) for count, step in axes) >= width:
@@ -69,7 +69,7 @@ class TokenBlock:
             tokens, columns = divmod(distance, self._width)
             return tokens // self.tokens.step * self._pitch + columns
 
-        offset = moved(like.storage_offset() - self.tokens.start * self._width)
+        offset = moved(int(like.storage_offset()) - self.tokens.start * self._width)
         return self.values.as_strided(like.shape, [moved(step) for step in like.stride()], offset)
 
     def refuse_gradients(self, tensor: Tensor) -> None:
