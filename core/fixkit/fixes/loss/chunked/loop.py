@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fixkit.common.host_sync import to_device
 from fixkit.fixes.loss.chunked.linear import (
     Accumulator,
     ChunkProjector,
@@ -172,7 +173,7 @@ class ChunkLoop:
         ]
 
 
-def positions_where(keep: Tensor) -> Tensor | None:
-    """Return ``ChunkLoop.kept`` for a flat boolean mask."""
+def positions_where(keep: Tensor, device: torch.device | None = None) -> Tensor | None:
+    """Return ``ChunkLoop.kept`` for a flat boolean mask. One on the host needs no sync."""
     kept = keep.nonzero().squeeze(1)
-    return None if len(kept) == len(keep) else kept
+    return None if len(kept) == len(keep) else to_device(kept, device or keep.device)
