@@ -19,7 +19,7 @@ def summarize(findings: Sequence[Finding], mode: str) -> dict[str, Any]:
     unstated = [f for f in fixed if f.effect == "none"]  # From a plugin that gives no effect.
     attention = [f for status in ("stopped", "warning") for f in findings if f.status == status]
     saved = max((f.saved_bytes for f in fixed), default=0)
-    memory = f"Logits of {format_bytes(saved)} were never stored, nor any copy of them."
+    memory = f"Logits of {format_bytes(saved)} were not stored for the loss, nor any copy of them."
     rows = {
         "Changed the result": _entries(changed),
         "Rescued": _entries(rescued),

@@ -202,6 +202,83 @@ def test_a_weight_is_copied_only_for_logits_that_outlive_a_backward_pass():
     assert address(model.head.weight) == start
 
 
+def test_dropping_old_logits_does_not_copy_the_weight_that_new_ones_share():
+    """As with an EMA teacher, whose logits are rebound only after the next forward pass."""
+    _, model, _ = pair()
+    with torch.no_grad():
+        logits = model(IDS)
+        model.head.weight.mul_(0.9)
+        start = address(model.head.weight)
+        logits = model(IDS)
+    assert address(snapshot_of(logits)) == address(model.head.weight) == start
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("hidden", [8, 64])
+def test_logits_that_outlive_backward_keep_the_smaller_of_weight_and_values(hidden, autocast):
+    *models, report = pair(dtype=torch.float32, hidden=hidden)
+    for model in models:
+        with torch.autocast("cpu", enabled=autocast):
+            logits = model(IDS)
+        if model is models[0]:
+            expected = logits.detach()
+        else:
+            snapshot = weakref.ref(logits.lazy_storage.node.saved_head.snapshot)
+        start = address(model.head.weight)
+        own_loss(logits.float(), LABELS).backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+        assert address(model.head.weight) == start
+    assert (snapshot() is None) == (hidden > IDS.numel())
+    assert statuses(report) == {"fixed"}
+    assert_close(logits.detach().sort().values, expected.sort().values)
+
+
+def test_logits_that_a_loss_still_needs_stay_deferred_after_a_backward_pass():
+    _, model, _ = pair(hidden=64)
+    later = model(IDS)
+    own_loss(model(IDS), LABELS).backward()
+    assert later.lazy_storage.value is None
+    loss = own_loss(later, LABELS)
+    loss.backward(retain_graph=True)
+    assert later.lazy_storage.value is None
+
+
+def test_a_teacher_s_stored_logits_leave_the_student_chunked():
+    *models, report = pair()
+    for model in models:
+        with torch.no_grad():
+            teacher = model(IDS.flip(0)).softmax(-1)
+            teacher.sort()
+        F.kl_div(model(IDS).log_softmax(-1), teacher, reduction="sum").backward()
+    assert_close(*map(grads, models))
+    assert statuses(report) == {"fixed"}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_running_average_of_logits_does_not_keep_every_step(trains):
+    outcomes, heads = [], []
+    for model in pair()[:2]:
+        average = 0
+        for _ in range(30):
+            with torch.no_grad():
+                logits = model(IDS)
+                if type(logits) is not torch.Tensor:
+                    heads.append(weakref.ref(logits.lazy_storage.node.saved_head))
+                average = 0.9 * average + 0.1 * logits
+                if trains:
+                    model.head.weight.mul_(0.99)
+            assert sum(head() is not None for head in heads) <= (3 if trains else 13)
+        outcomes.append(average)
+    assert_close(*outcomes)
+
+
+def test_a_label_s_log_probability_equals_its_entry_in_evaluation():
+    _, model, _ = pair()
+    with torch.no_grad():
+        log_probs = model(IDS).log_softmax(-1)
+        assert ((log_probs == log_probs.gather(-1, IDS[..., None])).sum(-1) == 1).all()
+
+
 def test_the_weight_s_storage_is_left_as_it_was_found():
     _, model, _ = pair()
     model(IDS[:, :5]).amax(-1)  # First uses import modules, which keeps frames alive.

@@ -236,6 +236,12 @@ def new_data(z, _):
     return own_loss(z)
 
 
+def made_a_leaf_in_place(z, _):
+    leaf = (z * 2).detach_().requires_grad_()
+    own_loss(leaf).backward()
+    return leaf.grad
+
+
 def dropped_out(z, _):
     torch.manual_seed(0)
     return own_loss(F.dropout(z, 0.5))
@@ -274,6 +280,7 @@ COMPUTED_IN_FULL = {
     "read in inference mode": read_in_inference_mode,
     "numpy axis": lambda z, _: z.sum(numpy.int64(2)),
     "most columns": lambda z, _: (z[..., torch.arange(30)], z.topk(VOCAB).values),
+    "made a leaf in place": made_a_leaf_in_place,
     "dropped out": dropped_out,
     "saved and loaded": saved_and_loaded,
 }

@@ -11,7 +11,9 @@
 - A view of a few tokens gets real memory (``small_views``).
 - Any other materializes the logits (``storage``), and its gradient takes the usual graph.
 
+Logits that outlive a backward pass let go of the weight before it is updated (``after_backward``).
+
 Imports go one way: ``install`` > ``intercept`` > ``linear`` > ``tensor`` > ``losses`` >
-``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``placeholder`` > ``storage`` >
-``expression``, ``small_views`` > ``head`` > ``reporting``.
+``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``placeholder``, ``after_backward`` >
+``storage`` > ``expression``, ``small_views`` > ``head`` > ``reporting``.
 """

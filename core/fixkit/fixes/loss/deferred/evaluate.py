@@ -106,6 +106,7 @@ class LogitsMatrix:
             # The clone is only recorded. It shields values and history from later writes.
             logits = self.tensor.movedim(self.axis, -1).clone()
             assert isinstance(logits, Placeholder)
+            logits.lazy_storage.is_in_loss = True
             full_logits = _FullLogits(logits, self.recorded, function, kept)
             results = run_with_autograd(loop, reduce=reduce, factor=factor, full_logits=full_logits)
         else:

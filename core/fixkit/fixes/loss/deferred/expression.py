@@ -42,6 +42,10 @@ class Node:
                 yield node
                 stack.extend(node.children)
 
+    def saved_heads(self) -> list[SavedHead]:
+        """Return the calls of heads that this node reads."""
+        return [node.saved_head for node in self.walk() if isinstance(node, Logits)]
+
 
 class Logits(Node):
     """The output of a head."""

@@ -16,6 +16,9 @@ from fixkit.fixes.loss.chunked.linear import LinearInputs
 from fixkit.fixes.loss.deferred.reporting import LogitsUse
 from fixkit.fixes.loss.torch_utils import same_bits, uncompiled
 
+_clones: set[weakref.ref[WeightSnapshot]] = set()
+"""The copy-on-write snapshots of all layers, since several layers may have one weight."""
+
 
 class WeightSnapshot:
     """A weight's values at one moment, in the dtype of the matmul.
@@ -27,26 +30,36 @@ class WeightSnapshot:
     def __init__(self, values: Tensor, source: Tensor | None, history: WeightHistory) -> None:
         self.values = values
         self.source = source
-        self._history = history
+        self.history = history
+        if source is not None:
+            _clones.add(weakref.ref(self, _clones.discard))
 
     def shares_memory_with(self, weight: Tensor) -> bool:
         """Whether neither has been written since the snapshot was cloned from ``weight``."""
         return self.source is not None and _place(self.values) == _place(weight)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it takes memory besides the weight's."""
+        return self.source is None or not self.shares_memory_with(self.source)
 
     def unshare(self) -> None:
         """Take a copy now. Copy-on-write would give the new memory to the weight instead.
 
         A weight that is trained must keep its address, which a CUDA graph or a kernel may hold.
         """
-        if self.source is not None and self.shares_memory_with(self.source):
-            self.values = self._history.copy_of(self.source, self.source.dtype)
+        if self.source is not None and not self.is_copy:
+            self.values = self.history.copy_of(self.source, self.source.dtype)
         self._release_source()
 
     def _release_source(self) -> None:
         # The weight's storage stays marked until it is next written, and torch cannot resize such
         # a storage. Asking for its address clears the mark, and copies nothing if no clone is left.
         source, self.source = self.source, None
-        if source is not None and torch._C._is_cow_tensor(source):  # type: ignore[attr-defined]
+        if source is None or not torch._C._is_cow_tensor(source):  # type: ignore[attr-defined]
+            return
+        clones = (ref() for ref in list(_clones))
+        if not any(clone is not None and clone.shares_memory_with(source) for clone in clones):
             with torch.cuda.device_of(source):
                 source.data_ptr()
 
@@ -154,13 +167,3 @@ class SavedHead(LinearInputs):
     def _hold(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self._hidden = hidden
         self._bias = None if bias is None else bias.to(self.dtype, copy=True)
-
-
-def unshare_after_backward(snapshot: weakref.ref[WeightSnapshot]) -> None:
-    """Call in a backward pass. If logits outlive it, the optimizer's step is about to come."""
-
-    def unshare() -> None:
-        if (alive := snapshot()) is not None:
-            alive.unshare()
-
-    torch.autograd.Variable._execution_engine.queue_callback(unshare)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fixkit.fixes.loss.deferred.after_backward import release_weights_after_backward
 from fixkit.fixes.loss.deferred.expression import Logits
-from fixkit.fixes.loss.deferred.head import SavedHead, WeightSnapshot, unshare_after_backward
+from fixkit.fixes.loss.deferred.head import SavedHead, WeightSnapshot
 from fixkit.fixes.loss.deferred.reporting import LogitsUse
 from fixkit.fixes.loss.deferred.storage import LazyStorage
 from fixkit.fixes.loss.deferred.tensor import DeferredLogits
@@ -83,9 +84,8 @@ class _DeferredHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, full: Tensor | None, *chunked: Tensor | None) -> Any:
         wanted = ctx.needs_input_grad[2:]
-        if wanted[1]:
-            unshare_after_backward(ctx.snapshot)
         ctx.use.backpropagated(in_full=full is not None)
+        release_weights_after_backward(ctx.snapshot if wanted[1] else lambda: None)
         if full is None:
             return None, None, *chunked
         hidden, weight = ctx.saved_tensors

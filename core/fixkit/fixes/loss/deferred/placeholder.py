@@ -57,7 +57,7 @@ class Placeholder(Tensor):
             dtype=like.dtype,
             device=device,
         )
-        made.lazy_storage = storage
+        made.lazy_storage, storage.itemsize = storage, like.element_size()
         made.grad_is_recorded = grad_is_recorded
         made.cloned_from = None
         made.has_data = False
@@ -117,7 +117,7 @@ class Placeholder(Tensor):
             return None
         if not (self.requires_grad and torch.is_grad_enabled()):
             return detached(node)
-        if version_of(self) != self.lazy_storage.writes:
+        if self.is_leaf or version_of(self) != self.lazy_storage.writes:
             return None
         if isinstance(self.grad_fn, BackwardCFunction):
             # DDP copies a model's outputs in a function that leaves their gradients as they are.

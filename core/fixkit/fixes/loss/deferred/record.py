@@ -5,6 +5,7 @@ Each function returns ``NotImplemented`` for an operation that it cannot record.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ _ELEMENT_WISE = _CONSTANTS | {
 _SCATTERS = {aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_}
 _ALONG_AN_AXIS = _SCATTERS | {aten._softmax, aten._log_softmax}
 _MAX_DEPTH = 100  # An expression is evaluated by recursion.
+_MAX_WEIGHT_VERSIONS = 2  # Of one head in one expression: a student and its earlier self.
+_MAX_COPIES = 2.5  # ``F.kl_div`` with a teacher that is not deferred takes two, and then a mask.
 _MAX_BLOCKS = 64  # Each takes a pass over the weight.
 
 
@@ -176,6 +179,9 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             return NotImplemented
         args[1] = 1
 
+    # Its copy and the gradient's accumulator would take more than the logits do.
+    if any(_is_large_and_trained(t, result) for t in tensors):
+        return NotImplemented
     nodes = {id(t): _as_node(t, result, order) for t in tensors}
     if any(node is None or node.depth > _MAX_DEPTH for node in nodes.values()):
         return NotImplemented
@@ -184,6 +190,8 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if op.overloadpacket in _CONSTANTS:
         args[0] = detached(args[0])
     node = Call(op, args, kwargs, requires_grad=result.is_floating_point())
+    if _holds_too_much(node, result.numel() * max(result.element_size(), first.element_size())):
+        return NotImplemented
     if in_place:
         first.lazy_storage.node = node
         first.grad_is_recorded, first.cloned_from = node.requires_grad, None
@@ -196,6 +204,20 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         with torch.enable_grad():
             made.cloned_from = _as_node(first, result, order)
     return made
+
+
+def _holds_too_much(node: Node, nbytes: int) -> bool:
+    """Whether an expression keeps far more alive than its ``nbytes`` of values would.
+
+    A running average of logits would otherwise keep the inputs and weights of every step.
+    """
+    heads = node.saved_heads()
+    weights = {id(head.snapshot.values): head.snapshot.history for head in heads}
+    if max(Counter(weights.values()).values()) > _MAX_WEIGHT_VERSIONS:
+        return True
+    copies = [head.values()[0] for head in heads[1:]]
+    copies += [part.values for part in node.walk() if isinstance(part, Operand)]
+    return sum(copy.nbytes for copy in copies) > _MAX_COPIES * nbytes
 
 
 def _is_token_wise(op: Any) -> bool:
@@ -233,6 +255,11 @@ def _can_combine(tensor: Tensor, device: torch.device) -> bool:
     return has_dense_data(tensor) and (tensor.device == device or tensor.dim() == 0)
 
 
+def _is_large_and_trained(tensor: Tensor, result: Tensor) -> bool:
+    is_trained = tensor.requires_grad and torch.is_grad_enabled()
+    return is_trained and not isinstance(tensor, Placeholder) and tensor.numel() == result.numel()
+
+
 def _as_meta(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Placeholder):
         return tensor.as_meta()
@@ -243,6 +270,9 @@ def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
     """Return ``tensor`` as a node that is broadcast over the tokens of ``result``."""
     axis = order[-1]
     one_per_token = [1 if d == axis else size for d, size in enumerate(result.shape)]
+    is_trained = tensor.requires_grad and torch.is_grad_enabled()
+    if isinstance(tensor, Placeholder) and tensor.lazy_storage.node is None and not is_trained:
+        tensor = materialize_storage(tensor, "an operand")
     if isinstance(tensor, Placeholder):
         own_axis = tensor.vocabulary_axis()
         if own_axis is None or own_axis + result.dim() - tensor.dim() != axis:
@@ -253,7 +283,7 @@ def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
             own_axis, tensor.token_positions(own_axis).expand(one_per_token).permute(order)
         )
 
-    differentiable = tensor if tensor.requires_grad and torch.is_grad_enabled() else None
+    differentiable = tensor if is_trained else None
     if tensor.dim() == 0:
         return Operand(tensor.detach().clone(), differentiable, lambda grad: grad)
     values = tensor.detach() if differentiable is not None else _unexpanded(tensor.detach())

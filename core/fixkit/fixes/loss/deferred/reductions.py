@@ -143,7 +143,9 @@ def gather(input: Any, dim: int, index: Any) -> Any:
     if ((columns < 0) | (columns >= matrix.width)).any():
         return NotImplemented
 
-    scaled = patterns.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
+    # The fused op rounds in its own way, and evaluation may rank a label by comparing with it.
+    may_fuse = columns.shape[1] == 1 and matrix.recorded.requires_grad
+    scaled = patterns.match_log_softmax(matrix.resolved) if may_fuse else None
     if scaled is None:
         matrix.make_repeatable()
         (per_token,) = matrix.run(lambda values, positions: (values.gather(1, columns[positions]),))

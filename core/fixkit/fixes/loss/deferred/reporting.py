@@ -1,6 +1,6 @@
 """One row of the report for each head, which says what became of its logits in training.
 
-The row is ``fixed`` once a backward pass has gone through logits that were never stored. Until
+The row is ``fixed`` once a backward pass has gone through logits that were not stored. Until
 then it is ``not_needed``, and says why not.
 """
 
@@ -50,6 +50,7 @@ class LogitsUse:
         takes_grad: Whether the logits require a gradient.
         chunked_by: The first operation that ran on them in chunks.
         is_full: Whether they, or their gradient, had to be computed in full.
+        is_backpropagated: Whether a backward pass has reached the head.
         teachers: Logits that take no gradient and were in a chunked loss with these.
     """
 
@@ -61,6 +62,7 @@ class LogitsUse:
     takes_grad: bool
     chunked_by: str | None = None
     is_full: bool = False
+    is_backpropagated: bool = False
     teachers: list[LogitsUse] = field(default_factory=list)
 
     @property
@@ -83,8 +85,15 @@ class LogitsUse:
             reason = f"{current_call.name or operation} at {_users_line()} needs the full logits"
             self.reporter.note(Stage.FULL, reason, with_grad=self.takes_grad)
 
+    def outlived_backward(self) -> None:
+        """They were still alive after the backward pass, and were stored."""
+        if not (self.is_full or self.reporter.stores_after_backward):
+            self.reporter.stores_after_backward = True
+            self.reporter.report()
+
     def backpropagated(self, *, in_full: bool) -> None:
         """A backward pass has reached the head, with a gradient as large as the logits or not."""
+        self.is_backpropagated = True
         if in_full and not self.is_full:
             self.is_full = True
             reason = "a gradient as large as the logits is needed"
@@ -100,6 +109,7 @@ class HeadReporter:
 
     Attributes:
         has_failed: Whether fixkit's own code has failed on this head, which is then left alone.
+        stores_after_backward: Whether chunked logits have been stored to release the weight.
     """
 
     def __init__(self, name: str, notify: Notify, policy: Policy) -> None:
@@ -107,6 +117,7 @@ class HeadReporter:
         self.notify = notify
         self.policy = policy
         self.has_failed = False
+        self.stores_after_backward = False
         self._reasons: dict[bool, tuple[Stage, str]] = {}  # With gradients enabled, and without.
         self._largest: LogitsUse | None = None
         self._former_largest: LogitsUse | None = None
@@ -170,6 +181,11 @@ class HeadReporter:
             return None
         seen = self.describe(use.tokens, use.width, use.itemsize, "would make")
         done = f"{use.chunked_by} ran on them in chunks of {use.chunk_size:,} tokens."
+        if self.stores_after_backward:
+            done += (
+                " Those still alive after the backward pass are stored then, in less memory than "
+                "a copy of the weight; drop the model's output before it to save that matmul."
+            )
         if self.has_reached(Stage.FULL, with_grad=True):
             done += f" Not every step was chunked: {self._reasons[True][1]}."
         return Finding(

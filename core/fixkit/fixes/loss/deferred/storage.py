@@ -28,6 +28,8 @@ from fixkit.fixes.loss.deferred.small_views import TokenBlock
 
 T = TypeVar("T")
 
+_alive: set[weakref.ref[LazyStorage]] = set()
+
 
 def with_fallback(reporter: HeadReporter, ours: Callable[[], T], usual: Callable[[], T]) -> T:
     """Return ``ours()``, or ``usual()`` with a warning if that fails.
@@ -64,6 +66,12 @@ def checkpoint_region() -> object | None:
     return None if frame is None else frame.f_locals.setdefault("_fixkit_region", object())
 
 
+def lazy_storages() -> list[LazyStorage]:
+    """Return every storage that is alive and not materialized."""
+    storages = (ref() for ref in list(_alive))
+    return [one for one in storages if one is not None and one.node is not None]
+
+
 @dataclass(eq=False)
 class LazyStorage:
     """A contiguous ``[num_tokens, width]`` matrix that a placeholder and its views share.
@@ -76,6 +84,8 @@ class LazyStorage:
         writes: How many in-place operations were recorded.
         blocks: The tokens that small views show. No two blocks overlap.
         blocks_made: How many blocks there have been.
+        itemsize: The bytes of one value.
+        is_in_loss: Whether it belongs to a chunked loss whose backward pass is still to come.
     """
 
     node: Node | None
@@ -89,6 +99,16 @@ class LazyStorage:
     writes: int = 0
     blocks: list[TokenBlock] = field(default_factory=list)
     blocks_made: int = 0
+    itemsize: int = 0
+    is_in_loss: bool = False
+
+    def __post_init__(self) -> None:
+        _alive.add(weakref.ref(self, _alive.discard))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values."""
+        return self.num_tokens * self.width * self.itemsize
 
     def derived(self, node: Node, num_tokens: int, width: int) -> LazyStorage:
         """Return a storage for a result of this one."""
@@ -98,11 +118,15 @@ class LazyStorage:
         """Compute and keep all values, and return them, flat."""
         if self.value is None:
             assert self.node is not None
-            for node in self.node.walk():
-                if isinstance(node, Logits):
-                    use = node.saved_head.use
-                    if self.num_tokens * self.width > use.chunk_size * use.width:
-                        use.materialized(operation)
+            for head in self.node.saved_heads():
+                if self.num_tokens * self.width > head.use.chunk_size * head.use.width:
+                    head.use.materialized(operation)
+        return self.store()
+
+    def store(self) -> Tensor:
+        """``materialize``, without reporting that an operation needed it."""
+        if self.value is None:
+            assert self.node is not None
             with torch.inference_mode(False):  # The values outlive the mode that asks for them.
                 self.value = self.compute(self.node, self.num_tokens).view(-1)
             self.node, self.former_node = None, weakref.ref(self.node)
@@ -150,6 +174,6 @@ class LazyStorage:
         if self.value is not None:
             return self.value.view(-1, self.width)[tokens.start : tokens.stop : tokens.step]
         assert self.node is not None
-        device = next(n.saved_head.device for n in self.node.walk() if isinstance(n, Logits))
+        device = self.node.saved_heads()[0].device
         positions = torch.arange(tokens.start, tokens.stop, tokens.step, device=device)
         return self.compute(SelectTokens(self.node, positions), len(tokens))
