@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fixkit.fixes.loss.deferred.after_backward import release_weights_after_backward
 from fixkit.fixes.loss.deferred.expression import Logits
-from fixkit.fixes.loss.deferred.head import SavedHead, WeightSnapshot, unshare_after_backward
+from fixkit.fixes.loss.deferred.head import SavedHead, WeightSnapshot
 from fixkit.fixes.loss.deferred.reporting import LogitsUse
 from fixkit.fixes.loss.deferred.storage import LazyStorage
 from fixkit.fixes.loss.deferred.tensor import DeferredLogits
@@ -83,10 +84,9 @@ class _DeferredHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, full: Tensor | None, *sent: Tensor | None) -> Any:
         wanted = ctx.needs_input_grad[2:]
-        if wanted[1]:
-            unshare_after_backward(ctx.snapshot)
         ctx.use.backpropagated(in_full=full is not None)
         chunked = _sums(ctx.queue.run(), sent)
+        release_weights_after_backward(ctx.snapshot if wanted[1] else lambda: None)
         if full is None:
             return None, None, *chunked
         hidden, weight = ctx.saved_tensors
