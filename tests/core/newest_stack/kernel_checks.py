@@ -38,6 +38,7 @@ OPS = {
 def _kernels_on(monkeypatch):
     monkeypatch.setattr(triton_dispatch, "KERNEL_DEVICES", {DEVICE})
     monkeypatch.setattr(triton_dispatch, "BLOCK", 64)  # Two full blocks and a part of one.
+    monkeypatch.setattr(triton_dispatch, "GRADIENT_BLOCK", 64)
     monkeypatch.setattr(triton_dispatch, "_failures", {})
 
 
@@ -63,6 +64,24 @@ def test_a_kernel_equals_the_torch_path(name, dtype, backward):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", OPS)
+def test_the_kernels_for_blocks_give_the_gradient_of_whole_tokens(name, dtype):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(2, 3, WIDTH + 2)).to(DEVICE, dtype)[..., :WIDTH]
+    logits = list(logits[: 1 if isinstance(OPS[name], CrossEntropyOp) else 2])
+    grad_output = torch.tensor([1.0, -0.5, 3.0], device=DEVICE)
+    expected = outcome(OPS[name], logits, grad_output)[1]
+    op = triton_dispatch.TritonOp(OPS[name])
+    statistics = op.loss_and_statistics(logits, slice(0, 3), None)[1]
+    for block in (slice(0, 70), slice(70, WIDTH)):
+        parts = [part[:, block] for part in logits]
+        op.block_gradient(parts, block.start, WIDTH, statistics, grad_output)
+    if at_labels := op.label_gradient(slice(0, 3), statistics, grad_output):
+        logits[0][range(3), at_labels[0]] = at_labels[1].to(dtype)
+    assert_close(logits[0], expected)
+
+
 @pytest.mark.parametrize("name", ["cross-entropy", "forward, scaled"])
 def test_a_kernel_does_not_hide_a_nan(name):
     logits = torch.zeros(2, 3, WIDTH, device=DEVICE)
@@ -84,7 +103,11 @@ def test_losses_use_the_kernels_once_they_have_passed_the_check():
     assert statuses(train_step()) == {"fixed"}
     hidden, weight = torch.randn(2, 9, 4, device=DEVICE)
     assert_close(fixkit.linear_kl_div(hidden, weight, hidden, weight).item(), 0.0)
-    assert list(triton_dispatch._failures.values()) == [None, None]
+    inputs, labels = (hidden.requires_grad_(), weight.requires_grad_()), LABELS.repeat(3) % 9
+    by_blocks = fixkit.linear_log_probs(*inputs, labels, chunk_tokens=4)
+    plain = -torch.nn.functional.cross_entropy(hidden @ weight.T, labels, reduction="none")
+    assert_close(*(torch.autograd.grad(losses.sum(), inputs) for losses in (by_blocks, plain)))
+    assert list(triton_dispatch._failures.values()) == [None] * 3
 
 
 @pytest.mark.parametrize(

@@ -30,20 +30,22 @@ def test_the_kernels_agree_with_torch():
         ("forward, scaled", "fp16", False),
         ("reverse, capped", "fp16", True),
         ("js, capped", "fp32", True),
+        ("every option", "bf16", "block"),
+        ("js, capped", "bf16", "block"),
     ],
 )
 def test_the_kernels_compile(name, dtype, backward, capability):
-    is_divergence = "," in name
-    kernel = triton_kernels.kl_div_kernel if is_divergence else triton_kernels.cross_entropy_kernel
+    loss = "kl_div" if "," in name else "cross_entropy"
+    kernel = getattr(triton_kernels, loss + "_block" * (backward == "block") + "_kernel")
     arguments = triton_dispatch.TritonOp(OPS[name]).arguments
-    constants = {key: value for key, value in arguments.items() if key.isupper()}
-    constants.update(BACKWARD=backward, BLOCK=triton_dispatch.BLOCK)
+    arguments.update(BACKWARD=backward, BLOCK=triton_dispatch.BLOCK)
+    constants = {key: arguments[key] for key in kernel.arg_names if key.isupper()}
     types = {
-        **dict.fromkeys(["weights", "grad_output", "losses"], "*fp32"),
+        **dict.fromkeys(["weights", "grad_output", "losses", "statistics"], "*fp32"),
         **dict.fromkeys(["logits", "teacher_logits"], f"*{dtype}"),
+        **dict.fromkeys(["width", "stride", "teacher_stride"], "i32"),
         **dict.fromkeys(constants, "constexpr"),
         "labels": "*i64",
-        "width": "i32",
     }
     signature = {key: types.get(key, "fp32") for key in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)

@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 
 from fixkit.errors import FixkitError
-from fixkit.fixes.loss.chunked.blocks import BlockLoss, backpropagate_blocks
-from fixkit.fixes.loss.chunked.linear import (
+from fixkit.fixes.loss.chunked.accumulators import (
     Accumulator,
     Grads,
     GradSums,
-    LinearInputs,
     keeps_logits_grad,
     new_accumulator,
 )
+from fixkit.fixes.loss.chunked.blocks import BlockLoss, backpropagate_blocks
+from fixkit.fixes.loss.chunked.linear import LinearInputs
 from fixkit.fixes.loss.chunked.loop import ChunkLoop, FusedOp, positions_where
 from fixkit.fixes.loss.chunked.sizes import prefers_blocks
 from fixkit.fixes.loss.chunked.stored import StoredLogits, Term
@@ -53,7 +53,7 @@ class _Job:
 
     Attributes:
         grad_output: ``[num_tokens, ...]``, the gradient of each token's result.
-        may_be_masked: Whether code saw those results, and so may have given many no gradient.
+        may_be_masked: Whether to look for tokens whose gradient is zero, and leave them out.
         term: What the forward pass left for a pass by blocks.
     """
 
@@ -63,7 +63,7 @@ class _Job:
     term: Term | None
 
     def run_in_chunks(self, accumulators: Mapping[LinearInputs, Accumulator]) -> None:
-        """Backpropagate the tokens whose gradient is not zero."""
+        """Run the loop again, with gradients."""
         loop, grad = self.loop, self.grad_output
         if self.may_be_masked:
             has_grad = (grad != 0).reshape(loop.num_tokens, grad.shape[1:].numel()).any(1)
@@ -251,7 +251,9 @@ class _ChunkedFunction(torch.autograd.Function):
             head: queues[head].current(head) if head in queues else _HeadBackward(head)
             for head in loop.trained
         }
-        extra = _send(_Job(loop, per_token, not state.reduce, state.term), early, grad_output, work)
+        # On an accelerator a look at the gradient is a sync, and ``kept`` has taken one already.
+        may_be_masked = not state.reduce and (per_token.is_cpu or loop.kept is None)
+        extra = _send(_Job(loop, per_token, may_be_masked, state.term), early, grad_output, work)
         grads = ([None] * 3 if head in queues else one.finish() for head, one in work.items())
         return None, None, None, *itertools.chain(*grads), *extra
 

@@ -6,28 +6,31 @@ that gradient needs no accumulator.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import (
-    Grads,
-    HeadSlice,
-    LinearInputs,
+from fixkit.common.host_sync import to_host
+from fixkit.fixes.loss.chunked.accumulators import Grads, add_product
+from fixkit.fixes.loss.chunked.linear import HeadSlice, LinearInputs, project
+from fixkit.fixes.loss.chunked.loop import ChunkLoop, FusedOp
+from fixkit.fixes.loss.chunked.positions import (
     Positions,
-    add_product,
     add_rows,
-    project,
+    as_slice,
+    as_tensor,
+    length,
+    on_device,
     spans,
     subset,
 )
-from fixkit.fixes.loss.chunked.loop import ChunkLoop, FusedOp
 from fixkit.fixes.loss.chunked.sizes import block_slice_rows
-from fixkit.fixes.loss.chunked.stored import Term, as_slice, as_tensor, to_device
+from fixkit.fixes.loss.chunked.stored import Term
 from fixkit.fixes.loss.torch_utils import at_least_fp32
+
+_HOST = torch.device("cpu")
 
 
 @dataclass
@@ -36,7 +39,7 @@ class BlockLoss:
 
     Attributes:
         grad_output: ``[num_tokens]``, the gradient of each token's loss.
-        may_be_masked: Whether code saw those losses, and so may have given many no gradient.
+        may_be_masked: Whether to look for tokens whose gradient is zero, and leave them out.
     """
 
     loop: ChunkLoop
@@ -48,47 +51,41 @@ class BlockLoss:
 def backpropagate_blocks(losses: Sequence[BlockLoss]) -> Grads:
     """Return the gradients of the head's inputs. The losses must share their ``StoredLogits``."""
     stored = losses[0].term.stored
-    linear = stored.linear
+    linear, grad_weight = stored.linear, stored.grad
     hidden, weight, bias = linear.values()
-    layout = _Layout(losses)
-    parts = [
-        _Part(loss, tokens, rows)
-        for loss, (tokens, rows) in zip(losses, layout.places, strict=True)
-        if _count(rows)
-    ]
-    positions = subset(stored.positions, layout.rows)
+    stored.release()  # Its logits are about to be overwritten.
+    rows, parts = _lay_out(losses)
+    num_stored = int((as_tensor(rows, _HOST) < stored.num_stored(grad_weight)).sum())
+    rows = on_device(rows, linear.device)
+    positions, stored_rows = subset(stored.positions, rows), subset(rows, slice(0, num_stored))
     inputs = hidden[positions].to(linear.dtype)
-    num_stored, sum_dtype = layout.num_stored, at_least_fp32(linear.dtype)
-    stored_rows = subset(layout.rows, slice(0, num_stored))
 
     wants_hidden, _, wants_bias = (tensor is not None for tensor in linear.differentiable)
-    grad_inputs = torch.zeros_like(inputs, dtype=sum_dtype) if wants_hidden else None
+    sum_dtype = at_least_fp32(linear.dtype)
+    grad_inputs = inputs.new_zeros(inputs.shape, dtype=sum_dtype) if wants_hidden else None
     grad_bias = inputs.new_empty(linear.width, dtype=sum_dtype) if wants_bias else None
-    grad_weight = stored.grad
     if grad_weight is None:
         grad_weight = torch.empty_like(linear.weight_like, device=linear.device)
-    buffer = inputs.new_empty(len(inputs) * _count(stored.blocks[0]))
-    try:
-        for columns in stored.blocks:
-            block = buffer[: len(inputs) * _count(columns)].view(len(inputs), _count(columns))
-            if num_stored:
-                block[:num_stored] = stored.block(columns)[stored_rows]
-            if num_stored < len(inputs):
-                project(inputs[num_stored:], weight, bias, columns, out=block[num_stored:])
-            _overwrite_with_gradient(block, columns, parts, is_tiled=layout.is_tiled)
-            if grad_inputs is not None:
-                add_product(grad_inputs, block, weight[columns].to(block.dtype), widen=False)
-            for part in parts:
-                part.add_labels(block, columns)
-            if grad_weight.dtype == block.dtype:
-                torch.mm(block.T, inputs, out=grad_weight[columns])
-            else:
-                grad_weight[columns] = block.T @ inputs
-            if grad_bias is not None:
-                grad_bias[columns] = block.sum(0, dtype=sum_dtype)
-    finally:
-        stored.release()  # Even after an error, since some of the logits are overwritten.
-    del buffer, block, inputs
+    buffer = inputs.new_empty(len(inputs) * max(map(length, stored.blocks)))
+    for columns in stored.blocks:
+        block = buffer[: len(inputs) * length(columns)].view(len(inputs), length(columns))
+        if num_stored:
+            block[:num_stored] = stored.block(grad_weight, columns)[stored_rows]
+        if num_stored < len(inputs):
+            project(inputs[num_stored:], weight, bias, columns, out=block[num_stored:])
+        total = _overwrite_with_gradient(block, columns, parts)
+        if grad_inputs is not None:
+            add_product(grad_inputs, block, weight[columns].to(block.dtype), widen=False)
+        for part in parts:
+            part.add_labels(total, columns)
+        block.copy_(total)
+        if grad_weight.dtype == block.dtype:
+            torch.mm(block.T, inputs, out=grad_weight[columns])
+        else:
+            grad_weight[columns] = block.T @ inputs
+        if grad_bias is not None:
+            grad_bias[columns] = block.sum(0, dtype=sum_dtype)
+    del buffer, block, total, inputs
     if grad_inputs is None:
         return [None, grad_weight, grad_bias]
     for part in parts:
@@ -96,42 +93,29 @@ def backpropagate_blocks(losses: Sequence[BlockLoss]) -> Grads:
     return [_scattered(grad_inputs, positions, linear, hidden.dtype), grad_weight, grad_bias]
 
 
-class _Layout:
-    """The rows of the blocks: those of ``StoredLogits`` that get a gradient, in the same order.
+def _lay_out(losses: Sequence[BlockLoss]) -> tuple[Positions, list[_Part]]:
+    """Return the rows of ``StoredLogits`` that get a gradient, on the host, and the losses' parts.
 
-    Attributes:
-        rows: Which those are.
-        num_stored: How many of them, from the first, have their logits stored.
-        places: For each loss, its tokens that get a gradient, and their rows in the blocks.
-        is_tiled: Whether each loss has a range of the rows to itself.
+    The blocks have those rows, in order, so the stored ones come first.
     """
-
-    def __init__(self, losses: Sequence[BlockLoss]) -> None:
-        stored = losses[0].term.stored
-        device = stored.linear.device
-        tokens = [subset(one.loop.kept, slice(0, one.loop.num_kept)) for one in losses]
-        self.places = [(kept, one.term.rows) for kept, one in zip(tokens, losses, strict=True)]
-        self.is_tiled = _tile([rows for _, rows in self.places])
-        if self.is_tiled and not any(one.may_be_masked for one in losses):
-            self.rows: Positions = slice(0, sum(_count(rows) for _, rows in self.places))
-            self.num_stored = min(_count(self.rows), stored.num_stored)
-            return
-        marked = [
-            as_tensor(one.term.rows, device).where(one.grad_output[kept] != 0, -1)
-            for kept, one in zip(tokens, losses, strict=True)
-        ]
-        on_host = torch.cat(marked).cpu()  # The only sync.
-        needed = on_host[on_host >= 0].unique()
-        self.rows = to_device(as_slice(needed), device)
-        self.num_stored = int((needed < stored.num_stored).sum())
-        self.places = []
-        for kept, rows in zip(tokens, on_host.split([len(part) for part in marked]), strict=True):
-            chosen = (rows >= 0).nonzero().squeeze(1)
-            places = as_slice(chosen), as_slice(torch.searchsorted(needed, rows[chosen]))
-            self.places.append(
-                (subset(kept, to_device(places[0], device)), to_device(places[1], device))
-            )
-        self.is_tiled = _tile([rows for _, rows in self.places])
+    device = losses[0].grad_output.device
+    tokens = [subset(one.loop.kept, slice(0, one.loop.num_kept)) for one in losses]
+    rows = [as_tensor(one.term.rows, _HOST) for one in losses]
+    masks = [
+        one.grad_output[kept] != 0 if one.may_be_masked else None
+        for one, kept in zip(losses, tokens, strict=True)
+    ]
+    for index, mask in enumerate(to_host(*masks)):
+        if mask is not None:
+            chosen = as_slice(mask.nonzero().squeeze(1))
+            tokens[index] = subset(tokens[index], on_device(chosen, device))
+            rows[index] = rows[index][chosen]
+    needed = torch.cat(rows).unique()
+    return as_slice(needed), [
+        _Part(loss, kept, on_device(as_slice(torch.searchsorted(needed, own)), device))
+        for loss, kept, own in zip(losses, tokens, rows, strict=True)
+        if len(own)
+    ]
 
 
 class _Part:
@@ -151,12 +135,12 @@ class _Part:
         self._labels = self._op.label_gradient(tokens, self._statistics, self._grad)
         self._teachers = [_Teacher(teacher, tokens) for teacher in teachers]
         self._row_index = as_tensor(rows, head.linear.device)
-        self._own_rows = torch.arange(_count(rows), device=head.linear.device)
+        self._own_rows = torch.arange(length(rows), device=head.linear.device)
 
     def overwrite(self, logits: Tensor, columns: slice) -> None:
         """Turn the logits of this loss's rows into their gradient, with zeros at the labels."""
-        used = min(max(self._width - columns.start, 0), _count(columns))
-        if used < _count(columns):
+        used = min(max(self._width - columns.start, 0), length(columns))
+        if used < length(columns):
             logits[:, used:] = 0
         if not used:
             return
@@ -198,7 +182,7 @@ class _Part:
         """Return each label's column in a block, or any column, and whether it lies outside."""
         assert self._labels is not None
         offsets = self._labels[0] - columns.start
-        index = offsets.clamp(0, _count(columns) - 1)
+        index = offsets.clamp(0, length(columns) - 1)
         return index, index != offsets
 
 
@@ -210,24 +194,25 @@ class _Teacher:
         self._inputs = hidden[subset(head.positions, tokens)].to(head.linear.dtype)
 
     def block(self, columns: slice) -> Tensor:
-        logits = self._inputs.new_empty(len(self._inputs), _count(columns))
+        logits = self._inputs.new_empty(len(self._inputs), length(columns))
         project(self._inputs, self._weight, self._bias, columns, out=logits)
         return logits
 
 
-def _overwrite_with_gradient(
-    block: Tensor, columns: slice, parts: Sequence[_Part], *, is_tiled: bool
-) -> None:
-    if is_tiled:
+def _overwrite_with_gradient(block: Tensor, columns: slice, parts: Sequence[_Part]) -> Tensor:
+    """Return ``block``, or if losses share tokens, the fp32 sum that it was rounded from."""
+    in_place = all(isinstance(part.rows, slice) for part in parts)
+    if in_place and sum(length(part.rows) for part in parts) == len(block):  # None overlap.
         for part in parts:
             part.overwrite(block[part.rows], columns)
-        return
+        return block
     total = torch.zeros_like(block, dtype=at_least_fp32(block.dtype))
     for part in parts:
         own = block[part.rows].to(total.dtype, copy=True)
         part.overwrite(own, columns)
         add_rows(total, part.rows, own)
     block.copy_(total)
+    return total
 
 
 def _scattered(
@@ -238,15 +223,3 @@ def _scattered(
     for low, high in spans(0, len(rows), block_slice_rows(rows.shape[1], rows.device)):
         add_rows(grad, subset(positions, slice(low, high)), rows[low:high].to(dtype))
     return grad
-
-
-def _tile(all_rows: Sequence[Positions]) -> bool:
-    """Whether these are ranges that follow each other from zero, in some order."""
-    if not all(isinstance(rows, slice) for rows in all_rows):
-        return False
-    ends = sorted((rows.start, rows.stop) for rows in all_rows if isinstance(rows, slice))
-    return all(before[1] == after[0] for before, after in itertools.pairwise([(0, 0), *ends]))
-
-
-def _count(positions: Positions) -> int:
-    return len(positions) if isinstance(positions, Tensor) else positions.stop - positions.start

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import FusedOp
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.chunked.transform import Transform, exp_, store_gradient
 from fixkit.fixes.loss.torch_utils import at_least_fp32
 
@@ -97,6 +97,6 @@ def mean_factor(
     labels: Tensor, keep: Tensor, class_weights: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Return what turns a sum over the label tokens into their mean; zero if there are none."""
-    weights = keep if class_weights is None else class_weights[labels * keep].where(keep, 0)
+    weights = keep if class_weights is None else class_weights[labels[keep]]
     total = weights.sum(dtype=at_least_fp32(dtype))
     return torch.where(total == 0, 0.0, 1 / total)

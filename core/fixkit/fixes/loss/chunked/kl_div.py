@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import FusedOp
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.chunked.sizes import slice_rows
 from fixkit.fixes.loss.chunked.transform import Transform, exp_, store_gradient
 

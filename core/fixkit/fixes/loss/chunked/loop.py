@@ -13,15 +13,9 @@ import torch
 from torch import Tensor
 
 from fixkit.common.host_sync import to_device
-from fixkit.fixes.loss.chunked.linear import (
-    Accumulator,
-    ChunkProjector,
-    HeadSlice,
-    LinearInputs,
-    Positions,
-    spans,
-    subset,
-)
+from fixkit.fixes.loss.chunked.accumulators import Accumulator
+from fixkit.fixes.loss.chunked.linear import ChunkProjector, HeadSlice, LinearInputs
+from fixkit.fixes.loss.chunked.positions import Positions, spans, subset
 from fixkit.fixes.loss.chunked.sizes import slice_rows
 from fixkit.fixes.loss.torch_utils import at_least_fp32, without_autocast
 

@@ -12,6 +12,7 @@ _MIB = 1 << 20
 _TILE = 128
 # Tensor cores need the contiguous axis of each matrix to be a multiple of this many entries.
 _ALIGNMENT = 8
+_UNALIGNED_DEVICES = ("cpu",)
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
@@ -59,12 +60,14 @@ def block_columns(tokens: int, chunk: int, width: int, device: torch.device) -> 
 
 def aligned_part(width: int, device: torch.device) -> int:
     """Return how many of ``width`` columns one matmul should take; another takes the few left."""
-    return width if device.type == "cpu" or width < _ALIGNMENT else width - width % _ALIGNMENT
+    if device.type in _UNALIGNED_DEVICES or width < _ALIGNMENT:
+        return width
+    return width - width % _ALIGNMENT
 
 
 def row_stride(width: int, device: torch.device) -> int:
     """Return the distance between two tokens' logits in a buffer."""
-    return width if device.type == "cpu" else width + -width % _ALIGNMENT
+    return width if device.type in _UNALIGNED_DEVICES else width + -width % _ALIGNMENT
 
 
 def scratch_rows(weight: torch.Tensor, dtype: torch.dtype) -> int:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp
 from fixkit.fixes.loss.chunked.kl_div import Direction, KLDivOp, restore_inf
-from fixkit.fixes.loss.chunked.linear import HeadSlice, Positions
+from fixkit.fixes.loss.chunked.linear import HeadSlice
 from fixkit.fixes.loss.chunked.loop import FusedOp
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.chunked.sizes import row_stride
 from fixkit.fixes.loss.chunked.transform import Transform
 from fixkit.fixes.loss.torch_utils import without_autocast

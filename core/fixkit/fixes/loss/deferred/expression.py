@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import HeadSlice, Positions
+from fixkit.fixes.loss.chunked.linear import HeadSlice
 from fixkit.fixes.loss.chunked.loop import ChunkOp
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.deferred.head import SavedHead
 from fixkit.fixes.loss.torch_utils import at_least_fp32, version_of, without_autocast
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from fixkit.common.host_sync import to_device, to_host
 from fixkit.common.loss_graph import mark_as_copy, mark_cross_entropy
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp, mean_factor
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import positions_where
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.deferred import patterns
 from fixkit.fixes.loss.deferred.evaluate import LogitsMatrix
 from fixkit.fixes.loss.deferred.reductions import REDUCTIONS

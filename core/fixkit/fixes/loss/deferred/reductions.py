@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import positions_where
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.deferred import patterns
 from fixkit.fixes.loss.deferred.evaluate import FusedLoss, LogitsMatrix
 from fixkit.fixes.loss.torch_utils import at_least_fp32, has_dense_data

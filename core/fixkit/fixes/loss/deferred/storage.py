@@ -121,6 +121,7 @@ class LazyStorage:
             for head in self.node.saved_heads():
                 if self.num_tokens * self.width > head.use.chunk_size * head.use.width:
                     head.use.materialized(operation)
+                    head.release()
         return self.store()
 
     def store(self) -> Tensor:

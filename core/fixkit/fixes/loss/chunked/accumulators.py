@@ -1,0 +1,129 @@
+"""Where chunk loops collect the gradients of a head's inputs."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fixkit.fixes.loss.chunked.linear import ChunkProjector, LinearInputs, aligned_parts
+from fixkit.fixes.loss.chunked.positions import add_rows
+from fixkit.fixes.loss.chunked.sizes import block_slice_rows, prefers_logits_grad, row_stride
+from fixkit.fixes.loss.torch_utils import at_least_fp32
+
+Grads = list[Tensor | None]
+"""The gradients of hidden, weight and bias; None for one that requires none."""
+
+
+class GradSums:
+    """The gradients of a head's inputs, summed in fp32 over chunks and over losses."""
+
+    def __init__(self, linear: LinearInputs) -> None:
+        self._grads = [
+            None
+            if t is None
+            else torch.zeros(t.shape, dtype=at_least_fp32(linear.dtype), device=linear.device)
+            for t in linear.differentiable
+        ]
+
+    def add(self, projector: ChunkProjector, grad: Tensor) -> None:
+        """Backpropagate ``grad``, the gradient of the logits that ``projector`` made last."""
+        hidden, weight, bias = self._grads
+        for columns in aligned_parts(grad):
+            part, factor = grad[:, columns], projector.weight[columns]
+            if hidden is not None:
+                # On an accelerator, the transposed product's rows would not be aligned.
+                product = (factor.T @ part.T).T if grad.is_cpu else part @ factor
+                add_rows(hidden, projector.positions, product)
+            if weight is not None:
+                add_product(weight[columns], part.T, projector.inputs)
+        if bias is not None:
+            bias[: grad.shape[1]] += grad.sum(0, dtype=bias.dtype)
+
+    def merge(self, other: GradSums) -> None:
+        """Add the sums of another loss on the same head."""
+        for grad, more in zip(self._grads, other.take(), strict=True):
+            if grad is not None and more is not None:
+                grad.add_(more)
+
+    def scale(self, factor: Tensor) -> None:
+        """Multiply what has been summed so far."""
+        for grad in self._grads:
+            if grad is not None:
+                grad.mul_(factor.to(grad.device))
+
+    def take(self) -> Grads:
+        """Return the gradients, and keep no reference to them."""
+        grads, self._grads = self._grads, []
+        return grads
+
+
+class LogitsGrad:
+    """Stands in for ``GradSums`` on a short batch, where the logits' own gradient is smaller."""
+
+    def __init__(self, linear: LinearInputs) -> None:
+        self._linear = linear
+        shape = linear.num_tokens, row_stride(linear.width, linear.device)
+        self._grad = torch.zeros(shape, dtype=linear.dtype, device=linear.device)
+
+    def add(self, projector: ChunkProjector, grad: Tensor) -> None:
+        """Add ``grad``, the gradient of the logits that ``projector`` made last."""
+        add_rows(self._grad[:, : grad.shape[1]], projector.positions, grad)
+
+    def take(self) -> Grads:
+        """Backpropagate all tokens at once."""
+        grad = self._grad[:, : self._linear.width]
+        hidden, weight, _ = self._linear.values()
+        wanted = [tensor is not None for tensor in self._linear.differentiable]
+        return [
+            grad @ weight.to(grad.dtype) if wanted[0] else None,
+            grad.T @ hidden.to(grad.dtype) if wanted[1] else None,
+            grad.sum(0) if wanted[2] else None,
+        ]
+
+
+Accumulator = GradSums | LogitsGrad
+
+
+def keeps_logits_grad(linear: LinearInputs) -> bool:
+    """Whether ``LogitsGrad`` takes less memory for this head than ``GradSums``."""
+    return linear.trains_weight and prefers_logits_grad(linear.num_tokens, linear.weight_like)
+
+
+def new_accumulator(linear: LinearInputs) -> Accumulator:
+    """Return the smaller of the two kinds, at zero."""
+    return LogitsGrad(linear) if keeps_logits_grad(linear) else GradSums(linear)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, widen: bool = True) -> None:
+    """``total += left @ right``, where ``total`` may be wider than the factors.
+
+    No half-precision sum runs across chunks, so the error does not grow with their number.
+
+    Args:
+        widen: Whether a CPU multiplies in the dtype of ``total``. That is slower, and spares the
+            product a rounding.
+    """
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif _has_widening_matmul(total.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        dtype = total.dtype if widen and total.is_cpu else left.dtype
+        right = right.to(dtype)
+        size = block_slice_rows(max(right.shape), total.device)
+        for part, factor in zip(total.split(size), left.split(size), strict=True):
+            part += factor.to(dtype) @ right
+
+
+@functools.cache
+def _has_widening_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Try the matmul with an fp32 result that newer releases of torch have on some devices."""
+    factor = torch.ones(16, 16, dtype=dtype, device=device)
+    total = torch.full((16, 16), 2.0**-12, device=device)
+    try:
+        torch.addmm(total, factor.T, factor, out_dtype=total.dtype, out=total)
+    except (TypeError, RuntimeError):
+        return False
+    return bool((total == 16 + 2.0**-12).all())
