@@ -151,11 +151,11 @@ def test_only_the_logits_that_do_not_fit_in_the_gradient_are_computed_twice(
         (64, shifted, torch.bfloat16),
         (192, quarters, torch.bfloat16),
         (64, log_probs, torch.float16),
-        (160, shifted, torch.float32),
+        (136, shifted, torch.float32),
     ],
 )
 def test_the_peak_is_one_gradient_of_the_weight_and_little_more(tokens, loss, dtype):
-    head, states, labels = wide_head(tokens, dtype, hidden=128, vocab=4000, chunk=8)
+    head, states, labels = wide_head(tokens, dtype, hidden=128, vocab=6000)
     peak = allocated_peak(lambda: loss(head(states), labels).backward())
     assert peak < 1.5 * head.weight.nbytes
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fixkit.commands.meta_model import build_model
+from fixkit.commands.plan.chunked_loss import chunked_loss_bytes
 from fixkit.commands.plan.options import GIB, Setup
 from fixkit.commands.plan.recorder import ACTIVATIONS, GRADIENTS, LOGITS, WORKSPACE
 from fixkit.commands.plan.repeated_blocks import block_lists
-from fixkit.commands.plan.trace import Head, Step, Trace, trace
+from fixkit.commands.plan.trace import Step, Trace, trace
 from fixkit.errors import FixkitError
-from fixkit.fixes.loss.chunked.sizes import chunk_rows, chunking_saves_memory, slice_rows
 
 # Allowances for what no trace on a CPU can see.
 PROCESS = 3 * GIB // 4
@@ -246,26 +246,3 @@ def _fsdp_workspace_bytes(model: nn.Module) -> int:
     root = nbytes(list(model.parameters())) - sum(map(nbytes, blocks))
     largest = max(blocks, key=nbytes, default=[])
     return root + 2 * nbytes(largest) + 4 * sum(p.numel() for p in largest if p.requires_grad)
-
-
-def chunked_loss_bytes(heads: Sequence[Head], chunk_tokens: int | None, device: str) -> int | None:
-    """Return the loss fix's peak bytes in place of the logits; None if it would not chunk them.
-
-    The chunked loss reads the labels' values, so it cannot be traced. Its buffers are listed here.
-    """
-    torch_device = torch.device(device)
-    losses = len(heads)  # With a teacher, the divergence is a second pass over the model's head.
-    total = 0
-    for index, head in enumerate(heads):
-        vocab, hidden = head.weight.shape
-        chunk = chunk_tokens or chunk_rows(vocab, torch_device)
-        saves = chunk_tokens or chunking_saves_memory(head.tokens, chunk, head.weight, head.dtype)
-        if head.tokens <= chunk or not saves:
-            return None
-        total += (chunk * vocab + (head.tokens + chunk) * hidden) * head.dtype.itemsize
-        total += min(chunk, slice_rows(vocab, torch_device)) * vocab * 4
-        if index == 0:
-            total += losses * head.tokens * hidden * 4
-            if head.weight.requires_grad:
-                total += losses * vocab * hidden * 4
-    return total or None

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
-from fixkit.commands.plan.estimate import chunked_loss_bytes, nbytes, optimizer_state_bytes
+from fixkit.commands.plan.chunked_loss import chunked_loss_bytes
+from fixkit.commands.plan.estimate import nbytes, optimizer_state_bytes
 from fixkit.commands.plan.output import format_size
 from fixkit.commands.plan.recorder import ACTIVATIONS, LOGITS, WORKSPACE
 from fixkit.commands.plan.trace import Step, trace
