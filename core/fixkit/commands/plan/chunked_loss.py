@@ -40,9 +40,10 @@ def chunked_loss_bytes(heads: Sequence[Head], chunk_tokens: int | None, device: 
     entry = sum(head.dtype.itemsize for head in heads) + 8 * (len(heads) - 1)
     columns = sizes.block_columns(tokens, chunk, len(weight), place)
     block = tokens * columns * entry
-    if student.dtype.itemsize < 4:  # A slice of the block, or of its product, is widened.
+    if student.dtype.itemsize < 4:  # A slice of a product, which a CPU also copies in fp32.
         widest = max(columns, weight.shape[1])
-        block += 6 * widest * min(tokens, sizes.block_slice_rows(widest, place))
+        entries = widest * min(tokens, sizes.block_slice_rows(widest, place))
+        block += entries * (6 if place.type == "cpu" else 2)
     return states + weight.nbytes + max(_chunk_bytes(heads, rows, place), states + sums + block)
 
 

@@ -112,7 +112,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, widen: bool = Tru
     else:
         dtype = total.dtype if widen and total.is_cpu else left.dtype
         right = right.to(dtype)
-        size = block_slice_rows(max(right.shape), total.device)
+        size = block_slice_rows(max(right.shape) if widen else right.shape[1], total.device)
         for part, factor in zip(total.split(size), left.split(size), strict=True):
             part += factor.to(dtype) @ right
 
