@@ -90,7 +90,41 @@ def labels_changed_later(z, _):
     return losses.mul_(2)
 
 
+def jensen_shannon(z, teacher):
+    student, teacher = z.log_softmax(-1), teacher.log_softmax(-1)
+    beta = torch.tensor(0.3, dtype=student.dtype)
+    mixture = torch.logsumexp(torch.stack([student + (1 - beta).log(), teacher + beta.log()]), 0)
+    first, second = (
+        F.kl_div(mixture, side, reduction="none", log_target=True) for side in (teacher, student)
+    )
+    return (beta * first + (1 - beta) * second)[MASK].sum()
+
+
+def concatenated_responses(z, teacher):
+    spans = [(0, slice(1, 7)), (1, slice(0, 5)), (2, slice(2, 7))]
+    student = torch.cat([z[span] for span in spans])
+    return F.kl_div(
+        student.log_softmax(-1), torch.cat([teacher[s] for s in spans]).softmax(-1), reduction="sum"
+    )
+
+
+def two_heads_concatenated(z, teacher):
+    both, labels = torch.cat([z, teacher], 1), torch.cat([LABELS, SAFE], 1)
+    return (
+        F.cross_entropy(both[:, :-1].flatten(0, 1), labels[:, 1:].flatten()),
+        both.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None]),
+        tuple(both.max(-1)),
+        (both > 1).any(-1),
+        F.mse_loss(both, torch.cat([teacher * 2, z[:, :5], z[:, :2].tanh()], 1)),
+    )
+
+
 CHUNKED = {
+    "jensen-shannon": jensen_shannon,
+    "concatenated responses": concatenated_responses,
+    "two heads concatenated": two_heads_concatenated,
+    "ensemble": lambda z, t: torch.stack([z, t, z / 2], 2).softmax(-1).mean(2).log().sum(-1),
+    "stacked columns": lambda z, t: torch.stack([z[..., :20], t[..., 9:29]]).logsumexp(-1),
     "own loss": lambda z, _: own_loss(z),
     "shifted": lambda z, _: F.cross_entropy(
         z[:, :-1].contiguous().view(-1, VOCAB), LABELS[:, 1:].reshape(-1), reduction="sum"
@@ -260,7 +294,12 @@ COMPUTED_IN_FULL = {
     "matmul": lambda z, _: z.softmax(-1) @ WEIGHTS,
     "softmax over time": lambda z, _: z.softmax(1).sum(-1),
     "sum over time": lambda z, _: z.sum(1),
-    "cat": lambda z, t: torch.cat([z, t]).mean(-1),
+    "cat along the vocabulary": lambda z, t: torch.cat([z, t], -1).mean(-1),
+    "cat with a tensor": lambda z, _: torch.cat([z, WEIGHTS.expand(z.shape)]).mean(-1),
+    "cat, then sorted": lambda z, t: torch.cat([z, t]).sort().values,
+    "cat, hooked after the loss": lambda z, t: hooked_after_the_loss(
+        torch.cat([z[:, :2], t[:, 2:]], 1), None
+    ),
     "flattened": lambda z, _: z.view(-1)[5:50:3] * 2,
     "column": lambda z, _: z[..., 4] + 1,
     "after a chunked loss": lambda z, _: (own_loss(z), z.cumsum(-1), own_loss(z)),

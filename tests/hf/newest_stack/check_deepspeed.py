@@ -9,13 +9,18 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType
+from torch import distributed
+from torch.testing import assert_close
 
+import fixkit
 from fixkit import FixkitError
 from fixkit.testing import CHUNKED, Job, assert_same_weights, plain_loop, samples
 from fixkit.testing.samples import mean_loss
 from tests.cases import Cases, launch
+from tests.core.loss.support import TinyLM, batch, statuses
 from tests.hf import tiny
 from tests.hf.newest_stack import sharded
 
@@ -59,8 +64,7 @@ def weights_padding_and_loss(stage):
     fixed = train(stage, job)
     assert_same_weights(fixed, right)
     assert all("fixed" in fixed.statuses(fix) for fix in ("init", "collate"))
-    if stage == 3:
-        assert fixed.topics("loss", "not_needed") >= {"lm_head"}
+    assert "lm_head" in fixed.topics("loss", "fixed")
     assert fixed.statuses("health") == {"not_needed"}
 
 
@@ -91,7 +95,47 @@ def accumulation_is_right_or_left_with_a_warning(stage):
     assert_same_weights(train(stage, Job(CHUNKED, **settings)), right)
     fixed = train(stage, Job(CHUNKED, loss=mean_loss, **settings))
     assert_same_weights(fixed, train(stage, Job(None, loss=mean_loss, **settings)))
+    assert "lm_head" in fixed.topics("loss", "fixed")
     assert tiny.UNWEIGHTED in tiny.warned_of(fixed.report)
+
+
+def own_loop(stage, config, by_engine):
+    """Return the weights after an update, and the report. Rank 1 has no label in one microbatch."""
+    import deepspeed
+
+    torch.manual_seed(0)
+    model = TinyLM()
+    report = config and fixkit.apply(model, config)
+    settings = {
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+        "zero_allow_untested_optimizer": True,
+        "train_micro_batch_size_per_gpu": 3,
+        "gradient_accumulation_steps": 2,
+    }
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    for index in range(4):
+        ids, labels = batch(2 * index + distributed.get_rank())
+        if distributed.get_rank() == 1 and index == 1:
+            labels.fill_(-100)
+        if distributed.get_rank() == 1 and index == 2:  # Too few tokens to be deferred.
+            ids, labels = ids[:1, :3], labels[:1, :3]
+        logits = engine(ids)
+        assert stage == 2 or index > 1 or model.head.weight.numel() == 0
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        engine.backward(loss) if by_engine else loss.backward()
+        engine.step()
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return [*(p.detach().clone() for p in model.parameters()), logits.argmax(-1)], report
+
+
+@case((2, False), (3, False), (3, True))
+def a_loop_of_one_s_own(stage, by_engine):
+    """After ``loss.backward()``, the engine divides the logits' gradient, which must then exist."""
+    config = {"loss": {"head": "head", "chunk_tokens": 4}, "report": False}
+    weights, report = own_loop(stage, config, by_engine)
+    assert_close(weights, own_loop(stage, None, by_engine)[0])
+    assert statuses(report) == {"fixed" if by_engine else "not_needed"}
 
 
 @case()
@@ -101,6 +145,8 @@ def a_model_that_zero_3_built():
     job.rows = samples.rows()
     fixed = train(3, job, base)
     assert_same_weights(fixed, plain_loop(Job(steps=2), ranks=2))
+    assert torch.nn.functional.linear is not torch._C._nn.linear
+    assert "lm_head" in fixed.topics("loss", "fixed")
     assert ("tokenizer", "tokenizer.grow_embeddings", "uncovered tokens") in tiny.warned_of(
         fixed.report
     )

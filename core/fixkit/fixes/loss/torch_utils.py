@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fixkit.common.tensors import is_dense
 
@@ -33,6 +34,11 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors are equal, NaN included."""
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
     return first.dtype == second.dtype and torch.equal(first.view(bits), second.view(bits))
+
+
+def move_all(tree: Any, source: torch.device, target: torch.device) -> Any:
+    """Return ``tree`` with each of its tensors that is on ``source`` moved to ``target``."""
+    return tree_map_only(Tensor, lambda t: t.to(target) if t.device == source else t, tree)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

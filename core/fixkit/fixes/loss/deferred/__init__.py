@@ -12,8 +12,9 @@
 - Any other materializes the logits (``storage``), and its gradient takes the usual graph.
 
 Logits that outlive a backward pass let go of the weight before it is updated (``after_backward``).
+DeepSpeed's hooks are dealt with in ``deepspeed``.
 
 Imports go one way: ``install`` > ``intercept`` > ``linear`` > ``tensor`` > ``losses`` >
 ``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``placeholder``, ``after_backward`` >
-``storage`` > ``expression``, ``small_views`` > ``head`` > ``reporting``.
+``storage`` > ``expression``, ``small_views`` > ``head`` > ``reporting``, ``deepspeed``.
 """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from fixkit.fixes.loss.deferred.expression import (
     Node,
     Operand,
     TokenFunction,
+    pieces,
     resolve,
 )
 from fixkit.fixes.loss.deferred.head import SavedHead
@@ -96,6 +97,19 @@ class LogitsMatrix:
         differentiable: bool = True,
     ) -> tuple[Tensor, ...]:
         """Apply ``function``, or its equivalent ``fused``. See ``run_with_autograd``."""
+        parts = pieces(self.resolved, kept)
+        if parts[0][0] is not self.resolved:  # Each piece gives zero for the others' tokens.
+            each = [
+                replace(self, resolved=node).run(
+                    function,
+                    kept=tokens,
+                    reduce=reduce,
+                    factor=factor,
+                    differentiable=differentiable,
+                )
+                for node, tokens in parts
+            ]
+            return tuple(sum(rest, first) for first, *rest in zip(*each, strict=True))
         storage, num_tokens = self.tensor.lazy_storage, self.leading.numel()
         if fused is None:
             chunk_op = ExpressionOp(self.resolved, function)
@@ -103,7 +117,7 @@ class LogitsMatrix:
         else:
             fused_op = select_op(fused[1], fused[0], storage.reporter.notify)
             loop = ChunkLoop(fused[0], fused_op, num_tokens, storage.chunk_size, kept)
-        if differentiable and self.recorded.requires_grad:
+        if differentiable and self.resolved.requires_grad:
             # The clone is only recorded. It shields values and history from later writes.
             logits = self.tensor.movedim(self.axis, -1).clone()
             assert isinstance(logits, Placeholder)

@@ -5,6 +5,7 @@ Each node stands for a ``[tokens, width]`` matrix.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,14 +23,20 @@ class Node:
 
     Attributes:
         requires_grad: Whether a gradient flows back from this node.
-        grad_is_observed: Whether a hook, ``retain_grad`` or ``autograd.grad`` wants that gradient.
+        observers: For each hook, ``retain_grad`` or ``autograd.grad``, a function that tells
+            whether it wants that gradient.
     """
 
     def __init__(self, children: Sequence[Node], *, requires_grad: bool) -> None:
         self.children = children
         self.requires_grad = requires_grad
-        self.grad_is_observed = False
+        self.observers: list[Callable[[], bool]] = []
         self.depth: int = 1 + max((child.depth for child in children), default=0)
+
+    @property
+    def grad_is_observed(self) -> bool:
+        """Whether this node's gradient must be computed in full."""
+        return any(wants_it() for wants_it in self.observers)
 
     def walk(self, *, requiring_grad: bool = False) -> Iterator[Node]:
         """Yield this node and all below it once each, or only those that its gradient reaches."""
@@ -87,6 +94,14 @@ class SelectTokens(Node):
         self.positions = positions
 
 
+class Concatenate(Node):
+    """The tokens of several nodes, one node after another. Each has its entry of ``sizes``."""
+
+    def __init__(self, children: Sequence[Node], sizes: Sequence[int]) -> None:
+        super().__init__(children, requires_grad=any(child.requires_grad for child in children))
+        self.sizes = sizes
+
+
 class Call(Node):
     """An ATen operation that treats each token on its own. Some of its arguments are nodes."""
 
@@ -140,6 +155,14 @@ class Leaf(Node):
         self.positions = positions
 
 
+class Choice(Node):
+    """A resolved ``Concatenate``: each token reads the child that ``source`` gives for it."""
+
+    def __init__(self, children: Sequence[Node], source: Tensor) -> None:
+        super().__init__(children, requires_grad=any(child.requires_grad for child in children))
+        self.source = source
+
+
 def resolve(root: Node) -> Node:
     """Push token selection down to the leaves, and merge equal parts so that they run once."""
     selections: list[Tensor] = []
@@ -152,12 +175,26 @@ def resolve(root: Node) -> Node:
         selections.append(positions)
         return positions
 
+    def choose(node: Concatenate, positions: Tensor) -> Node:
+        ends = torch.tensor(list(itertools.accumulate(node.sizes)), device=positions.device)
+        used, source = torch.bucketize(positions.contiguous(), ends, right=True).unique(return_inverse=True)
+        children = []
+        for index in used.tolist():
+            size = node.sizes[index]
+            own = (positions - sum(node.sizes[:index])).clamp(0, size - 1)
+            is_whole = torch.equal(own, torch.arange(size, device=own.device))
+            children.append(visit(node.children[index], None if is_whole else canonical(own)))
+        return children[0] if len(children) == 1 else Choice(children, source)
+
     def visit(node: Node, positions: Tensor | None) -> Node:
         key = (node, id(positions))
         if key not in done:
             if isinstance(node, SelectTokens):
                 chosen = node.positions if positions is None else node.positions[positions]
                 done[key] = visit(node.children[0], canonical(chosen))
+            elif isinstance(node, Concatenate):
+                assert positions is not None  # It is always recorded under a selection.
+                done[key] = choose(node, positions)
             elif isinstance(node, Call):
                 args, kwargs = node.arguments(lambda child: visit(child, positions))
                 done[key] = Call(node.op, args, kwargs, requires_grad=node.requires_grad)
@@ -170,6 +207,35 @@ def resolve(root: Node) -> Node:
         return visit(root, None)
     finally:
         done.clear()  # ``visit`` refers to itself; the saved heads must not wait for the GC.
+
+
+def pieces(root: Node, kept: Tensor | None) -> list[tuple[Node, Tensor | None]]:
+    """Split a resolved expression into ones with no ``Choice``, each with its tokens of ``kept``.
+
+    One chunk loop projects every head that it reads for every token, so each piece gets its own.
+    """
+    choice = next((node for node in root.walk() if isinstance(node, Choice)), None)
+    if choice is None:
+        return [(root, kept)]
+    if kept is None:
+        kept = torch.arange(len(choice.source), device=choice.source.device)
+    source = choice.source[kept]
+    return [
+        piece
+        for index in source.unique().tolist() or [0]
+        for piece in pieces(_replace(root, {choice: choice.children[index]}), kept[source == index])
+    ]
+
+
+def _replace(node: Node, done: dict[Node, Node]) -> Node:
+    """Return a resolved expression with the keys of ``done`` replaced by its values."""
+    if node not in done:
+        if isinstance(node, Call):
+            args, kwargs = node.arguments(lambda child: _replace(child, done))
+            done[node] = Call(node.op, args, kwargs, requires_grad=node.requires_grad)
+        elif isinstance(node, Choice):
+            done[node] = Choice([_replace(child, done) for child in node.children], node.source)
+    return done.get(node, node)
 
 
 class ExpressionOp(ChunkOp):
@@ -262,6 +328,8 @@ def evaluate_whole(root: Node) -> Tensor:
                 known[node] = node.values
             elif isinstance(node, SelectTokens):
                 known[node] = known[node.children[0]][node.positions]
+            elif isinstance(node, Concatenate):
+                known[node] = torch.cat([known[child] for child in node.children])
             else:
                 _evaluate(node, known)
         return known[root].contiguous()

@@ -22,6 +22,7 @@ from fixkit.common.modules import is_fsdp_managed
 from fixkit.common.tensors import is_dtensor, is_zero3
 from fixkit.fixes.loss.chunked.linear import matmul_dtype
 from fixkit.fixes.loss.chunked.sizes import chunk_rows, chunking_saves_memory
+from fixkit.fixes.loss.deferred.deepspeed import has_plain_forward, replace_output
 from fixkit.fixes.loss.deferred.head import WeightHistory
 from fixkit.fixes.loss.deferred.linear import deferred_linear
 from fixkit.fixes.loss.deferred.reporting import HeadReporter, LogitsUse, Stage
@@ -68,7 +69,7 @@ class HeadHook(TransientHook):
     ) -> tuple[Any, ...] | None:
         if self.reporter.has_failed:
             return None
-        call = _HeadCall(self, chunk_size, is_fsdp_managed(layer))
+        call = _HeadCall(self, chunk_size, is_fsdp_managed(layer) or _is_partitioned(layer))
         marked = with_fallback(self.reporter, lambda: call.mark(layer, args[0]), lambda: None)
         return None if marked is None else (marked, *args[1:])
 
@@ -104,7 +105,8 @@ class _HeadCall:
     """One call of a head, on more than a chunk of tokens.
 
     Attributes:
-        weight_is_freed: Whether the weight's memory is freed after the call, as under FSDP.
+        weight_is_freed: Whether the weight's memory is freed after the call, as under FSDP
+            or ZeRO-3.
     """
 
     hook: HeadHook
@@ -119,8 +121,12 @@ class _HeadCall:
             self._note(Stage.FULL, f"it is given a {type(hidden).__name__}, not an ordinary tensor")
         elif self.hook.observes:
             self._observe(layer, hidden)
+        elif _is_partitioned(layer) and not has_plain_forward(layer):
+            self._note(Stage.FULL, "it is partitioned by ZeRO-3 and has a forward of its own")
         else:
             self._note(Stage.MARKED, "a hook or its forward does not pass its input to F.linear")
+            if _is_partitioned(layer):
+                return replace_output(layer, hidden, self.linear)
             return _MarkedInput.of(hidden, self)
         return None
 
@@ -162,7 +168,7 @@ class _HeadCall:
     def _observe(self, layer: nn.Linear, hidden: Tensor) -> None:
         # A parametrisation may have state: do not run it.
         weight: Tensor | None = layer._parameters.get("weight")
-        if weight is None:
+        if weight is None or is_zero3(weight):
             weight = hidden.new_empty(()).expand(layer.out_features, layer.in_features)
         if self._is_worthwhile(hidden, weight) and torch.is_grad_enabled():
             tokens, itemsize = hidden.shape[:-1].numel(), matmul_dtype(hidden).itemsize
@@ -215,10 +221,12 @@ class _MarkedInput(Tensor):
         return cls.of(result, first.call) if isinstance(first, _MarkedInput) and is_cast else result
 
 
+def _is_partitioned(layer: nn.Module) -> bool:
+    return any(map(is_zero3, layer.parameters()))
+
+
 def _unsupported_reason(weight: Tensor) -> str | None:
     """Return why a head with this weight cannot be deferred, as a clause."""
-    if is_zero3(weight):
-        return "it is partitioned by ZeRO-3, which frees its weight between uses"
     if is_dtensor(weight):
         return "it is tensor-parallel"
     if not has_dense_data(weight) or not weight.is_floating_point() or weight.dtype.itemsize < 2:

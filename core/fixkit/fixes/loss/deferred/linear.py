@@ -71,10 +71,10 @@ class _DeferredHead(torch.autograd.Function):
         )
         node = Logits(saved_head)
         like = torch.empty(shape, dtype=hidden.dtype, device="meta")
-        storage = LazyStorage(node, use.tokens, use.width, use.chunk_size, use.reporter)
-        logits = DeferredLogits.make(
-            storage, like, hidden.device, grad_is_recorded=node.requires_grad
+        storage = LazyStorage(
+            node, use.tokens, use.width, hidden.dtype, hidden.device, use.chunk_size, use.reporter
         )
+        logits = DeferredLogits.make(storage, like, grad_is_recorded=node.requires_grad)
         handles = [
             None if t is None else t.new_empty_strided(t.shape, [0] * t.dim())
             for t in saved_head.differentiable

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from fixkit.fixes.loss.deferred.deepspeed import lets_none_through
 from fixkit.fixes.loss.deferred.expression import Call, Node, SelectTokens, detached
 from fixkit.fixes.loss.deferred.storage import LazyStorage
 from fixkit.fixes.loss.torch_utils import version_of
@@ -31,12 +32,15 @@ class Placeholder(Tensor):
             backpropagate through.
         cloned_from: If this is a clone, made under ``no_grad``, of a tensor that requires a
             gradient, that tensor's expression. DDP makes such clones of a model's outputs.
+        was_recorded: If this is a ``detach`` of a tensor that requires a gradient, whether that
+            gradient is recorded. ZeRO-3 detaches every module's outputs, and reattaches them.
         has_data: Whether it has been given the memory of its materialized storage.
     """
 
     lazy_storage: LazyStorage
     grad_is_recorded: bool
     cloned_from: Node | None
+    was_recorded: bool
     has_data: bool
 
     @classmethod
@@ -44,7 +48,6 @@ class Placeholder(Tensor):
         cls: type[PlaceholderT],
         storage: LazyStorage,
         like: Tensor,
-        device: torch.device,
         *,
         grad_is_recorded: bool,
     ) -> PlaceholderT:
@@ -55,12 +58,12 @@ class Placeholder(Tensor):
             strides=like.stride(),
             storage_offset=like.storage_offset(),
             dtype=like.dtype,
-            device=device,
+            device=storage.device,
         )
-        made.lazy_storage, storage.itemsize = storage, like.element_size()
+        made.lazy_storage = storage
         made.grad_is_recorded = grad_is_recorded
         made.cloned_from = None
-        made.has_data = False
+        made.was_recorded = made.has_data = False
         # C++ that reads the address directly would otherwise follow a null pointer.
         torch._C._set_storage_access_error_msg(made, NO_DATA)
         if storage.value is not None:
@@ -97,7 +100,7 @@ class Placeholder(Tensor):
         width = self.lazy_storage.width
         shape = [1 if d == axis else size for d, size in enumerate(self.shape)]
         strides = [stride // width for stride in self.stride()]
-        positions = torch.arange(self.lazy_storage.num_tokens, device=self.device)
+        positions = torch.arange(self.lazy_storage.num_tokens, device=self.lazy_storage.head_device)
         return positions.as_strided(shape, strides, self.storage_offset() // width)
 
     def covers_storage(self) -> bool:
@@ -125,6 +128,8 @@ class Placeholder(Tensor):
             if is_ddp_sink and self.cloned_from is not None and not self.lazy_storage.writes:
                 self.lazy_storage.node = self.cloned_from
                 self.grad_is_recorded, self.cloned_from = True, None
+            elif self.was_recorded and lets_none_through(self.grad_fn):
+                self.grad_is_recorded = True
             elif not (is_ddp_sink or hasattr(self.grad_fn, "is_deferred_head")):
                 return None
         return self.lazy_storage.node if self.grad_is_recorded else None
@@ -165,7 +170,7 @@ def values_to_read(tensor: Placeholder, operation: str) -> Tensor:
         node = tensor.matrix(axis)
     assert node is not None
     shape = [*tensor.shape[:axis], *tensor.shape[axis + 1 :], tensor.shape[axis]]
-    values = tensor.lazy_storage.compute(node, tensor.numel() // shape[-1])
+    values = tensor.lazy_storage.compute(node, tensor.numel() // shape[-1], shape[-1])
     return values.view(shape).movedim(-1, axis)
 
 

@@ -13,11 +13,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fixkit.fixes.loss.deferred.expression import Call, Node, Operand, SelectTokens, detached
+from fixkit.fixes.loss.deferred.expression import (
+    Call,
+    Concatenate,
+    Node,
+    Operand,
+    SelectTokens,
+    detached,
+)
 from fixkit.fixes.loss.deferred.placeholder import Placeholder, is_small, materialize_storage
 from fixkit.fixes.loss.deferred.small_views import tokens_under
 from fixkit.fixes.loss.deferred.storage import LazyStorage
-from fixkit.fixes.loss.torch_utils import has_dense_data
+from fixkit.fixes.loss.torch_utils import has_dense_data, move_all
 
 aten = torch.ops.aten
 
@@ -28,6 +35,7 @@ _ELEMENT_WISE = _CONSTANTS | {
 }
 _SCATTERS = {aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_}
 _ALONG_AN_AXIS = _SCATTERS | {aten._softmax, aten._log_softmax}
+_INDEXING = {aten.index.Tensor, aten.index_select.default, aten.masked_select.default}
 _MAX_DEPTH = 100  # An expression is evaluated by recursion.
 _MAX_WEIGHT_VERSIONS = 2  # Of one head in one expression: a student and its earlier self.
 _MAX_COPIES = 2.5  # ``F.kl_div`` with a teacher that is not deferred takes two, and then a mask.
@@ -51,9 +59,11 @@ def record_view(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if real is not None:
                 return real
         with torch.inference_mode(base.is_inference()):
-            return base.make(
-                base.lazy_storage, view, base.device, grad_is_recorded=grad_is_recorded
-            )
+            made = base.make(base.lazy_storage, view, grad_is_recorded=grad_is_recorded)
+        if op is aten.detach.default:
+            with torch.enable_grad():
+                made.was_recorded = _has_recorded_grad(base)
+        return made
 
     return tree_map_only(Tensor, wrap, views)
 
@@ -110,6 +120,8 @@ def record_token_indexing(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any
         return NotImplemented
     axis, width = base.dim() - 1, base.shape[-1]
     positions = base.token_positions(axis)
+    if positions.device != base.device and op in _INDEXING:
+        args = [base, *move_all(args[1:], base.device, positions.device)]
     if op is aten.index.Tensor:
         used = sum(i.dim() if _is_mask(i) else 1 for i in args[1])
         if used > axis or any(isinstance(i, Placeholder) for i in args[1]):
@@ -133,12 +145,47 @@ def record_token_indexing(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     if selected.numel() == 0:
         return torch.empty(shape, dtype=base.dtype, device=base.device)
     like = torch.empty(shape, dtype=base.dtype, device="meta")
-    storage = base.lazy_storage.derived(node, selected.numel(), width)
-    made = base.make(storage, like, base.device, grad_is_recorded=node.requires_grad)
+    storage = base.lazy_storage.derived(node, like, width)
+    made = base.make(storage, like, grad_is_recorded=node.requires_grad)
     # A few tokens kept for logging must not keep a copy of the weight alive.
     if storage.num_tokens <= storage.chunk_size and not node.requires_grad:
         return materialize_storage(made, op.__name__)
     return made
+
+
+def record_concatenation(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """``cat`` and ``stack`` of deferred logits, along any axis but the vocabulary."""
+    if op not in (aten.cat.default, aten.stack.default):
+        return NotImplemented
+    parts, dim = args[0], args[1] if len(args) > 1 else 0
+    if not all(isinstance(t, Placeholder) and t.vocabulary_axis() == t.dim() - 1 for t in parts):
+        return NotImplemented
+    kinds = {(t.dtype, t.device, t.lazy_storage.head_device) for t in parts}
+    if len(kinds) > 1 or all(map(is_small, parts)):
+        return NotImplemented
+    like = op([t.as_meta() for t in parts], dim)
+    if dim % like.dim() == like.dim() - 1 or not like.is_contiguous():
+        return NotImplemented
+
+    sizes: dict[Node, int] = {}  # Slices of the same logits share an entry.
+    positions = []
+    for part in parts:
+        own = part.token_positions(part.dim() - 1)
+        if part.shape[-1] == part.lazy_storage.width:
+            child, size = part.expression(), part.lazy_storage.num_tokens
+        else:
+            child, size = part.matrix(part.dim() - 1), own.numel()
+            own = torch.arange(size, device=own.device).view(own.shape)
+        if child is None or child.depth > _MAX_DEPTH:
+            return NotImplemented
+        sizes.setdefault(child, size)
+        positions.append(own + sum(list(sizes.values())[: list(sizes).index(child)]))
+    source = Concatenate(list(sizes), list(sizes.values())) if len(sizes) > 1 else next(iter(sizes))
+    node = SelectTokens(source, op(positions, dim).reshape(-1))
+    if _holds_too_much(node, like.nbytes):
+        return NotImplemented
+    storage = parts[0].lazy_storage.derived(node, like, like.shape[-1])
+    return parts[0].make(storage, like, grad_is_recorded=node.requires_grad)
 
 
 def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -152,7 +199,9 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return NotImplemented
     if not in_place and all(map(is_small, lazy)):
         return NotImplemented
-    if torch.device(kwargs.get("device") or first.device) != first.device:
+    device = torch.device(kwargs.get("device") or first.device)
+    # A ``device_map`` moves the outputs to the first device. A move to the host is to free memory.
+    if device != first.device and (device.type != first.device.type or device.index is None):
         return NotImplemented
     if kwargs.get("pin_memory") or kwargs.get("layout", torch.strided) != torch.strided:
         return NotImplemented
@@ -182,7 +231,8 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     # Its copy and the gradient's accumulator would take more than the logits do.
     if any(_is_large_and_trained(t, result) for t in tensors):
         return NotImplemented
-    nodes = {id(t): _as_node(t, result, order) for t in tensors}
+    head_device = next(filter(_is_trained, lazy), first).lazy_storage.head_device
+    nodes = {id(t): _as_node(t, result, order, head_device) for t in tensors}
     if any(node is None or node.depth > _MAX_DEPTH for node in nodes.values()):
         return NotImplemented
     kwargs.pop("memory_format", None)
@@ -192,17 +242,18 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     node = Call(op, args, kwargs, requires_grad=result.is_floating_point())
     if _holds_too_much(node, result.numel() * max(result.element_size(), first.element_size())):
         return NotImplemented
+    if in_place and first.lazy_storage.node is None:  # Its head is on another device.
+        return NotImplemented
     if in_place:
         first.lazy_storage.node = node
         first.grad_is_recorded, first.cloned_from = node.requires_grad, None
         first.lazy_storage.writes += 1
         return first
-    width = result.shape[axis]
-    storage = first.lazy_storage.derived(node, result.numel() // width, width)
-    made = first.make(storage, result, first.device, grad_is_recorded=node.requires_grad)
+    storage = first.lazy_storage.derived(node, result, result.shape[axis], device)
+    made = first.make(storage, result, grad_is_recorded=node.requires_grad)
     if op is aten.clone.default and first.requires_grad and not torch.is_grad_enabled():
         with torch.enable_grad():
-            made.cloned_from = _as_node(first, result, order)
+            made.cloned_from = _as_node(first, result, order, head_device)
     return made
 
 
@@ -255,9 +306,13 @@ def _can_combine(tensor: Tensor, device: torch.device) -> bool:
     return has_dense_data(tensor) and (tensor.device == device or tensor.dim() == 0)
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
 def _is_large_and_trained(tensor: Tensor, result: Tensor) -> bool:
-    is_trained = tensor.requires_grad and torch.is_grad_enabled()
-    return is_trained and not isinstance(tensor, Placeholder) and tensor.numel() == result.numel()
+    is_large = not isinstance(tensor, Placeholder) and tensor.numel() == result.numel()
+    return is_large and _is_trained(tensor)
 
 
 def _as_meta(tensor: Tensor) -> Tensor:
@@ -266,12 +321,15 @@ def _as_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
-    """Return ``tensor`` as a node that is broadcast over the tokens of ``result``."""
+def _as_node(tensor: Tensor, result: Tensor, order: list[int], device: torch.device) -> Node | None:
+    """Return ``tensor`` as a node on ``device``, broadcast over the tokens of ``result``."""
     axis = order[-1]
     one_per_token = [1 if d == axis else size for d, size in enumerate(result.shape)]
-    is_trained = tensor.requires_grad and torch.is_grad_enabled()
-    if isinstance(tensor, Placeholder) and tensor.lazy_storage.node is None and not is_trained:
+    if isinstance(tensor, Placeholder) and (
+        tensor.lazy_storage.node is None or tensor.lazy_storage.head_device != device
+    ):
+        if _is_trained(tensor):
+            return None
         tensor = materialize_storage(tensor, "an operand")
     if isinstance(tensor, Placeholder):
         own_axis = tensor.vocabulary_axis()
@@ -283,18 +341,19 @@ def _as_node(tensor: Tensor, result: Tensor, order: list[int]) -> Node | None:
             own_axis, tensor.token_positions(own_axis).expand(one_per_token).permute(order)
         )
 
-    differentiable = tensor if is_trained else None
+    differentiable, own_device = tensor if _is_trained(tensor) else None, tensor.device
     if tensor.dim() == 0:
-        return Operand(tensor.detach().clone(), differentiable, lambda grad: grad)
+        scalar = tensor.detach().to("cpu" if tensor.is_cpu else device, copy=True)
+        return Operand(scalar, differentiable, lambda grad: grad.to(own_device))
     values = tensor.detach() if differentiable is not None else _unexpanded(tensor.detach())
     values = values[(None,) * (result.dim() - tensor.dim())].permute(order)
     shape, original, inverse = values.shape, tensor.shape, [order.index(d) for d in sorted(order)]
     operand = Operand(
-        values.clone(memory_format=torch.contiguous_format).view(-1, shape[-1]),
+        values.to(device, copy=True, memory_format=torch.contiguous_format).view(-1, shape[-1]),
         differentiable,
-        lambda grad: grad.view(shape).permute(inverse).reshape(original),
+        lambda grad: grad.view(shape).permute(inverse).reshape(original).to(own_device),
     )
-    positions = torch.arange(len(operand.values), device=tensor.device).view(shape[:-1])
+    positions = torch.arange(len(operand.values), device=device).view(shape[:-1])
     selected = positions.expand([result.shape[d] for d in order[:-1]])
     return SelectTokens(operand, selected.reshape(-1))
 

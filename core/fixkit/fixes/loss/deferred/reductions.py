@@ -18,15 +18,21 @@ from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import positions_where
 from fixkit.fixes.loss.deferred import patterns
 from fixkit.fixes.loss.deferred.evaluate import FusedLoss, LogitsMatrix
+from fixkit.fixes.loss.deferred.expression import Concatenate
+from fixkit.fixes.loss.deferred.placeholder import Placeholder
 from fixkit.fixes.loss.torch_utils import at_least_fp32, has_dense_data
 
 Dims = int | Sequence[int] | None
+
+_MAX_STACK = 8  # Each entry has a chunk of logits in memory.
 
 
 def sum_or_mean(
     op: Any, input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    """``sum`` and ``mean`` over any axes that include the vocabulary."""
+    """``sum`` and ``mean`` over any axes that include the vocabulary, or across a ``stack``."""
+    if dtype is None and _is_stack_axis(input, dim):
+        return _fold(op, input, dim, keepdim)
     matrix = LogitsMatrix.of(input)
     if matrix is None or (axes := _axes(matrix, dim)) is None:
         return NotImplemented
@@ -70,6 +76,8 @@ def _sum_kl_div(
 
 def associative(op: Any, input: Any, dim: Dims = None, keepdim: bool = False) -> Any:
     """Reductions that can be finished on per-token results, such as ``logsumexp`` and ``any``."""
+    if op is torch.logsumexp and _is_stack_axis(input, dim):
+        return _fold(op, input, dim, keepdim)
     matrix = LogitsMatrix.of(input)
     if matrix is None or (axes := _axes(matrix, dim)) is None:
         return NotImplemented
@@ -91,6 +99,34 @@ def associative(op: Any, input: Any, dim: Dims = None, keepdim: bool = False) ->
         if axis != matrix.axis:
             result = op(result, axis, keepdim=True)
     return _not_a_view((result if keepdim else result.squeeze(axes)).to(dtype))
+
+
+def _is_stack_axis(input: Any, dim: Dims) -> bool:
+    """Whether ``dim`` is a short axis of concatenated logits, such as that of an ensemble."""
+    if not isinstance(input, Placeholder) or not input.is_floating_point():
+        return False
+    if not isinstance(dim, int) or not -input.dim() <= dim < input.dim():
+        return False
+    if (
+        input.vocabulary_axis() in (None, dim % input.dim())
+        or not 1 < input.shape[dim] <= _MAX_STACK
+    ):
+        return False
+    node = input.expression()
+    return node is not None and any(isinstance(part, Concatenate) for part in node.walk())
+
+
+def _fold(op: Any, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    """Reduce across the axis with element-wise operations, which are recorded."""
+    dtype = op(torch.zeros(1, dtype=input.dtype, device=input.device), 0).dtype  # Autocast's.
+    input = input.to(dtype)
+    pairwise: Any = torch.logaddexp if op is torch.logsumexp else torch.add
+    # Torch rounds a sum once. Two terms need no wider dtype for that.
+    result = functools.reduce(
+        pairwise, (input if input.shape[dim] == 2 else _widened(input)).unbind(dim)
+    )
+    result = (result / input.shape[dim] if op is torch.mean else result).to(dtype)
+    return result.unsqueeze(dim) if keepdim else result
 
 
 def extreme(op: Any, input: Any, dim: Any = None, keepdim: bool = False) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TypeVar
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from fixkit.errors import FixkitError
+from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import ChunkLoop
 from fixkit.fixes.loss.deferred.expression import (
     ExpressionOp,
@@ -21,12 +22,15 @@ from fixkit.fixes.loss.deferred.expression import (
     Node,
     SelectTokens,
     evaluate_whole,
+    pieces,
     resolve,
 )
 from fixkit.fixes.loss.deferred.reporting import HeadReporter
 from fixkit.fixes.loss.deferred.small_views import TokenBlock
 
 T = TypeVar("T")
+
+_LEAST_CHUNK = 128  # With fewer tokens, a matmul waits for the weight to be read.
 
 _alive: set[weakref.ref[LazyStorage]] = set()
 
@@ -84,13 +88,14 @@ class LazyStorage:
         writes: How many in-place operations were recorded.
         blocks: The tokens that small views show. No two blocks overlap.
         blocks_made: How many blocks there have been.
-        itemsize: The bytes of one value.
         is_in_loss: Whether it belongs to a chunked loss whose backward pass is still to come.
     """
 
     node: Node | None
     num_tokens: int
     width: int
+    dtype: torch.dtype
+    device: torch.device
     chunk_size: int
     reporter: HeadReporter
     value: Tensor | None = None
@@ -99,7 +104,6 @@ class LazyStorage:
     writes: int = 0
     blocks: list[TokenBlock] = field(default_factory=list)
     blocks_made: int = 0
-    itemsize: int = 0
     is_in_loss: bool = False
 
     def __post_init__(self) -> None:
@@ -108,11 +112,21 @@ class LazyStorage:
     @property
     def nbytes(self) -> int:
         """The size of the values."""
-        return self.num_tokens * self.width * self.itemsize
+        return self.num_tokens * self.width * self.dtype.itemsize
 
-    def derived(self, node: Node, num_tokens: int, width: int) -> LazyStorage:
-        """Return a storage for a result of this one."""
-        return LazyStorage(node, num_tokens, width, self.chunk_size, self.reporter)
+    @property
+    def head_device(self) -> torch.device:
+        """Where the expression runs. Logits may have been moved from there to ``device``."""
+        return self.device if self.node is None else self.node.saved_heads()[0].device
+
+    def derived(
+        self, node: Node, like: Tensor, width: int, device: torch.device | None = None
+    ) -> LazyStorage:
+        """Return a storage for a result of this one, with the size and dtype of ``like``."""
+        num_tokens, device = like.numel() // width, device or self.device
+        return LazyStorage(
+            node, num_tokens, width, like.dtype, device, self.chunk_size, self.reporter
+        )
 
     def materialize(self, operation: str) -> Tensor:
         """Compute and keep all values, and return them, flat."""
@@ -128,20 +142,48 @@ class LazyStorage:
         if self.value is None:
             assert self.node is not None
             with torch.inference_mode(False):  # The values outlive the mode that asks for them.
-                self.value = self.compute(self.node, self.num_tokens).view(-1)
+                self.value = self.compute(self.node, self.num_tokens, self.width).view(-1)
             self.node, self.former_node = None, weakref.ref(self.node)
         return self.value
 
-    def compute(self, node: Node, num_tokens: int) -> Tensor:
+    def compute(self, node: Node, num_tokens: int, width: int) -> Tensor:
         """Return the values of an expression, ``[num_tokens, width]``, outside autograd."""
         if isinstance(node, Logits) and not node.saved_head.bitwise_repeatable:
-            return evaluate_whole(node)
+            return evaluate_whole(node).to(self.device)
 
         def in_chunks() -> Tensor:
-            chunk_op = ExpressionOp(resolve(node), lambda values, positions: (values,))
-            return ChunkLoop(chunk_op.heads, chunk_op, num_tokens, self.chunk_size).run()[0]
+            result = torch.empty(num_tokens, width, dtype=self.dtype, device=self.head_device)
 
-        return with_fallback(self.reporter, in_chunks, lambda: evaluate_whole(node))
+            def write(values: Tensor, positions: Positions) -> None:
+                result[positions] = values
+
+            self.for_each_chunk(node, num_tokens, write)
+            return result
+
+        return with_fallback(self.reporter, in_chunks, lambda: evaluate_whole(node)).to(self.device)
+
+    def for_each_chunk(
+        self,
+        node: Node,
+        num_tokens: int,
+        function: Callable[[Tensor, Positions], None],
+        kept: Tensor | None = None,
+    ) -> None:
+        """Call ``function`` on an expression's values, to fill a tensor as large as they are.
+
+        Its chunks are short, so that they add little to that tensor.
+        """
+        chunk_size = self.chunk_size
+        if not any(head.bitwise_repeatable for head in node.saved_heads()):
+            chunk_size = min(chunk_size, max(_LEAST_CHUNK, num_tokens // 16))
+
+        def call(values: Tensor, positions: Positions) -> Sequence[Tensor]:
+            function(values, positions)
+            return ()
+
+        for piece, tokens in pieces(resolve(node), kept):
+            chunk_op = ExpressionOp(piece, call)
+            ChunkLoop(chunk_op.heads, chunk_op, num_tokens, chunk_size, tokens).run()
 
     def add_block(self, tokens: range) -> TokenBlock:
         """Give real memory to ``tokens``, of which no block may have any."""
@@ -174,6 +216,5 @@ class LazyStorage:
         if self.value is not None:
             return self.value.view(-1, self.width)[tokens.start : tokens.stop : tokens.step]
         assert self.node is not None
-        device = self.node.saved_heads()[0].device
-        positions = torch.arange(tokens.start, tokens.stop, tokens.step, device=device)
-        return self.compute(SelectTokens(self.node, positions), len(tokens))
+        positions = torch.arange(tokens.start, tokens.stop, tokens.step, device=self.head_device)
+        return self.compute(SelectTokens(self.node, positions), len(tokens), self.width)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fixkit.fixes.loss.deferred import record
+from fixkit.fixes.loss.deferred.deepspeed import changes_gradient, is_engine_hook
 from fixkit.fixes.loss.deferred.losses import LOSSES
 from fixkit.fixes.loss.deferred.placeholder import (
     NO_DATA,
@@ -23,7 +24,7 @@ from fixkit.fixes.loss.deferred.placeholder import (
 from fixkit.fixes.loss.deferred.reductions import REDUCTIONS
 from fixkit.fixes.loss.deferred.reporting import current_call
 from fixkit.fixes.loss.deferred.storage import LazyStorage, checkpoint_region, with_fallback
-from fixkit.fixes.loss.torch_utils import uncompiled
+from fixkit.fixes.loss.torch_utils import move_all, uncompiled
 
 aten = torch.ops.aten
 
@@ -108,12 +109,17 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if (handler := _CHUNKED.get(func)) is not None:
         named = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
         if tensors and _accepts(handler, args, named):
-            reporter = tensors[0].lazy_storage.reporter
-            result = with_fallback(reporter, lambda: handler(*args, **named), in_full)
+            storage = tensors[0].lazy_storage
+            run = functools.partial(_run_beside_head, handler, storage, args, named)
+            result = with_fallback(storage.reporter, run, in_full)
             if result is not NotImplemented:
                 return result
+    elif name == "register_hook" and is_engine_hook(args[-1]):
+        _observe_grad(args[0], functools.partial(changes_gradient, args[-1]))
     elif name == "retain_grad" or (name == "register_hook" and not _ignores_gradient(args[-1])):
         _observe_grad(args[0])
+        if args[0].requires_grad:  # No later loss on them could be backpropagated in chunks.
+            materialize_storage(args[0], name)
     elif name in _COPY_OUT | _SHARE_MEMORY and isinstance(args[0], Placeholder):
         fetch = values_to_read if name in _COPY_OUT else materialize_storage
         values = fetch(args[0], name).detach().requires_grad_(args[0].requires_grad)
@@ -136,6 +142,17 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         for block in (block for tensor in tensors for block in tensor.lazy_storage.blocks):
             block.refuse_gradients(result)
     return result
+
+
+def _run_beside_head(
+    handler: Any, storage: LazyStorage, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Reduce logits that were moved on their head's device, and move the result instead."""
+    device, head_device = storage.device, storage.head_device
+    if device == head_device:
+        return handler(*args, **kwargs)
+    args, kwargs = move_all((tuple(args), kwargs), device, head_device)
+    return move_all(handler(*args, **kwargs), head_device, device)
 
 
 def _run_backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -180,7 +197,8 @@ def _dispatch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op.is_view or op is aten._unsafe_view.default:
         recorders = [record.record_view] if from_python or op not in _VIEWS_FOR_MEMORY else []
     else:
-        recorders = [record.record_token_wise, record.record_token_indexing] if from_python else []
+        recorders = [record.record_token_wise, record.record_token_indexing]
+        recorders = [*recorders, record.record_concatenation] if from_python else []
     reporter = _placeholders(args, kwargs)[0].lazy_storage.reporter
     for recorder in recorders:
         result = with_fallback(reporter, functools.partial(recorder, op, args, kwargs), in_full)
@@ -220,7 +238,7 @@ def _inplace_view(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
         return tensor
     like = op(tensor.as_meta(), *args[1:], **kwargs)
     with torch.inference_mode(tensor.is_inference()):
-        moved = tensor.make(tensor.lazy_storage, like, tensor.device, grad_is_recorded=False)
+        moved = tensor.make(tensor.lazy_storage, like, grad_is_recorded=False)
     with torch._C._DisableTorchDispatch():
         tensor.data = moved
     tensor.has_data = moved.has_data
@@ -243,14 +261,16 @@ def _follow_own_memory(tensor: Placeholder) -> None:
         value = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         value.set_(tensor.untyped_storage())
     width = max(len(value), 1)
-    tensor.lazy_storage = LazyStorage(None, 1, width, old.chunk_size, old.reporter, value=value)
+    tensor.lazy_storage = LazyStorage(
+        None, 1, width, value.dtype, value.device, old.chunk_size, old.reporter, value=value
+    )
     tensor.has_data = True
 
 
-def _observe_grad(tensor: Placeholder) -> None:
+def _observe_grad(tensor: Placeholder, wants_it: Callable[[], bool] = lambda: True) -> None:
     for node in (tensor.lazy_storage.node, tensor.lazy_storage.former_node(), tensor.cloned_from):
         if node is not None:
-            node.grad_is_observed = True
+            node.observers.append(wants_it)
 
 
 def _ignores_gradient(hook: Any) -> bool:
