@@ -12,15 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.linear import (
-    Accumulator,
-    ChunkProjector,
-    HeadSlice,
-    LinearInputs,
-    Positions,
-    spans,
-    subset,
-)
+from fixkit.common.host_sync import to_device
+from fixkit.fixes.loss.chunked.accumulators import Accumulator
+from fixkit.fixes.loss.chunked.linear import ChunkProjector, HeadSlice, LinearInputs
+from fixkit.fixes.loss.chunked.positions import Positions, spans, subset
 from fixkit.fixes.loss.chunked.sizes import slice_rows
 from fixkit.fixes.loss.torch_utils import at_least_fp32, without_autocast
 
@@ -172,7 +167,7 @@ class ChunkLoop:
         ]
 
 
-def positions_where(keep: Tensor) -> Tensor | None:
-    """Return ``ChunkLoop.kept`` for a flat boolean mask."""
+def positions_where(keep: Tensor, device: torch.device | None = None) -> Tensor | None:
+    """Return ``ChunkLoop.kept`` for a flat boolean mask. One on the host needs no sync."""
     kept = keep.nonzero().squeeze(1)
-    return None if len(kept) == len(keep) else kept
+    return None if len(kept) == len(keep) else to_device(kept, device or keep.device)

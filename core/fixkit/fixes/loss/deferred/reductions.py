@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import positions_where
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.deferred import patterns
 from fixkit.fixes.loss.deferred.evaluate import FusedLoss, LogitsMatrix
 from fixkit.fixes.loss.deferred.expression import Concatenate
@@ -176,7 +176,9 @@ def gather(input: Any, dim: int, index: Any) -> Any:
         corner = [slice(None if d == matrix.axis else n) for d, n in enumerate(index.shape)]
         return _gather_from_part(input[tuple(corner)], dim, index)
     columns = columns.reshape(-1, columns.shape[-1]).to(torch.int64, copy=True)
-    if ((columns < 0) | (columns >= matrix.width)).any():
+    if not columns.is_cpu:  # To look would be a host sync. torch's kernel checks the range.
+        matrix.dtype_probe().expand(len(columns), matrix.width).gather(1, columns)
+    elif ((columns < 0) | (columns >= matrix.width)).any():
         return NotImplemented
 
     # The fused op rounds in its own way, and evaluation may rank a label by comparing with it.
