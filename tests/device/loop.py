@@ -50,14 +50,16 @@ def watch(model, optimizer, config=CHUNKED, **facts):
     return session.watch_steps(run), session.report
 
 
-def train(model, loss=mean_loss, config=CHUNKED, *, updates=11, make=None, autocast=None):
+def train(model, loss=mean_loss, config=CHUNKED, *, updates=10, make=None, autocast=None, **facts):
     """Accumulate two microbatches for each update. With no config, run them as one, without fixkit.
 
     Returns:
         The weights, the report, and fixkit's syncs in each microbatch, with its update if any.
     """
     optimizer = (make or (lambda weights: torch.optim.SGD(weights, 0.5)))(model.parameters())
-    steps, report = watch(model, optimizer, config, autocast=autocast) if config else (None, None)
+    steps, report = (
+        watch(model, optimizer, config, autocast=autocast, **facts) if config else (None, None)
+    )
     device, syncs = next(model.parameters()).device, []
     casting = torch.autocast(NAME, autocast) if autocast else contextlib.nullcontext()
     for update in range(updates):
@@ -91,7 +93,7 @@ def weights_of(model):
 
 def assert_syncs(syncs, most):
     """Check each microbatch after the first steps, over a whole period of the health check."""
-    assert len(syncs) > FIRST_STEPS + 10
+    assert len(syncs) >= FIRST_STEPS + 10
     assert [places for places in syncs[FIRST_STEPS:] if len(places) > most] == []
 
 

@@ -18,9 +18,10 @@ from tests.device.loop import (
     mean_loss,
     outcomes,
     train,
+    watch,
     weights_of,
 )
-from tests.device.simulator import DEVICE, OTHER_DEVICE
+from tests.device.simulator import DEVICE, NAME, OTHER_DEVICE
 
 NOT_CHUNKED = {"report": False}
 
@@ -81,6 +82,27 @@ def test_half_precision_and_its_monitors(weights, autocast, config):
     assert not outcomes(ours.report, "warning")
 
 
+def test_fp16_weights_train_under_a_scaler():
+    def run(model, fixed):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.5), torch.amp.GradScaler(NAME, 64)
+        if fixed:
+            watch(model, optimizer, scaler=True, autocast=torch.float16)
+        ids, labels = batch(0)
+        with torch.autocast(NAME, torch.float16):
+            loss = mean_loss(model(ids), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        return weights_of(model)
+
+    with pytest.raises(ValueError, match="unscale FP16"):
+        run(Model().half().to(DEVICE), False)
+    ours, in_fp32 = (
+        run(Model().half().to(DEVICE), True),
+        run(Model().half().float().to(DEVICE), False),
+    )
+    torch.testing.assert_close(ours, in_fp32, rtol=0, atol=1e-4)
+
+
 def test_lost_bf16_updates_are_measured_on_mps():
     model = Model().to(DEVICE, torch.bfloat16)
     with monitor.as_on_mps():
@@ -132,6 +154,17 @@ def test_other_losses_on_deferred_logits(loss):
         return [parameter.grad.cpu() for parameter in model.parameters()]
 
     torch.testing.assert_close(gradients(True), gradients(False))
+
+
+def test_logits_that_are_needed_in_full():
+    def gradient(fixed):
+        model = Model().to(DEVICE)
+        if fixed:
+            fixkit.apply(model, CHUNKED)
+        model(batch(0)[0]).cumsum(1).sort(-1).values[..., 0].sum().backward()
+        return model.head.weight.grad.cpu()
+
+    torch.testing.assert_close(gradient(True), gradient(False))
 
 
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_log_probs", "linear_kl_div"])

@@ -35,7 +35,7 @@ class SyncLog:
         self.seen.clear()
 
 
-def hf_run(config, model=None, *, steps=11, rows=None, tokenizer=None, collator=None):
+def hf_run(config, model=None, *, steps=10, rows=None, tokenizer=None, collator=None):
     model = model or tiny.llama(num_hidden_layers=1)
     settings = {"use_cpu": False, "dataloader_pin_memory": False, "logging_steps": 100}
     trainer = tiny.trainer(
@@ -111,18 +111,22 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.5)
 
 
-@pytest.mark.parametrize("config", [CHUNKED, {"report": False}], ids=["chunked", "not chunked"])
-def test_lightning(config):
-    trainer = lightning.Trainer(
+def lightning_trainer(**options):
+    return lightning.Trainer(
         strategy=lightning.pytorch.strategies.SingleDeviceStrategy(DEVICE, Simulated()),
         max_epochs=1,
-        accumulate_grad_batches=2,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
-    samples = [one for index in range(22) for one in zip(*batch(index, "cpu"), strict=True)]
+
+
+@pytest.mark.parametrize("config", [CHUNKED, {"report": False}], ids=["chunked", "not chunked"])
+def test_lightning(config):
+    trainer = lightning_trainer(accumulate_grad_batches=2)
+    samples = [one for index in range(20) for one in zip(*batch(index, "cpu"), strict=True)]
     report = fixkit.apply(trainer, config)
     with monitor.as_on_mps(), monitor.counting_syncs() as seen:
         module = Module(log := SyncLog(seen))
@@ -132,3 +136,16 @@ def test_lightning(config):
     assert ("loss", "loss.weigh_by_tokens") in outcomes(report, "fixed")
     assert not outcomes(report, "warning")
     assert_syncs(log.syncs, 1)
+
+
+def test_lightning_runs_samples_that_do_not_stack_apart():
+    ids, labels = batch(0, "cpu")
+    samples = [(ids[row, :length], labels[row, :length]) for row, length in enumerate((8, 5, 3))]
+    trainer, module = lightning_trainer(), Module(SyncLog([]))
+    fixkit.apply(trainer, {"report": False})
+    with monitor.as_on_mps():
+        trainer.fit(module, torch.utils.data.DataLoader(samples, batch_size=3))
+    plain, (ids, labels) = Model(), (torch.cat(part)[None] for part in zip(*samples, strict=True))
+    mean_loss(plain(ids), labels).backward()
+    torch.optim.SGD(plain.parameters(), 0.5).step()
+    torch.testing.assert_close(weights_of(module.model), weights_of(plain))

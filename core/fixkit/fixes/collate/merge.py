@@ -93,7 +93,7 @@ def _kept(record: Fields) -> torch.Tensor:
     mask: Any = record.get(MASK)
     ids = record[IDS]
     if not is_array(mask) or mask.shape != ids.shape:
-        return torch.ones(ids.shape[1], dtype=torch.bool)
+        return torch.ones(ids.shape[1], dtype=torch.bool, device="cpu")
     return torch.as_tensor(mask)[0].ne(0).cpu()
 
 

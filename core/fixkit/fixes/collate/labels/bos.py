@@ -54,7 +54,7 @@ def with_one_bos(batch: Mapping[Any, Any], doubled: dict[int, int], info: ModelI
     left = info.pads_left or any(doubled.values())
     left = left or (MASK in fields and not fields[MASK][:, 0].all())
 
-    places = torch.arange(width).repeat(count, 1)
+    places = torch.arange(width, device="cpu").repeat(count, 1)
     for row, at in doubled.items():  # An index of -1 is padding.
         if left and not every:
             places[row, : at + 1] -= 1
@@ -64,7 +64,7 @@ def with_one_bos(batch: Mapping[Any, Any], doubled: dict[int, int], info: ModelI
     places = places[:, :-1] if every else places
     new = {}
     for key, value in fields.items():
-        new[key] = value[torch.arange(count)[:, None], places]
+        new[key] = value[torch.arange(count, device="cpu")[:, None], places]
         new[key][places < 0] = fill_for(key, info.pad_id)
     if LABELS in new and new[LABELS].ndim == 2:
         for row, at in doubled.items():

@@ -97,7 +97,7 @@ class MaskedEosFinder(RenamedAttributes):
             return None
 
         positions = as_matrix(batch.get(POSITIONS))
-        starts = torch.zeros(ids.shape, dtype=torch.bool)
+        starts = torch.zeros_like(ids, dtype=torch.bool)
         if positions is not None and positions.shape == ids.shape:
             starts = positions == 0
         ignored = labels == IGNORE
@@ -106,7 +106,7 @@ class MaskedEosFinder(RenamedAttributes):
         # The collator shifted the labels. Undo that, with the token that the ids lost.
         width = ids.shape[1]
         lost = [int(s.ids[width]) if s.ids is not None and len(s.ids) > width else -1 for s in own]
-        last = torch.where(ignored[:, -1], torch.tensor(lost or -1), labels[:, -1])
+        last = torch.where(ignored[:, -1], torch.tensor(lost or -1, device="cpu"), labels[:, -1])
         found = _in_causal_labels(
             torch.column_stack([ids, last]),
             pad(~ignored, (1, 0)),
@@ -209,7 +209,9 @@ class Sample:
 
     def unwanted(self) -> torch.Tensor:
         """Return where the sample's labels, or one of its loss masks, exclude a token."""
-        result = torch.zeros(0 if self.ids is None else len(self.ids), dtype=torch.bool)
+        result = torch.zeros(
+            0 if self.ids is None else len(self.ids), dtype=torch.bool, device="cpu"
+        )
         for key in self.fields:
             is_mask = field_role(key) is Role.MASK and key not in (MASK, "special_tokens_mask")
             if (is_mask or key == LABELS) and (values := self.beside_ids(key)) is not None:
@@ -272,7 +274,7 @@ def _positions(
     """
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
     unwanted = torch.zeros_like(real)
-    confirmed = torch.full((len(ids),), mask is not None)
+    confirmed = torch.full((len(ids),), mask is not None, device="cpu")
     known = confirmed.clone()
     places = [
         s.place_in(ids[row], None if mask is None else mask[row]) for row, s in enumerate(own)

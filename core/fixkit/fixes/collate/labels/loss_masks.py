@@ -42,7 +42,7 @@ def wrongly_trained(
     # With shifted labels, a token's mask applies to the label before it.
     marks = [pad(flags[shift:], (0, shift)) for flags in excluded]
 
-    result = torch.zeros(ids.shape, dtype=torch.bool)
+    result = torch.zeros_like(ids, dtype=torch.bool)
     if len(ids) == 1 < len(own):  # The collator has concatenated the samples.
         joined = torch.cat([sample.ids for sample in own if sample.ids is not None])
         if not same(ids[0, : len(joined)], joined):
@@ -67,7 +67,7 @@ def wrongly_trained(
 def _excluded(sample: Sample, keys: Sequence[str]) -> torch.Tensor | None:
     if sample.ids is None:
         return None
-    result = torch.zeros(len(sample.ids), dtype=torch.bool)
+    result = torch.zeros_like(sample.ids, dtype=torch.bool)
     for key in keys:
         if sample.fields.get(key) is not None:
             if (values := sample.beside_ids(key)) is None:

@@ -251,7 +251,9 @@ class _ChunkedFunction(torch.autograd.Function):
             head: queues[head].current(head) if head in queues else _HeadBackward(head)
             for head in loop.trained
         }
-        extra = _send(_Job(loop, per_token, not state.reduce, state.term), early, grad_output, work)
+        # On an accelerator, to look for a second mask would be a second host sync.
+        may_be_masked = not state.reduce and (per_token.is_cpu or loop.kept is None)
+        extra = _send(_Job(loop, per_token, may_be_masked, state.term), early, grad_output, work)
         grads = ([None] * 3 if head in queues else one.finish() for head, one in work.items())
         return None, None, None, *itertools.chain(*grads), *extra
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fixkit.common import host_sync
 from fixkit.fixes.loss.chunked.linear import (
     LinearInputs,
     Positions,
@@ -194,7 +195,7 @@ def as_slice(positions: Tensor) -> Positions:
 
 
 def to_device(positions: Positions, device: torch.device) -> Positions:
-    """Move positions from the host. CUDA stages such a copy, and need not be waited for."""
+    """Move positions from the host, without a sync."""
     if isinstance(positions, slice):
         return positions
-    return positions.to(device, non_blocking=device.type == "cuda")
+    return host_sync.to_device(positions, device)

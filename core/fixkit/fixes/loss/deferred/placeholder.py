@@ -74,6 +74,8 @@ class Placeholder(Tensor):
                 data = value.new_empty(0).set_(
                     value.untyped_storage(), self.storage_offset(), self.shape, self.stride()
                 )
+                if not (data.is_cpu or torch._has_compatible_shallow_copy_type(self, data)):
+                    data = Tensor._make_subclass(type(self), data)  # For an out-of-tree backend.
             self.data = data
         self.has_data = True
 
