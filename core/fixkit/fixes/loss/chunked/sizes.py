@@ -12,6 +12,7 @@ _MIB = 1 << 20
 _TILE = 128
 # Tensor cores need the contiguous axis of each matrix to be a multiple of this many entries.
 _ALIGNMENT = 8
+_UNALIGNED_DEVICES = ("cpu",)
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
@@ -26,8 +27,13 @@ def chunk_rows(width: int, device: torch.device) -> int:
 
 def slice_rows(width: int, device: torch.device) -> int:
     """Return how many rows of ``width`` to give element-wise code, which makes temporaries."""
-    budget = 1 * _MIB if device.type == "cpu" else 128 * _MIB
+    budget = 3 * _MIB if device.type == "cpu" else 128 * _MIB
     return max(1, budget // (4 * max(width, 1)))
+
+
+def block_slice_rows(columns: int, device: torch.device) -> int:
+    """The same for a block. Its code has less to do for each slice, so on a CPU one fits in L2."""
+    return slice_rows(columns * (3 if device.type == "cpu" else 1), device)
 
 
 def forward_rows(chunk: int, width: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -54,12 +60,14 @@ def block_columns(tokens: int, chunk: int, width: int, device: torch.device) -> 
 
 def aligned_part(width: int, device: torch.device) -> int:
     """Return how many of ``width`` columns one matmul should take; another takes the few left."""
-    return width if device.type == "cpu" or width < _ALIGNMENT else width - width % _ALIGNMENT
+    if device.type in _UNALIGNED_DEVICES or width < _ALIGNMENT:
+        return width
+    return width - width % _ALIGNMENT
 
 
 def row_stride(width: int, device: torch.device) -> int:
     """Return the distance between two tokens' logits in a buffer."""
-    return width if device.type == "cpu" else width + -width % _ALIGNMENT
+    return width if device.type in _UNALIGNED_DEVICES else width + -width % _ALIGNMENT
 
 
 def scratch_rows(weight: torch.Tensor, dtype: torch.dtype) -> int:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fixkit.fixes.loss.chunked.cross_entropy import CrossEntropyOp
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import positions_where
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.deferred import patterns
 from fixkit.fixes.loss.deferred.evaluate import FusedLoss, LogitsMatrix
 from fixkit.fixes.loss.torch_utils import at_least_fp32, has_dense_data
@@ -145,7 +145,9 @@ def gather(input: Any, dim: int, index: Any) -> Any:
     elif ((columns < 0) | (columns >= matrix.width)).any():
         return NotImplemented
 
-    scaled = patterns.match_log_softmax(matrix.resolved) if columns.shape[1] == 1 else None
+    # The fused op rounds in its own way, and evaluation may rank a label by comparing with it.
+    may_fuse = columns.shape[1] == 1 and matrix.recorded.requires_grad
+    scaled = patterns.match_log_softmax(matrix.resolved) if may_fuse else None
     if scaled is None:
         matrix.make_repeatable()
         (per_token,) = matrix.run(lambda values, positions: (values.gather(1, columns[positions]),))
