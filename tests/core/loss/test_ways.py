@@ -1,7 +1,9 @@
 """The ways to a head's gradients: which one a shape gets, and that each gives torch's result."""
 
 import copy
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -229,6 +231,59 @@ def test_a_backward_pass_that_was_cut_short_adds_nothing_to_the_next():
             (first + second).backward(retain_graph=True)
         first.backward()
     assert_close(*map(grads, models))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_backward_pass_that_never_reaches_the_head_leaves_nothing_behind(fails):
+    (_, model), ids, _ = short_pair()
+    scale = torch.ones((), dtype=torch.float64, requires_grad=True)
+    logits = model(ids)
+    head = weakref.ref(logits.lazy_storage.node.saved_head)
+    loss = (logits * scale).logsumexp(-1).sum()
+    if fails:
+        logits.grad_fn.register_prehook(lambda _: {}[0])
+        with pytest.raises(KeyError):
+            loss.backward()
+    else:
+        torch.autograd.grad(loss, scale)
+    del logits, loss
+    torch.ones(1, requires_grad=True).backward()  # The engine forgets a failed pass only now.
+    gc.collect()
+    assert head() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_functions_teacher_may_change_before_the_backward_pass(dtype):
+    def gradients(change):
+        head, states, _ = wide_head(24, dtype, vocab=200)
+        teacher = -head.weight.detach()
+        loss = fixkit.linear_kl_div(states, head.weight, states.detach(), teacher)
+        change(teacher.data)
+        return torch.autograd.grad(3 * loss, [states, head.weight])
+
+    assert_close(gradients(torch.Tensor.zero_), gradients(torch.clone), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+def test_a_divergence_in_bf16_is_as_close_to_fp32_as_torch_with_upcast_logits(direction):
+    head, states, _ = wide_head(100, hidden=64, vocab=1000)
+    states = (3 * states).detach().requires_grad_()
+    teacher = states.detach(), head.weight.detach() + 0.02 * torch.randn_like(head.weight)
+
+    def plain(*inputs):
+        both = F.linear(*inputs), F.linear(*(part.to(inputs[0].dtype) for part in teacher))
+        log_q, log_p = (logits.float().log_softmax(-1) for logits in both)
+        pair = (log_q, log_p) if direction == "forward" else (log_p, log_q)
+        return F.kl_div(*pair, reduction="batchmean", log_target=True)
+
+    def ours(*inputs):
+        return fixkit.linear_kl_div(*inputs, *teacher, direction=direction, chunk_tokens=10)
+
+    narrow, wide = (states, head.weight), (states.float(), head.weight.float())
+    runs = (ours, narrow), (plain, narrow), (plain, wide)
+    found = [torch.autograd.grad(loss(*inputs) / 3, inputs) for loss, inputs in runs]
+    for grad, usual, exact in zip(*found, strict=True):
+        assert (grad - exact).norm() <= 1.05 * (usual - exact).norm()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -19,13 +19,19 @@ Grads = list[Tensor | None]
 class GradSums:
     """The gradients of a head's inputs, summed in fp32 over chunks and over losses."""
 
-    def __init__(self, linear: LinearInputs) -> None:
-        self._grads = [
-            None
-            if t is None
-            else torch.zeros(t.shape, dtype=at_least_fp32(linear.dtype), device=linear.device)
-            for t in linear.differentiable
-        ]
+    def __init__(self, grads: Grads) -> None:
+        self._grads = grads
+
+    @staticmethod
+    def zeros(linear: LinearInputs) -> GradSums:
+        """Return sums of nothing yet."""
+        dtype, device = at_least_fp32(linear.dtype), linear.device
+        return GradSums(
+            [
+                None if tensor is None else torch.zeros(tensor.shape, dtype=dtype, device=device)
+                for tensor in linear.differentiable
+            ]
+        )
 
     def add(self, projector: ChunkProjector, grad: Tensor) -> None:
         """Backpropagate ``grad``, the gradient of the logits that ``projector`` made last."""
@@ -93,7 +99,7 @@ def keeps_logits_grad(linear: LinearInputs) -> bool:
 
 def new_accumulator(linear: LinearInputs) -> Accumulator:
     """Return the smaller of the two kinds, at zero."""
-    return LogitsGrad(linear) if keeps_logits_grad(linear) else GradSums(linear)
+    return LogitsGrad(linear) if keeps_logits_grad(linear) else GradSums.zeros(linear)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, widen: bool = True) -> None:

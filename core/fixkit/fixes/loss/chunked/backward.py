@@ -115,6 +115,16 @@ class _HeadBackward:
             return self.accumulator().take()
 
 
+@dataclass
+class _Pass:
+    """Keeps a head's work alive until it is taken, or until the backward pass ends or fails."""
+
+    work: _HeadBackward | None
+
+    def __call__(self) -> None:
+        self.work = None
+
+
 class BackwardQueue:
     """Collects the losses of one call of a head, so that they share one gradient of its weight.
 
@@ -125,19 +135,26 @@ class BackwardQueue:
     def __init__(self, linear: LinearInputs) -> None:
         self._linear = weakref.ref(linear)
         self._device, self._stream = linear.device, _current_stream(linear.device)
-        self._passes: dict[int, _HeadBackward] = {}
+        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 
     def is_on_this_stream(self) -> bool:
         """Between streams, autograd orders only the work whose results pass through it."""
         return _current_stream(self._device) == self._stream
 
     def current(self, linear: LinearInputs) -> _HeadBackward:
-        """Return the work of this backward pass, apart from that of one that was cut short."""
-        return self._passes.setdefault(torch._C._current_graph_task_id(), _HeadBackward(linear))
+        """Return the work of the backward pass that is running."""
+        task = torch._C._current_graph_task_id()
+        if (running := self._passes.get(task)) is None:
+            running = self._passes[task] = _Pass(_HeadBackward(linear))
+            torch.autograd.Variable._execution_engine.queue_callback(running)
+        assert running.work is not None
+        return running.work
 
     def run(self) -> Grads:
         """Return the gradients that this backward pass has sent here."""
-        if (work := self._passes.pop(torch._C._current_graph_task_id(), None)) is not None:
+        running = self._passes.pop(torch._C._current_graph_task_id(), None)
+        if running is not None and running.work is not None:
+            work, running.work = running.work, None
             return work.finish()
         if (linear := self._linear()) is not None:
             linear.release()
@@ -151,12 +168,10 @@ def _current_stream(device: torch.device) -> object:
 class _EarlyGrads:
     """The gradients of a scalar, computed in its forward pass for a ``grad_output`` of one."""
 
-    def __init__(self, loop: ChunkLoop) -> None:
-        self.sums: dict[LinearInputs, GradSums] | None = {
-            linear: GradSums(linear) for linear in loop.trained
-        }
+    def __init__(self, sums: dict[LinearInputs, GradSums]) -> None:
+        self.sums: dict[LinearInputs, GradSums] | None = sums
         self.extra: Grads = []
-        for linear in loop.trained:
+        for linear in sums:
             if linear.trains_weight:
                 linear.held = weakref.ref(self)
 
@@ -300,10 +315,16 @@ def _forward(state: _State) -> Sequence[Tensor]:
             held = StoredLogits(linear, loop.chunk_size)
         if isinstance(held, StoredLogits):
             losses, state.term = held.run(loop)
+            # A teacher may change before the backward pass. Only a deferred one has a snapshot.
+            has_bare_teacher = len(loop.heads) > 1 and not state.queues
+            if has_bare_teacher and state.reduce and linear.dtype != torch.float16:
+                loss = BlockLoss(loop, state.term, _per_token_grad(state, None), False)
+                with without_autocast(linear.device):
+                    state.early = _EarlyGrads({linear: GradSums(backpropagate_blocks([loss]))})
             return (losses,)
     if not is_early:
         return loop.run()
-    state.early = _EarlyGrads(loop)
+    state.early = _EarlyGrads({linear: GradSums.zeros(linear) for linear in loop.trained})
     results = loop.run(_per_token_grad(state, None), state.early.sums)
     state.early.extra = loop.chunk_op.take_extra_grads()
     return results
