@@ -156,6 +156,41 @@ def test_other_losses_on_deferred_logits(loss):
     torch.testing.assert_close(gradients(True), gradients(False))
 
 
+@pytest.mark.parametrize("width", [4, 16, 64])
+@pytest.mark.parametrize("parts", [1, 3])
+def test_each_way_to_a_bf16_heads_gradients_syncs_once_a_loss(width, parts):
+    def gradient(device, dtype, fixed):
+        model = Model(width).bfloat16().to(device, dtype)
+        if fixed:
+            fixkit.apply(model, {"loss": {"chunk_tokens": 4}, "report": False})
+        ids, labels = batch(1, device)
+        with monitor.as_on_mps(), monitor.counting_syncs() as syncs:
+            logits, size = model(ids), len(ids) // parts
+            spans = [slice(start, start + size) for start in range(0, len(ids), size)]
+            sum(mean_loss(logits[span], labels[span]) for span in spans).backward()
+        assert len(syncs) == parts * fixed, syncs
+        return torch.cat([parameter.grad.flatten().cpu() for parameter in model.parameters()])
+
+    exact = gradient("cpu", torch.float32, False)
+    ours, plain = (gradient(DEVICE, torch.bfloat16, fixed) for fixed in (True, False))
+    assert (ours - exact).norm() < 1.5 * (plain - exact).norm()
+
+
+def test_a_head_on_another_device_than_the_labels():
+    def gradient(fixed):
+        model, (ids, labels) = Model().to(DEVICE), batch(1)
+        model.head.to(OTHER_DEVICE)
+        report = fixkit.apply(model, CHUNKED) if fixed else None
+        logits = model.head(model.embed(ids).to(OTHER_DEVICE)).to(DEVICE)
+        with monitor.counting_syncs() as syncs:
+            mean_loss(logits, labels).backward()
+        assert len(syncs) == fixed, syncs
+        assert not fixed or ("loss", "loss.chunk_tokens") in outcomes(report, "fixed")
+        return [parameter.grad.cpu() for parameter in model.parameters()]
+
+    torch.testing.assert_close(gradient(True), gradient(False))
+
+
 def test_logits_that_are_needed_in_full():
     def gradient(fixed):
         model = Model().to(DEVICE)

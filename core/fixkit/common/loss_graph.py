@@ -151,7 +151,8 @@ def _python_integer(node: Any) -> int | None:
         return None
     # torch saves that as a tensor, but one that has no say in type promotion.
     other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
-    return int(other) if torch.result_type(other, narrow) == narrow.dtype else None
+    with torch._C._DisableTorchDispatch():  # A dispatch mode would be given the integer again.
+        return int(other) if torch.result_type(other, narrow) == narrow.dtype else None
 
 
 def cross_entropy_info(loss: object) -> CrossEntropyInfo | None:

@@ -184,7 +184,8 @@ def _integer_operand(node: Any, name: str, candidates: Container[int]) -> int | 
     # torch saves a Python integer as a tensor, but one that has no say in type promotion.
     other, narrow = node._saved_other, torch.zeros((), dtype=torch.int8)
     is_integer = torch.result_type(other, narrow) == narrow.dtype
-    return int(other) if is_integer and int(other) in candidates else None
+    with torch._C._DisableTorchDispatch():  # A dispatch mode would be given the integer again.
+        return int(other) if is_integer and int(other) in candidates else None
 
 
 def _is_unchanged(trainer: Any, name: str) -> bool:

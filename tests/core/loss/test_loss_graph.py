@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import fixkit
-from fixkit.common.loss_graph import cross_entropy_info
+from fixkit.common.loss_graph import cross_entropy_info, without_loss_scale
 from tests.core.loss.support import VOCAB, batch, grads, pair
 
 WEIGHTS = torch.linspace(0, 2, VOCAB)
@@ -110,3 +111,8 @@ def test_tensors_that_a_hook_gives_back_only_once_are_not_read():
 def test_a_count_stays_exact_in_half_precision():
     logits = torch.zeros(1001, 3, dtype=torch.bfloat16, requires_grad=True)
     assert cross_entropy_info(F.cross_entropy(logits, torch.zeros(1001).long())).targets == 1001
+
+
+def test_a_loss_scale_is_read_under_a_dispatch_mode():
+    with FlopCounterMode(display=False):
+        assert without_loss_scale(torch.ones((), requires_grad=True).exp() / 4, [4])[1] == 0.25
