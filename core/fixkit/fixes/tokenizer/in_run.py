@@ -175,12 +175,11 @@ class RunFix:
         used = self._data.find(missing, columns, 1 if can_wait else _MOST_CHUNKS)
         if used and reason is None and not self._keeps_size:
             growth.grow(used)
-        elif not can_wait:
-            if doubted := used or (roles if self._data.is_known else missing):
-                seen = f"The embeddings have no entry for {vocabulary.show(sorted(doubted))}."
-                advice = ASK if reason is None else f"They cannot grow: {reason}."
-                done = f"A batch with such a token will fail. {advice}"
-                yield warning(seen, done, _GROW, UNCOVERED)
+        elif not can_wait and (doubted := used or (roles if self._data.is_known else missing)):
+            seen = f"The embeddings have no entry for {vocabulary.show(sorted(doubted))}."
+            advice = ASK if reason is None else f"They cannot grow: {reason}."
+            done = f"A batch with such a token will fail. {advice}"
+            yield warning(seen, done, _GROW, UNCOVERED)
 
     def _untrained(self, model: TextModel) -> Iterator[Finding]:
         vocabulary, template_ids = self.normalizer.vocabulary, self.normalizer.chat.template_ids
