@@ -39,6 +39,11 @@ def allow_deepspeed_on_cpu():
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 
 
+def zero(stage):
+    """By default, ZeRO-3 does not free parameters as small as these."""
+    return {"stage": stage, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+
+
 def train(stage, job, pretrained=None):
     import deepspeed
 
@@ -48,8 +53,7 @@ def train(stage, job, pretrained=None):
             return {key: value.clone() for key, value in trainer.model.state_dict().items()}
 
     config = {
-        # By default, ZeRO-3 never frees a parameter as small as these.
-        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+        "zero_optimization": zero(stage),
         "zero_allow_untested_optimizer": True,
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
@@ -107,7 +111,7 @@ def own_loop(stage, config, by_engine):
     model = TinyLM()
     report = config and fixkit.apply(model, config)
     settings = {
-        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+        "zero_optimization": zero(stage),
         "zero_allow_untested_optimizer": True,
         "train_micro_batch_size_per_gpu": 3,
         "gradient_accumulation_steps": 2,
