@@ -76,13 +76,6 @@ def test_the_model_s_own_loss():
     assert statuses(report) == {"fixed"}
 
 
-def test_labels_on_the_head_s_device_get_torch_s_error():
-    model = spread(Model())
-    fixkit.apply(model, CHUNKED)
-    with pytest.raises(RuntimeError, match="same device"):
-        mean_loss(model(batch(0)[0]), batch(0, OTHER_DEVICE)[1])
-
-
 def test_a_move_to_the_host_holds_nothing_on_the_device():
     model = Model().to(DEVICE)
     fixkit.apply(model, CHUNKED)

@@ -139,6 +139,24 @@ def test_logits_materialized_between_the_two_runs_of_a_checkpoint(made_in_a_chec
     compare(step)
 
 
+@pytest.mark.parametrize("order", [2, 3, "batched"])
+def test_higher_derivatives_of_a_loss_that_is_not_linear_in_its_tokens(order):
+    outcomes, (ids, labels) = [], batch()
+    for model in pair()[:2]:
+        losses = F.cross_entropy(model(ids).transpose(1, 2), labels, reduction="none")
+        value, weight = losses.square().sum(), model.body.weight
+        for _ in range(2 if order == 3 else 1):
+            value = torch.autograd.grad(value.sum(), weight, create_graph=True)[0].square().sum(0)
+        basis = torch.eye(len(value), dtype=value.dtype)
+        is_batched = order == "batched"
+        outcomes.append(
+            torch.autograd.grad(
+                value, weight, basis if is_batched else basis.sum(0), is_grads_batched=is_batched
+            )
+        )
+    assert_close(*outcomes)
+
+
 def test_batched_gradients():
     outcomes = []
     for model in pair()[:2]:

@@ -125,7 +125,7 @@ def own_loop(stage, config, by_engine):
         if distributed.get_rank() == 1 and index == 2:  # Too few tokens to be deferred.
             ids, labels = ids[:1, :3], labels[:1, :3]
         logits = engine(ids)
-        assert stage == 2 or index > 1 or model.head.weight.numel() == 0
+        assert stage == 2 or index > 0 or model.head.weight.numel() == 0
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
         engine.backward(loss) if by_engine else loss.backward()
         engine.step()

@@ -236,7 +236,7 @@ class _ChunkedFunction(torch.autograd.Function):
         if grad_output is None:
             return None, None, None, *no_grads
         per_token = _per_token_grad(state, grad_output)
-        higher_order_or_batched = torch.is_grad_enabled() or _is_batched(grad_output)
+        higher_order_or_batched = torch.is_grad_enabled() or is_batched(grad_output)
         if full_logits is not None and (higher_order_or_batched or full_logits.is_needed()):
             for linear in loop.trained:
                 linear.release()
@@ -319,7 +319,8 @@ def _can_compute_grads_in_forward(linear: LinearInputs) -> bool:
     return is_small and not keeps_logits_grad(linear) and linear.held() is None
 
 
-def _is_batched(tensor: Tensor) -> bool:
+def is_batched(tensor: Tensor) -> bool:
+    """Whether this is a gradient of ``is_grads_batched``, which takes no write in place."""
     return torch._C._dispatch_keys(tensor).has(torch._C._dispatch_key_parse("Batched"))
 
 

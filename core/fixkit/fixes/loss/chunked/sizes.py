@@ -53,7 +53,7 @@ def block_columns(tokens: int, chunk: int, width: int, device: torch.device) -> 
         columns = chunk * width // tokens
     else:
         # Every block passes over the hidden states' gradient, so it must not be too narrow.
-        entries, least = (1 << 20, 8 * _TILE) if device.type == "cpu" else (32 << 20, 16 * _TILE)
+        entries, least = (_MIB, 8 * _TILE) if device.type == "cpu" else (32 * _MIB, 16 * _TILE)
         columns = max(least, entries // tokens // _TILE * _TILE)
     return max(1, aligned_part(min(columns, width), device))
 
@@ -106,4 +106,6 @@ def chunking_saves_memory(
     if weight.requires_grad and weight.dtype.itemsize < 4:
         # Beside the weight's gradient, torch holds no more than the logits and their gradient.
         return copy <= 2 * dtype.itemsize * tokens
+    if weight.requires_grad and weight.shape[1] > 2 * tokens:
+        return False  # The weight's gradient sets the peak, with chunks or without.
     return 4 * chunk + copy < 3 * 4 * tokens  # The logits, a log-softmax and a gradient, in fp32.

@@ -21,8 +21,9 @@ from fixkit.fixes.loss.deferred.expression import (
     pieces,
     resolve,
 )
+from fixkit.fixes.loss.deferred.full_gradient import FullGradient
 from fixkit.fixes.loss.deferred.head import SavedHead
-from fixkit.fixes.loss.deferred.placeholder import Placeholder, materialize
+from fixkit.fixes.loss.deferred.placeholder import Placeholder
 
 FusedLoss = tuple[Sequence[HeadSlice], TorchOp]
 """A loss with a hand-written gradient, and the heads that it reads."""
@@ -123,7 +124,7 @@ class LogitsMatrix:
             assert isinstance(logits, Placeholder)
             logits.lazy_storage.is_in_loss = True
             queues = {head: head.queue for head in loop.trained if isinstance(head, SavedHead)}
-            full_logits = _FullLogits(logits, self.recorded, function, kept)
+            full_logits = FullGradient(logits, self.recorded, function, kept)
             results = run_with_autograd(
                 loop, reduce=reduce, factor=factor, full_logits=full_logits, queues=queues
             )
@@ -140,25 +141,3 @@ def _report_chunked(heads: Sequence[HeadSlice], *, with_grad: bool) -> None:
         use.chunked()
         if with_grad and use.takes_grad:
             use.teachers += [other for other in uses if not other.takes_grad]
-
-
-@dataclass
-class _FullLogits:
-    """The ``FullLogitsBackward`` of a function of deferred logits."""
-
-    logits: Placeholder
-    node: Node
-    function: TokenFunction
-    kept: Tensor | None
-
-    def is_needed(self) -> bool:
-        return any(node.grad_is_observed for node in self.node.walk(requiring_grad=True))
-
-    def gradient(self, grad_output: Tensor) -> Tensor:
-        positions = slice(None) if self.kept is None else self.kept
-        second_order = torch.is_grad_enabled()
-        with torch.enable_grad():
-            values = materialize(self.logits, "a gradient of the logits, or of a gradient,")
-            result = self.function(values.reshape(-1, values.shape[-1])[positions], positions)[0]
-        grad_output = grad_output[positions].to(result.dtype)
-        return torch.autograd.grad(result, values, grad_output, create_graph=second_order)[0]

@@ -178,7 +178,9 @@ def resolve(root: Node) -> Node:
 
     def choose(node: Concatenate, positions: Tensor) -> Node:
         ends = torch.tensor(list(itertools.accumulate(node.sizes)), device=positions.device)
-        used, source = torch.bucketize(positions.contiguous(), ends, right=True).unique(return_inverse=True)
+        used, source = torch.bucketize(positions.contiguous(), ends, right=True).unique(
+            return_inverse=True
+        )
         children = []
         for index in used.tolist():
             size = node.sizes[index]

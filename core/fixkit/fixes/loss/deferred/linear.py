@@ -98,9 +98,15 @@ class _DeferredHead(torch.autograd.Function):
             full.T @ hidden if wanted[1] else None,
             full.sum(0) if wanted[2] else None,
         )
-        return None, None, *_sums(direct, chunked)
+        return None, None, *_sums(chunked, direct)
 
 
 def _sums(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """``first`` is overwritten, unless the sums take a gradient or a wider dtype."""
+
+    def add(a: Tensor, b: Tensor) -> Tensor:
+        in_place = a.dtype.itemsize >= b.dtype.itemsize and not torch.is_grad_enabled()
+        return a.add_(b) if in_place else a + b
+
     pairs = zip(first, second, strict=True)
-    return [a if b is None else b if a is None else a + b for a, b in pairs]
+    return [a if b is None else b if a is None else add(a, b) for a, b in pairs]

@@ -79,6 +79,8 @@ class Placeholder(Tensor):
                 )
                 if not (data.is_cpu or torch._has_compatible_shallow_copy_type(self, data)):
                     data = Tensor._make_subclass(type(self), data)  # For an out-of-tree backend.
+            if not torch._has_compatible_shallow_copy_type(self, data):
+                return  # As on an out-of-tree backend. Torch's operations still find the values.
             self.data = data
         self.has_data = True
 

@@ -152,39 +152,24 @@ class LazyStorage:
         if isinstance(node, Logits) and not node.saved_head.bitwise_repeatable:
             return evaluate_whole(node).to(self.device)
 
-        def in_chunks() -> Tensor:
-            result = torch.empty(num_tokens, width, dtype=self.dtype, device=self.head_device)
-
-            def write(values: Tensor, positions: Positions) -> None:
-                result[positions] = values
-
-            self.for_each_chunk(node, num_tokens, write)
-            return result
-
-        return with_fallback(self.reporter, in_chunks, lambda: evaluate_whole(node)).to(self.device)
-
-    def for_each_chunk(
-        self,
-        node: Node,
-        num_tokens: int,
-        function: Callable[[Tensor, Positions], None],
-        kept: Tensor | None = None,
-    ) -> None:
-        """Call ``function`` on an expression's values, to fill a tensor as large as they are.
-
-        Its chunks are short, so that they add little to that tensor.
-        """
+        # Short chunks add little to the result, which is held in full.
         chunk_size = self.chunk_size
         if not any(head.bitwise_repeatable for head in node.saved_heads()):
             chunk_size = min(chunk_size, max(_LEAST_CHUNK, num_tokens // 16))
 
-        def call(values: Tensor, positions: Positions) -> Sequence[Tensor]:
-            function(values, positions)
-            return ()
+        def in_chunks() -> Tensor:
+            result = torch.empty(num_tokens, width, dtype=self.dtype, device=self.head_device)
 
-        for piece, tokens in pieces(resolve(node), kept):
-            chunk_op = ExpressionOp(piece, call)
-            ChunkLoop(chunk_op.heads, chunk_op, num_tokens, chunk_size, tokens).run()
+            def write(values: Tensor, positions: Positions) -> Sequence[Tensor]:
+                result[positions] = values
+                return ()
+
+            for piece, tokens in pieces(resolve(node), None):
+                chunk_op = ExpressionOp(piece, write)
+                ChunkLoop(chunk_op.heads, chunk_op, num_tokens, chunk_size, tokens).run()
+            return result
+
+        return with_fallback(self.reporter, in_chunks, lambda: evaluate_whole(node)).to(self.device)
 
     def add_block(self, tokens: range) -> TokenBlock:
         """Give real memory to ``tokens``, of which no block may have any."""
