@@ -23,7 +23,7 @@ class TokenData:
 
     def __init__(self, sources: Sequence[Any]) -> None:
         given = [each.dataset if isinstance(each, DataLoader) else each for each in sources]
-        self._stored = [data for data in given if is_stored(data)]
+        self._stored: list[Any] = [data for data in given if is_stored(data)]
         self._all_stored = bool(given) and len(self._stored) == len(given)
 
     @property
