@@ -152,6 +152,9 @@ CHUNKED = {
     "operand changed later": operand_changed_later,
     "labels changed later": labels_changed_later,
     "last token": lambda z, _: z.detach()[:, -1, :].float().cumsum(-1),
+    "last token after a large operand": lambda z, _: F.cross_entropy(
+        (z + torch.ones(z.shape, dtype=z.dtype))[:, -1], SAFE[:, -1]
+    ),
     "index select": lambda z, _: z.index_select(1, torch.tensor([0, 0, 3])).logsumexp(-1),
     "squeezed in place": lambda z, _: z.unsqueeze_(0).logsumexp(-1),
 }

@@ -190,7 +190,8 @@ def record_token_wise(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if op.overloadpacket in _CONSTANTS:
         args[0] = detached(args[0])
     node = Call(op, args, kwargs, requires_grad=result.is_floating_point())
-    if _holds_too_much(node, result.numel() * max(result.element_size(), first.element_size())):
+    nbytes = result.numel() * max(result.element_size(), first.element_size())
+    if len(nodes) > 1 and _holds_too_much(node, nbytes):  # Only a further input adds to it.
         return NotImplemented
     if in_place:
         first.lazy_storage.node = node
