@@ -1,7 +1,8 @@
-"""Whatever a training loop does with the logits, its peak is at most 1.05x that without fixkit.
+"""Random training loops peak at no more than 1.05x the memory of the same loops without fixkit.
 
 The model is little but its head, so nothing else hides an excess. Sizes are a sixteenth of real
-ones on each axis, and so are the default chunks.
+ones on each axis, and so are the default chunks. Some other seeds draw the exceptions that
+docs/loss.md lists under Limits.
 """
 
 import gc

@@ -143,7 +143,7 @@ def test_logits_materialized_between_the_two_runs_of_a_checkpoint(made_in_a_chec
 def test_higher_derivatives_of_a_loss_that_is_not_linear_in_its_tokens(order):
     outcomes, (ids, labels) = [], batch()
     for model in pair()[:2]:
-        losses = F.cross_entropy(model(ids).transpose(1, 2), labels, reduction="none")
+        losses = F.cross_entropy(model(ids).flatten(0, 1), labels.flatten(), reduction="none")
         value, weight = losses.square().sum(), model.body.weight
         for _ in range(2 if order == 3 else 1):
             value = torch.autograd.grad(value.sum(), weight, create_graph=True)[0].square().sum(0)

@@ -15,6 +15,7 @@ Logits that outlive a backward pass let go of the weight before it is updated (`
 DeepSpeed's hooks are dealt with in ``deepspeed``.
 
 Imports go one way: ``install`` > ``intercept`` > ``linear`` > ``tensor`` > ``losses`` >
-``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``full_gradient`` > ``placeholder``, ``after_backward`` >
-``storage`` > ``expression``, ``small_views`` > ``head`` > ``reporting``, ``deepspeed``.
+``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``full_gradient`` > ``placeholder``,
+``after_backward`` > ``storage`` > ``expression``, ``small_views`` > ``head`` > ``reporting``,
+``deepspeed``.
 """

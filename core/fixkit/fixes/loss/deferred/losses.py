@@ -146,7 +146,10 @@ def kl_div(
         return NotImplemented
     terms = F.kl_div(input, target, reduction="none", log_target=log_target)
     divisor = {"sum": 1, "mean": terms.numel(), "batchmean": input.shape[0]}[reduction]
-    return (_reduce(torch.sum, terms, dtype=at_least_fp32(terms.dtype)) / divisor).to(terms.dtype)
+    total = REDUCTIONS[torch.sum](terms, dtype=at_least_fp32(terms.dtype))
+    if total is NotImplemented:  # One sum in fp32 would copy all the terms.
+        return terms.mean() if reduction == "mean" else terms.sum() / divisor
+    return (total / divisor).to(terms.dtype)
 
 
 def mse_loss(

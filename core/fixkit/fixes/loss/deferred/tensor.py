@@ -108,7 +108,7 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
     if (handler := _CHUNKED.get(func)) is not None:
         named = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
-        if tensors and _accepts(handler, args, named):
+        if any(t.lazy_storage.node for t in tensors) and _accepts(handler, args, named):
             storage = tensors[0].lazy_storage
             run = functools.partial(_run_beside_head, handler, storage, args, named)
             result = with_fallback(storage.reporter, run, in_full)
