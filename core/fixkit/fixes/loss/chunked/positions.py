@@ -25,7 +25,7 @@ def subset(positions: Positions | None, part: Positions) -> Positions:
     if isinstance(positions, Tensor):
         return positions[part]
     if isinstance(part, Tensor):
-        return part + positions.start
+        return part + int(positions.start)
     return slice(positions.start + part.start, positions.start + part.stop)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fixkit.fixes.loss.chunked.backward import run_with_autograd
-from fixkit.fixes.loss.chunked.linear import HeadSlice
+from fixkit.fixes.loss.chunked.backward import BackwardQueue, run_with_autograd
+from fixkit.fixes.loss.chunked.linear import HeadSlice, LinearInputs
 from fixkit.fixes.loss.chunked.loop import ChunkLoop
 from fixkit.fixes.loss.chunked.triton_dispatch import TorchOp, select_op
 from fixkit.fixes.loss.deferred.expression import (
@@ -123,7 +123,9 @@ class LogitsMatrix:
             logits = self.tensor.movedim(self.axis, -1).clone()
             assert isinstance(logits, Placeholder)
             logits.lazy_storage.is_in_loss = True
-            queues = {head: head.queue for head in loop.trained if isinstance(head, SavedHead)}
+            queues: dict[LinearInputs, BackwardQueue] = {
+                head: head.queue for head in loop.trained if isinstance(head, SavedHead)
+            }
             full_logits = FullGradient(logits, self.recorded, function, kept)
             results = run_with_autograd(
                 loop, reduce=reduce, factor=factor, full_logits=full_logits, queues=queues

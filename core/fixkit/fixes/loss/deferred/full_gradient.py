@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fixkit.fixes.loss.chunked.backward import is_batched
-from fixkit.fixes.loss.chunked.linear import Positions, spans, subset
+from fixkit.fixes.loss.chunked.positions import Positions, spans, subset
 from fixkit.fixes.loss.chunked.sizes import slice_rows
 from fixkit.fixes.loss.deferred.expression import Node, TokenFunction
 from fixkit.fixes.loss.deferred.placeholder import Placeholder, materialize

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from fixkit.errors import FixkitError
-from fixkit.fixes.loss.chunked.linear import Positions
 from fixkit.fixes.loss.chunked.loop import ChunkLoop
+from fixkit.fixes.loss.chunked.positions import Positions
 from fixkit.fixes.loss.deferred.expression import (
     ExpressionOp,
     Logits,
