@@ -24,6 +24,7 @@ from torch import Tensor, nn
 import fixkit
 
 TEMPERATURE = 2.0
+TOO_SLOW_TO_REPEAT = 4
 HOOKED: dict[nn.Linear, nn.Linear] = {}
 
 
@@ -238,7 +239,13 @@ def measure(case: Case, losses: dict[str, Loss], options: argparse.Namespace) ->
     def clear() -> None:
         x.hidden.grad = x.head.weight.grad = None
 
-    expected, mib = None, {}
+    def time_run(name: str, run: Callable[[], object]) -> None:
+        # One thread's CPU time leaves out the time that other processes take.
+        by_cpu_time = options.threads == 1 and options.device == "cpu"
+        taken = seconds(run, time.process_time if by_cpu_time else time.perf_counter)
+        best[name] = min(best.get(name, math.inf), taken)
+
+    expected, best, mib = None, {}, {}
     tolerance = max(1e-4, 2 * torch.finfo(case.dtype).eps)
     for name, loss in losses.items():
         # This first run also imports and compiles.
@@ -247,19 +254,16 @@ def measure(case: Case, losses: dict[str, Loss], options: argparse.Namespace) ->
         if not all(map(partial(math.isclose, rel_tol=tolerance), found, expected)):
             sys.exit(f"{name}, {case.name}: loss and gradient norms are {found}, not {expected}.")
         clear()
-        peak = peak_above_rest(partial(step, loss), options.device)
+        peak = peak_above_rest(partial(time_run, name, partial(step, loss)), options.device)
         mib[name] = (peak - sum(tensor.nbytes for tensor in x.trained)) / MIB
         clear()
 
     runs = {"bare": bare_matmuls(case, x), **{k: partial(step, f) for k, f in losses.items()}}
-    best = dict.fromkeys(runs, math.inf)
-    # One thread's CPU time leaves out the time that other processes take.
-    by_cpu_time = options.threads == 1 and options.device == "cpu"
     for _ in range(options.rounds):
         for name, run in runs.items():
-            taken = seconds(run, time.process_time if by_cpu_time else time.perf_counter)
-            best[name] = min(best[name], taken)
-            clear()
+            if name == "bare" or best[name] < TOO_SLOW_TO_REPEAT * best["bare"]:
+                time_run(name, run)
+                clear()
     HOOKED.clear()
     return {name: (best[name] / best["bare"], mib[name]) for name in losses}
 
