@@ -84,8 +84,9 @@ def test_it_shares_the_config_and_report_of_a_model_that_was_loaded_on_meta():
 
 
 def test_a_second_trainer_gets_a_report_of_its_own():
-    algorithm = FixKit(report=False)
-    first = fitted(algorithm, model=samples.llama().half(), optimizers=None, max_duration="1ba")
+    algorithm, model = FixKit(report=False), samples.llama().half()
+    adam = torch.optim.AdamW(model.parameters())
+    first = fitted(algorithm, model=model, optimizers=adam, max_duration="1ba")
     assert "fixed" in outcome_of(first).statuses("precision")
     assert outcome_of(fitted(algorithm)).statuses("precision") == {"not_needed"}
 
@@ -139,7 +140,7 @@ def test_a_pickle_made_by_the_first_release_still_trains():
 
 
 def test_a_trainer_that_only_evaluates_keeps_its_fp16_weights():
-    model, algorithm = wrap(samples.llama().half()), FixKit(**CHUNKED)
+    model, algorithm = wrap(samples.llama().half()), FixKit(**CHUNKED, precision={"upcast": True})
     trainer = Trainer(model=model, algorithms=algorithm, device="cpu", progress_bar=False)
     trainer.eval(loader())
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float16}

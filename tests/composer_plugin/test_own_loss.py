@@ -1,13 +1,10 @@
 """Ragged samples are padded only for ``HuggingFaceModel``'s own loss."""
 
-import contextlib
-
 import pytest
 from composer import Trainer
 from composer.models import HuggingFaceModel
 from torch.utils.data import DataLoader
 
-from fixkit import FixkitError
 from fixkit.testing import samples
 from fixkit_composer import FixKit
 
@@ -24,10 +21,9 @@ def test_only_the_models_own_loss_gets_padding(kind):
         lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
     )
     loader = DataLoader(samples.rows(4, ragged=True), 4, collate_fn=samples.stack)
-    algorithms = [FixKit({"report": False})]
+    algorithms = [FixKit(report=False)]
     trainer = Trainer(
         model=model, train_dataloader=loader, algorithms=algorithms, progress_bar=False
     )
-    with contextlib.suppress(FixkitError):
-        trainer.fit(duration="1ba")
+    trainer.fit(duration="1ba")
     assert any(not mask.all() for mask in masks) == (kind is HuggingFaceModel)

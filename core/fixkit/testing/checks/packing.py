@@ -97,7 +97,8 @@ class OwnStepPackingChecks(Checks):
             {**row, "labels": row["input_ids"], "completion_mask": [n >= 0 for n in row["labels"]]}
             for row in samples.rows(ragged=True)
         ]
-        assert_same_run(self.train(ragged(CHUNKED, rows=rows)), plain_loop(ragged()))
+        config = {**CHUNKED, "collate": {"apply_masks": True}}
+        assert_same_run(self.train(ragged(config, rows=rows)), plain_loop(ragged()))
 
     def test_data_with_no_label_token_stops(self) -> None:
         rows = [{**row, "labels": [-100] * samples.LENGTH} for row in samples.rows()]
