@@ -4,6 +4,7 @@ The fields have names that fixkit cannot know, so it may not pad them.
 """
 
 import dataclasses
+import math
 import random
 
 import pytest
@@ -72,6 +73,11 @@ def two_terms(model, batch):
     return F.cross_entropy(scores.transpose(1, 2), batch["target"]) + 0.1 * spread
 
 
+def weighted_samples(model, batch):
+    """In a batch of one, each sample's value looks like a term of the loss."""
+    return (-F.logsigmoid(logits(model, batch)[:, -1, 0]) * batch["score"]).mean()
+
+
 def contrastive(model, batch):
     vectors = logits(model, batch).mean(1)
     return F.cross_entropy(vectors @ vectors.T / 100, torch.arange(len(vectors)))
@@ -105,6 +111,19 @@ def mixup(model, batch):
     return F.cross_entropy(mixed.transpose(1, 2), batch["target"])
 
 
+def hardest(model, batch):
+    """Of one sample or two, it keeps all."""
+    losses = token_mean(model, batch, reduction="none").view(len(batch["score"]), -1).mean(1)
+    return losses.topk(math.ceil(0.7 * len(losses))).values.mean()
+
+
+def triplets(model, batch):
+    """The added term is 0 unless three samples differ."""
+    rewards, scores = logits(model, batch).mean((1, 2)), batch["score"]
+    between = (scores[:, None] > scores).any(1) & (scores[:, None] < scores).any(1)
+    return token_mean(model, batch) + ((rewards - rewards.mean()).square() * between).sum()
+
+
 def own_loss(model, batch):
     return model(input_ids=batch["source"], labels=batch["source"]).loss
 
@@ -135,6 +154,7 @@ WEIGHTS = {
     sum_over_batch_size: "samples",
     mean_of_samples: "samples",
     two_terms: "samples",
+    weighted_samples: "samples",
 }
 COMPARING = [
     (contrastive, samples.llama),
@@ -143,6 +163,8 @@ COMPARING = [
     (normalised_weights, samples.llama),
     (halves, samples.llama),
     (mixup, samples.llama),
+    (hardest, samples.llama),
+    (triplets, samples.llama),
     (token_mean, with_batch_norm),
     (own_loss, with_router_loss),
 ]
@@ -250,6 +272,19 @@ class Checks:
     @pytest.mark.parametrize(("loss", "model"), COMPARING)
     def test_a_step_that_compares_samples_stops(self, loss, model):
         assert_stops(self.train, job(rows(6, 11, 8, 13), loss, model=model()))
+
+    def test_a_term_that_starts_later_is_tested_too(self):
+        model = samples.llama()
+        start = model.lm_head.weight.detach().clone()
+
+        def after_a_warm_up(wrapped, batch):
+            loss = token_mean(wrapped, batch)
+            is_first = torch.equal(model.lm_head.weight, start)
+            return loss if is_first else loss + contrastive(wrapped, batch)
+
+        with pytest.raises(FixkitError, match="compares samples"):
+            self.train(job(rows(6, 11), after_a_warm_up, model=model))
+        assert not torch.equal(model.lm_head.weight, start)
 
     def test_the_test_of_the_step_leaves_no_trace(self):
         def noisy():

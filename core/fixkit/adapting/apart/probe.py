@@ -1,6 +1,8 @@
 """Finds out from a step's behaviour whether its samples can be run apart, and how it reduces them.
 
-The step runs on a sample, on two copies of it, on a second sample of its shapes, and on both.
+The step runs on a sample, on a batch of its copies, on such a batch of a second sample with its
+shapes, and on a batch of both. These batches are as large as the real one, so that they take its
+path through the step.
 """
 
 from __future__ import annotations
@@ -19,9 +21,9 @@ from fixkit.adapting.apart.metrics import TokenCounter
 from fixkit.adapting.apart.refusal import CannotRunApart
 from fixkit.adapting.apart.samples import partners, smallest_first
 from fixkit.adapting.apart.terms import (
+    Mixture,
     Term,
     TermRecorder,
-    are_separate,
     injects_a_loss,
     is_close,
     terms_of,
@@ -73,8 +75,17 @@ class Probe:
         self._collate, self._model, self._owners = collate, model, owners
         self._precision = _Precision()
 
-    def reductions(self, step: Step, samples: Sequence[Any], passes: int) -> list[Reduction] | None:
-        """Return the reduction of each of the step's losses. None if no sample has a label."""
+    def reductions(
+        self, step: Step, samples: Sequence[Any], passes: int, size: int
+    ) -> list[Reduction] | None:
+        """Return the reduction of each of the step's losses. None if no sample has a label.
+
+        Args:
+            step: The training step.
+            samples: Those that it may be tested on.
+            passes: How many losses it submits.
+            size: The number of samples in a batch, at least 2.
+        """
         found: dict[int, Reduction] = {}
         has_labels = False
         for sample in smallest_first(_required(samples)):
@@ -83,11 +94,12 @@ class Probe:
             new = [index for index, loss in enumerate(alone) if loss.tells and index not in found]
             if not new:
                 continue
-            with _needing_two_samples():
-                twice = self._losses(step, [sample, sample], passes)
-            found.update({index: self._reduction(alone[index], twice[index]) for index in new})
+            with _needing_a_batch():
+                copies = self._losses(step, [sample] * size, passes)
+            found.update({at: self._reduction(alone[at], copies[at], size) for at in new})
             others = [other for other in samples if other is not sample]
-            self._test_pair(step, sample, alone, partners(sample, others))
+            self._test_mixture(step, sample, copies, partners(sample, others), size)
+            self._test_zero_terms(step, sample, copies, others, size)
             if len(found) == passes:
                 break
         if has_labels and not found:
@@ -109,56 +121,78 @@ class Probe:
             with dry_run(self._model, self._owners), self._precision:
                 alone = measure(self._collate([copy_nested(sample)]))
             counter = TokenCounter()
-            with _needing_two_samples(), dry_run(self._model, self._owners), counter:
+            with _needing_a_batch(), dry_run(self._model, self._owners), counter:
                 twice = measure(self._collate(copy_nested([sample, sample])))
             for name in alone.keys() & twice.keys():
                 if math.isfinite(twice[name]):
-                    self._is_sum(f"`{name}`", alone[name], twice[name])
+                    self._is_sum(f"`{name}`", alone[name], twice[name], 2)
             if all(map(math.isfinite, alone.values())):
                 return {name for name, value in twice.items() if counter.tokens(value)}
         return None
 
-    def _reduction(self, alone: _Loss, twice: _Loss) -> Reduction:
-        if self._is_sum("The loss", alone.value, twice.value):
+    def _reduction(self, alone: _Loss, copies: _Loss, size: int) -> Reduction:
+        if self._is_sum("The loss", alone.value, copies.value, size):
             return Reduction.SUM
-        return Reduction.SAMPLES if twice.tokens is None else Reduction.TOKENS
+        return Reduction.SAMPLES if copies.tokens is None else Reduction.TOKENS
 
-    def _is_sum(self, name: str, alone: float, twice: float) -> bool:
-        is_sum = abs(twice - 2 * alone) < abs(twice - alone)
-        if not is_close(twice, alone * (1 + is_sum), self._precision.tolerance):
+    def _is_sum(self, name: str, alone: float, copies: float, size: int) -> bool:
+        is_sum = abs(copies - size * alone) < abs(copies - alone)
+        if not is_close(copies / (size if is_sum else 1), alone, self._precision.tolerance):
             raise CannotRunApart(
-                f"{name} is {alone:.6g} for one sample and {twice:.6g} for two copies of it, which "
-                f"is neither their mean nor their sum. {_COMPARES}"
+                f"{name} is {alone:.6g} for one sample and {copies:.6g} for {size} copies of it, "
+                f"which is neither their mean nor their sum. {_COMPARES}"
             )
         return is_sum
 
-    def _test_pair(self, step: Step, sample: Any, alone: list[_Loss], others: list[Any]) -> None:
+    def _test_mixture(
+        self, step: Step, sample: Any, copies: list[_Loss], others: list[Any], size: int
+    ) -> None:
         for other in others:
             try:
-                second = self._losses(step, [other], len(alone))
-                both = self._losses(step, [sample, other], len(alone))
+                second = self._losses(step, [other] * size, len(copies))
+                both = self._losses(step, ([sample, other] * size)[:size], len(copies))
             except Exception:  # The sample is made up, so it may be invalid.
                 continue
             if all(math.isfinite(loss.value) for loss in second):
-                for losses in zip(alone, second, both, strict=True):
-                    self._require_separate(*losses)
+                for losses in zip(copies, second, both, strict=True):
+                    self._require_separate(*losses, size)
                 return
 
-    def _require_separate(self, one: _Loss, other: _Loss, both: _Loss) -> None:
-        tolerance = self._precision.tolerance
+    def _test_zero_terms(
+        self, step: Step, sample: Any, copies: list[_Loss], others: list[Any], size: int
+    ) -> None:
+        """A margin or a ranking may be met by any two samples, and not by a batch of many."""
+        if not (others and (zeros := _zero_terms(copies))):
+            return
+        many = ([sample, *(partners(sample, [other])[0] for other in others)] * size)[:size]
+        try:
+            zeros -= _zero_terms(self._losses(step, many, len(copies)))
+            for each in many[1:]:
+                if zeros:
+                    zeros &= _zero_terms(self._losses(step, [each] * size, len(copies)))
+        except Exception:  # The samples are made up, so they may be invalid.
+            return
+        if zeros:
+            raise CannotRunApart(
+                f"A term of the loss is 0 for the copies of each sample, and not for a batch of "
+                f"them all. {_COMPARES}"
+            )
+
+    def _require_separate(self, one: _Loss, other: _Loss, both: _Loss, size: int) -> None:
         if not math.isfinite(one.value):
             return
         # A step may return a constant 0 for a sample that has nothing to train.
         zeros = [Term(0.0, 0.0)] * len(both.terms)
         terms = [loss.terms if loss.value else zeros for loss in (one, other, both)]
-        # Weights that are normalised over the batch cancel in a batch of one.
+        # Weights that are normalised over the batch cancel in a batch of copies.
         scales = [loss.scale * (loss.tokens or math.nan) for loss in (one, other)]
         has_weights = math.isclose(*scales, rel_tol=1e-5) and both.tokens and math.isnan(both.scale)
-        if has_weights or not are_separate(terms[0], terms[1], terms[2], tolerance):
+        mixture = Mixture(size, self._precision.tolerance)
+        if has_weights or not mixture.is_separate(terms[0], terms[1], terms[2]):
             raise CannotRunApart(
-                f"The losses of two samples are {one.value:.6g} and {other.value:.6g} alone and "
-                f"{both.value:.6g} together, where a term is neither their mean nor their sum. "
-                f"{_COMPARES}"
+                f"The loss is {one.value:.6g} for copies of one sample, {other.value:.6g} for "
+                f"copies of another and {both.value:.6g} for a batch of both, where a term is "
+                f"neither their mean nor their sum. {_COMPARES}"
             )
 
     def _losses(self, step: Step, samples: list[Any], passes: int) -> list[_Loss]:
@@ -170,7 +204,7 @@ class Probe:
                 raise _Enough
 
         with dry_run(self._model, self._owners):
-            batch = self._collate(copy_nested(samples))
+            batch = self._collate([copy_nested(sample) for sample in samples])
             with contextlib.suppress(_Enough), self._precision, TermRecorder():
                 step(batch, submit)
         losses = [_describe(loss) for loss in tensors]
@@ -188,6 +222,16 @@ def _describe(loss: Tensor | None) -> _Loss:
     return _Loss(float(loss.detach()), terms_of(loss), part.tokens, part.scale, loss.requires_grad)
 
 
+def _zero_terms(losses: Sequence[_Loss]) -> set[tuple[int, int]]:
+    """Return the places of the terms that are 0, each with that of its loss."""
+    return {
+        (index, place)
+        for index, loss in enumerate(losses)
+        for place, term in enumerate(loss.terms)
+        if not term.value
+    }
+
+
 def _required(samples: Sequence[Any]) -> Sequence[Any]:
     if not samples:
         raise CannotRunApart("They do not pickle, so the step cannot be tested on them.")
@@ -195,14 +239,14 @@ def _required(samples: Sequence[Any]) -> Sequence[Any]:
 
 
 @contextlib.contextmanager
-def _needing_two_samples() -> Iterator[None]:
+def _needing_a_batch() -> Iterator[None]:
     try:
         yield
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise CannotRunApart(
-            f"The step takes no batch of two, even of one shape ({cause}), so it is not known how "
-            "it weighs them."
+            f"The step takes no batch of several samples, even of one shape ({cause}), so it is "
+            "not known how it weighs them."
         ) from error
 
 

@@ -18,6 +18,7 @@ from fixkit.adapting.apart.metrics import TokenCounter
 from fixkit.adapting.apart.probe import Probe, Step
 from fixkit.adapting.apart.ranks import delayed_reduction, without_collectives
 from fixkit.adapting.apart.refusal import CannotRunApart, GradientWatch, refusing_batch_norm
+from fixkit.adapting.apart.terms import outline
 from fixkit.adapting.apart.weights import PartLoss, Reduction, combine, weigh
 from fixkit.common.collators import SplitBatch, without_guard
 from fixkit.common.modules import has_shards
@@ -73,6 +74,7 @@ class Apart:
         self._report = report
         self._collate_fn = without_guard(loader.collate_fn)
         self._reductions: list[Reduction] | None = None
+        self._tested: set[object] = set()
         self._token_means: set[str] | None = None
         self._reported: set[str] = set()
 
@@ -86,7 +88,7 @@ class Apart:
         owners: Sequence[object] = (),
         passes: int | None = None,
     ) -> Outcome:
-        """Run a training step on the parts. The first time, test that this is right.
+        """Run a training step on the parts. Test that this is right, again if its loss changes.
 
         Args:
             batch: Its parts are ready for the step.
@@ -102,22 +104,27 @@ class Apart:
         earlier: list[list[PartLoss]] = []
         watches = passes is None
 
-        def test(count: int) -> None:
-            if len(self._reductions or ()) != count:
+        def test(count: int, outlines: object = None) -> None:
+            if outlines not in self._tested or len(self._reductions or ()) != count:
+                size = max(2, sum(batch.sizes))
                 with self._testing(model, prepare, owners) as probe:
-                    self._reductions = probe.reductions(step, batch.samples, count)
+                    found = probe.reductions(step, batch.samples, count, size)
+                if found is not None or len(self._reductions or ()) != count:
+                    self._reductions = found
+                if found is not None:
+                    self._tested |= {outlines, None}
 
         with self._stopping(batch):
             with without_collectives(model), refusing_batch_norm(model):
-                if passes is not None:
-                    test(passes)
                 for part in batch.parts[:-1]:
                     output, losses = _without_backward(step, part, watches)
                     outcome.outputs.append(output)
                     earlier.append(losses)
-                    _require_passes(len(losses), passes or len(losses))
-                    if passes is None:
-                        test(passes := len(losses))
+                    _require_passes(len(losses), passes := passes or len(losses))
+                    if len(earlier) == 1:  # Lazy layers now exist, and the loss shows its terms.
+                        test(passes, tuple(outline(loss.tensor) for loss in losses))
+                if not earlier:
+                    test(passes or 1)
             reductions = self._run_last(batch, step, model, earlier, passes or 1, outcome)
         if self._reductions is not None:
             how = "; then ".join(dict.fromkeys(reduction.value for reduction in reductions))

@@ -21,6 +21,7 @@ from fixkit.common.loss_graph import cross_entropy_info, may_be_offloaded
 
 _KEY = "loss term"
 _SUMS = re.compile(r"(Add|Sub|Rsub)Backward\d")
+_ARITHMETIC = re.compile(r"(Add|Sub|Rsub|Mul|Div|Neg|ToCopy|Clone)Backward\d")
 _MULTIPLES = re.compile(
     r"(Mul|Div|Neg|Sum|Mean|View|Squeeze|Unsqueeze|ToCopy|Clone|Alias)Backward\d"
 )
@@ -94,37 +95,60 @@ def injects_a_loss(loss: Tensor) -> bool:
     return False
 
 
-def are_separate(
-    one: Sequence[Term], other: Sequence[Term], both: Sequence[Term], tolerance: float
-) -> bool:
-    """Whether the terms of two samples in one batch are sums or means of their terms alone."""
-    if len(one) == len(other) == len(both):
-        return all(_is_separate(*terms, tolerance) for terms in zip(one, other, both, strict=True))
-    # A loop over the samples adds terms for each. Then every term must be some sample's own.
-    own = [term.value for term in (*one, *other)]
-    return all(
-        any(is_close(term.value, value, tolerance) for value in own)
-        or any(_is_separate(a, b, term, tolerance) for a in one for b in other)
-        for term in both
-    )
+def outline(loss: Tensor | None) -> tuple[str, ...]:
+    """Return the names of the operations whose results a loss adds up or multiplies."""
+    stack: list[Any] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
+    names, seen = [], set(stack)
+    while stack:
+        node = stack.pop()
+        if _ARITHMETIC.fullmatch(node.name()):
+            inputs = {source for source, _ in node.next_functions if source is not None}
+            stack += inputs - seen
+            seen |= inputs
+        else:
+            names.append(node.name())
+    return tuple(sorted(names))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A batch of ``size`` samples, in which two take turns."""
+
+    size: int
+    tolerance: float
+
+    def is_separate(self, one: Sequence[Term], other: Sequence[Term], both: Sequence[Term]) -> bool:
+        """Whether its terms, ``both``, follow from those of a batch of each sample's copies."""
+        if not len(one) == len(other) == len(both):  # The step branches on the data.
+            return all(
+                self._is_among(term, (*one, *other))
+                or any(self._is_mixed(a, b, term) for a in one for b in other)
+                for term in both
+            )
+        # A loop over the samples has a term for each. Those are mixed only in their sum.
+        rest = [terms for terms in zip(one, other, both, strict=True) if not self._is_mixed(*terms)]
+        sums = (Term(sum(terms[at].value for terms in rest)) for at in range(3))
+        return all(self._is_among(term, own) for *own, term in rest) and self._is_mixed(*sums)
+
+    def _is_among(self, term: Term, others: Sequence[Term]) -> bool:
+        return any(is_close(term.value, other.value, self.tolerance) for other in others)
+
+    def _is_mixed(self, one: Term, other: Term, both: Term) -> bool:
+        divisors = [term.divisor / self.size for term in (one, other)]
+        is_count = all(math.isclose(d % 1, d % 1 > 0.5, abs_tol=1e-3) for d in divisors)
+        if not is_count and one.count and other.count and one.divisor != other.divisor:
+            return False  # A mean with weights, each of which would cancel in a batch of one.
+        first, second = (self.size + 1) // 2, self.size // 2
+        return any(
+            is_close(both.value, (a * one.value + b * other.value) / (a + b), self.tolerance)
+            for a, b in ((first, second), (first * one.count, second * other.count))
+            if a + b
+        )
 
 
 def is_close(value: float, expected: float, tolerance: float) -> bool:
     """Compare two losses. One near 0 is the difference of larger numbers, and has their error."""
     return math.isclose(value, expected, rel_tol=tolerance, abs_tol=tolerance / 20)
-
-
-def _is_separate(one: Term, other: Term, both: Term, tolerance: float) -> bool:
-    is_count = all(
-        math.isclose(t.divisor % 1, t.divisor % 1 > 0.5, abs_tol=1e-3) for t in (one, other)
-    )
-    if not is_count and one.count and other.count and one.divisor != other.divisor:
-        return False  # A mean with weights, each of which would cancel in a batch of one.
-    expected = [one.value + other.value, (one.value + other.value) / 2]
-    if counted := [term for term in (one, other) if term.count]:
-        total = sum(term.value * term.count for term in counted)
-        expected.append(total / sum(term.count for term in counted))
-    return any(is_close(both.value, value, tolerance) for value in expected)
 
 
 def _term(scalar: Tensor, count: float) -> Term:

@@ -56,7 +56,7 @@ def weigh(
 ) -> tuple[Reduction, list[float]]:
     """Return the reduction that holds for these parts, and each part's weight.
 
-    ``reduction`` is what the step did on two copies of a sample, where a mean over tokens looks
+    ``reduction`` is what the step did on copies of a sample, where a mean over tokens looks
     like a sum that is divided by the batch size. Parts of different lengths tell the two apart.
     """
     if all(loss.tokens == 0 for loss in losses):  # The stacked batch would have no label either.
