@@ -5,22 +5,28 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 _MAX_FUNCTIONS = 64
 _PAD_ID = re.compile(r"_?pad(_tok|_token)?(_id|_idx|_index)?|padding_(id|idx|value)")
+_IGNORE = -100
+_IGNORE_NAME = re.compile(r"ignore|label_pad")
 _END_ID = re.compile(r"(^|_)(eos|eot|eod|sep|end)($|_)")
 
 
 def masks_by_pad_id(collate_fn: object) -> bool:
-    """Whether a collator compares tokens with the pad id, and never with the EOS id.
+    """Whether a collator writes -100 where tokens equal the pad id, and never tests for the EOS id.
 
     Where the two ids are one, a batch cannot show which of them the collator was meant to mask.
+    A comparison that only makes the attention mask says nothing about the labels.
     """
-    names = [name.lower() for code in _code_of(collate_fn) for name in _compared_names(code)]
-    return any(map(_PAD_ID.fullmatch, names)) and not any(map(_END_ID.search, names))
+    codes = _code_of(collate_fn)
+    names = (name for code in codes for name in _compared_names(dis.get_instructions(code)))
+    if any(map(_END_ID.search, names)):
+        return False
+    return any(itertools.starmap(_ignores_padding, codes.items()))
 
 
 def needs_pad_id(collate_fn: object) -> bool:
@@ -46,10 +52,37 @@ def named_columns(collate_fn: object, columns: tuple[str, ...]) -> set[str]:
     return {name for name in constants if isinstance(name, str) and name in columns}
 
 
-def _compared_names(code: CodeType) -> Iterator[str]:
+def _ignores_padding(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether one statement has both -100 and a comparison with the pad id, or its result."""
+    results: set[str] = set()
+    statement: list[dis.Instruction] = []
+    for step in dis.get_instructions(code):
+        statement.append(step)
+        if not step.opname.startswith(("STORE_", "RETURN_", "POP_TOP")):
+            continue
+        loaded = [value for each in statement for value in _loaded(each)]
+        names = [value for value in loaded if isinstance(value, str)]
+        if any(map(_PAD_ID.fullmatch, _compared_names(statement))) or results & set(names):
+            numbers = [value for value in (*loaded, *map(scope.get, names)) if type(value) is int]
+            if _IGNORE in numbers or any(_IGNORE_NAME.search(name.lower()) for name in names):
+                return True
+            if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+                results.add(step.argval[0] if isinstance(step.argval, tuple) else step.argval)
+        statement = []
+    return False
+
+
+def _loaded(step: dis.Instruction) -> tuple[Any, ...]:
+    """Return the names and constants that an instruction loads."""
+    if not step.opname.startswith("LOAD_"):
+        return ()
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def _compared_names(steps: Iterable[dis.Instruction]) -> Iterator[str]:
     """Yield the name ``b`` of each ``a == b``, ``a != b``, ``a.eq(b)`` and ``a.ne(b)``."""
     name, in_call = "", False
-    for step in dis.get_instructions(code):
+    for step in steps:
         if step.opname == "COMPARE_OP" and step.argval in ("==", "!="):
             yield name
         elif "CALL" in step.opname and in_call:
@@ -57,13 +90,13 @@ def _compared_names(code: CodeType) -> Iterator[str]:
             yield name
         name = ""
         if step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST":
-            name = str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
+            name = str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval).lower()
             in_call = in_call or name in ("eq", "ne")
 
 
-def _code_of(collate_fn: object) -> list[CodeType]:
-    """Return the code of a collator, and of the methods, helpers and collators that it names."""
-    found: dict[CodeType, None] = {}
+def _code_of(collate_fn: object) -> dict[CodeType, dict[str, Any]]:
+    """Return the code of a collator and of the helpers that it names, each with its globals."""
+    found: dict[CodeType, dict[str, Any]] = {}
     todo: list[tuple[Any, object]] = [(collate_fn, None)]
     seen = set()
     while todo and len(found) < _MAX_FUNCTIONS:
@@ -79,11 +112,11 @@ def _code_of(collate_fn: object) -> list[CodeType]:
             todo += [(method, function) for method in _methods(function, "__call__")]
         else:
             codes = list(_with_inner(function.__code__))
-            found.update(dict.fromkeys(codes))
+            found.update(dict.fromkeys(codes, function.__globals__))
             names = sorted({name for code in codes for name in code.co_names})
             todo += [(method, owner) for name in names for method in _methods(owner, name)]
             todo += [(helper, None) for helper in _helpers(function, owner, names)]
-    return list(found)
+    return found
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:

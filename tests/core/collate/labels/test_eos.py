@@ -128,7 +128,36 @@ def by_eos_id(samples):
     return batch
 
 
-@pytest.mark.parametrize("collate", [by_position, by_eos_id])
+def only_attends_by_id(samples):
+    batch = by_position(samples)
+    return {**batch, "attention_mask": batch["input_ids"].ne(PAD)}
+
+
+def counts_its_labels(samples):
+    batch = by_id(samples)
+    return {**batch, "counts": (batch["labels"] != X).sum(1)}
+
+
+def through_a_variable(samples, ignore_index=X):
+    ids = pad_sequence([torch.tensor(sample["input_ids"]) for sample in samples], True, PAD)
+    is_real = ids.ne(PAD)
+    is_padding = ~is_real
+    return {"input_ids": ids, "labels": torch.where(is_padding, ignore_index, ids)}
+
+
+def in_a_list(samples):
+    rows = [[*sample["input_ids"], PAD][:3] for sample in samples]
+    labels = [[-100 if token == PAD else token for token in row] for row in rows]
+    return {"input_ids": torch.tensor(rows), "labels": torch.tensor(labels)}
+
+
+@pytest.mark.parametrize("collate", [through_a_variable, in_a_list])
+def test_other_ways_to_mask_by_the_pad_id(collate):
+    batch = checked(collate)[0](texts([5, 6, 2], [7, 2]))
+    assert batch["labels"].tolist() == [[5, 6, 2], [7, 2, X]]
+
+
+@pytest.mark.parametrize("collate", [by_position, by_eos_id, only_attends_by_id, counts_its_labels])
 def test_an_eos_that_may_be_masked_on_purpose_is_restored_only_on_request(collate):
     samples = texts([5, 6, 2], [7, 2])
     guard, report = checked(collate)

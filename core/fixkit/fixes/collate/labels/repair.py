@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fixkit.common.collator_code import masks_by_pad_id, named_columns
 from fixkit.errors import FixkitError
 from fixkit.faults import safety_net
-from fixkit.fixes.collate.fields import IGNORE, LABELS, LOSS_MASKS
+from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, LOSS_MASKS, MASK, POSITIONS
 from fixkit.fixes.collate.labels.bos import doubled_bos_in_batch, with_one_bos
 from fixkit.fixes.collate.labels.empty import LabelTokenCheck
 from fixkit.fixes.collate.labels.eos import MaskedEosFinder
@@ -166,7 +166,9 @@ class LabelRepair:
             return batch
         seen = "The collator masked the samples' real EOS in the labels, as it does the padding."
         done = "It is restored by position, so the model learns to stop."
-        doubt = "" if self._by_pad_id else f"The model will not learn to stop. {off}"
+        # The user's step may read a count or a mask that the collator made from the labels.
+        is_proved = self._by_pad_id and (self._own_loss or not _adds_a_field(batch, samples))
+        doubt = "" if is_proved else f"The model will not learn to stop. {off}"
         may = self._may(seen, done, _EOS, "restore the EOS by position", doubt)
         return masked.restored(batch) if may else batch
 
@@ -174,7 +176,7 @@ class LabelRepair:
         keys = mask_keys(samples, self._masks)
         forced = _MASKS in self._policy.forced
         if not (forced or self._own_loss):  # A mask in the batch is there for the user's step.
-            keys = [key for key in keys if not _reaches_step(key, batch, samples)]
+            keys = [key for key in keys if key not in batch and not _adds_a_field(batch, samples)]
         if not keys:
             return batch
         wrong = wrongly_trained(batch, samples, keys)
@@ -252,8 +254,8 @@ def _copy(sample: Any) -> Any:
     return {key: value.copy() if type(value) is list else value for key, value in fields.items()}
 
 
-def _reaches_step(key: str, batch: Mapping[Any, Any], samples: Sequence[Any]) -> bool:
-    """Whether the batch has the mask, or a field of the collator's own that may be made from it."""
+def _adds_a_field(batch: Mapping[Any, Any], samples: Sequence[Any]) -> bool:
+    """Whether the batch has a field of the collator's own, which may be made from any other."""
     given = members(samples[0]) or {}
-    usual = (LABELS, "attention_mask", "position_ids")
-    return key in batch or any(name not in given and name not in usual for name in batch)
+    usual = (IDS, LABELS, MASK, POSITIONS, "token_type_ids")
+    return any(name not in given and name not in usual for name in batch)
