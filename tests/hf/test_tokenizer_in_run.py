@@ -136,6 +136,48 @@ def test_a_collator_with_a_pad_id_to_fall_back_on_keeps_it():
     assert tokenizer.pad_token is None
 
 
+def test_a_collator_that_only_compares_with_a_missing_pad_id_keeps_its_result():
+    def make():
+        tokenizer = tiny.tokenizer(pad=False)
+
+        def collate(samples):
+            pad = tokenizer.pad_token_id
+            ids = torch.tensor([[*sample["input_ids"][:3], 2, 5] for sample in samples])
+            labels = ids.clone()
+            labels[ids == pad] = -100
+            return {"input_ids": ids, "labels": labels}
+
+        return trainer_of(tiny.llama(), data_collator=collate, processing_class=tokenizer)
+
+    weights, found = trained(make())
+    torch.testing.assert_close(weights, trained(make(), None)[0])
+    assert not found
+
+
+@pytest.mark.parametrize("key", ["fill_special_tokens", "grow_embeddings"])
+def test_an_error_in_the_users_own_step_names_the_key_that_ends_it(key):
+    def make():
+        tokenizer = tiny.tokenizer(pad=key == "grow_embeddings")
+        tokenizer.add_tokens(["<new>"] if key == "grow_embeddings" else [])
+
+        class Own(transformers.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                ids = inputs["input_ids"]
+                labels = torch.full_like(ids, len(tokenizer) - 1)
+                return model(ids, ids.ne(tokenizer.pad_token_id), labels=labels).loss
+
+        more = {"processing_class": tokenizer, "data_collator": transformers.default_data_collator}
+        return tiny.trainer(tiny.llama(), Own, {"max_steps": 1}, **more)
+
+    report = fixkit.apply(trainer := make(), CONFIG)
+    with pytest.raises((TypeError, IndexError)):
+        trainer.train()
+    assert outcomes(report) == {("warning", "none", key)}
+    assert ("fixed", "changed_result", key) in trained(
+        make(), {**CONFIG, "tokenizer": {key: True}}
+    )[1]
+
+
 def classifier_trainer(config_pad, pads_with, batch_size=4):
     def collate(samples):
         ids = [torch.tensor(sample["input_ids"]) for sample in samples]

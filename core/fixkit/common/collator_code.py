@@ -11,6 +11,7 @@ from typing import Any
 
 _MAX_FUNCTIONS = 64
 _PAD_ID = re.compile(r"_?pad(_tok|_token)?(_id|_idx|_index)?|padding_(id|idx|value)")
+_STORES = ("STORE_FAST", "STORE_DEREF")
 _IGNORE = -100
 _IGNORE_NAME = re.compile(r"ignore|label_pad")
 _END_ID = re.compile(r"(^|_)(eos|eot|eod|sep|end)($|_)")
@@ -32,18 +33,23 @@ def masks_by_pad_id(collate_fn: object) -> bool:
 def needs_pad_id(collate_fn: object) -> bool:
     """Whether a collator computes with ``pad_token_id``, and has no way to notice that it is None.
 
-    A comparison works with None, so it does not count.
+    A comparison works with None, and so does a variable that is only compared.
     """
-    names = ("pad_token_id", "pad_token")
-    codes = [code for code in _code_of(collate_fn) if set(names) & set(code.co_names)]
+    names = {"pad_token_id", "pad_token"}
+    codes = [code for code in _code_of(collate_fn) if names & set(code.co_names)]
     pairs = [pair for code in codes for pair in itertools.pairwise(dis.get_instructions(code))]
-    uses = [after.opname for step, after in pairs if step.argval in names]
+    names |= {
+        after.argval
+        for step, after in pairs
+        if after.opname in _STORES and names.intersection(_loaded(step)[-1:])
+    }
+    uses = [after.opname for step, after in pairs if names.intersection(_loaded(step))]
     tests = ("JUMP", "COPY", "TO_BOOL", "UNARY_NOT")
     falls_back = any(test in use for use in uses for test in tests) or any(
         step.opname == "IS_OP" or step.opname.endswith("_NONE") or step.argval == "eos_token_id"
         for step, _ in pairs
     )
-    return not falls_back and any(use != "COMPARE_OP" for use in uses)
+    return not falls_back and any(use not in ("COMPARE_OP", *_STORES) for use in uses)
 
 
 def named_columns(collate_fn: object, columns: tuple[str, ...]) -> set[str]:
@@ -66,7 +72,7 @@ def _ignores_padding(code: CodeType, scope: dict[str, Any]) -> bool:
             numbers = [value for value in (*loaded, *map(scope.get, names)) if type(value) is int]
             if _IGNORE in numbers or any(_IGNORE_NAME.search(name.lower()) for name in names):
                 return True
-            if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            if step.opname.startswith(_STORES):
                 results.add(step.argval[0] if isinstance(step.argval, tuple) else step.argval)
         statement = []
     return False
@@ -74,7 +80,7 @@ def _ignores_padding(code: CodeType, scope: dict[str, Any]) -> bool:
 
 def _loaded(step: dis.Instruction) -> tuple[Any, ...]:
     """Return the names and constants that an instruction loads."""
-    if not step.opname.startswith("LOAD_"):
+    if not step.opname.startswith("LOAD_") or step.opname == "LOAD_CLOSURE":
         return ()
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 

@@ -62,6 +62,11 @@ class Growth:
         reference = _growths.get(module)
         return None if reference is None else reference()
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether tokens still lack an embedding."""
+        return self._model.vocab_size < self._vocabulary.size
+
     def update(
         self, model: TextModel, vocabulary: Vocabulary, policy: Policy, notify: Notify
     ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,8 @@ _FILL, _GROW = "fill_special_tokens", "grow_embeddings"
 _ROLES = ("bos", "eos", "pad")
 _TOKEN_COLUMNS = ("labels", "input_ids")
 _CHUNKS_ON_RANKS = 64
+_OF_NONE = re.compile(r"NoneType|\bbool\b")  # A tensor that is compared with None gives a bool.
+_OF_AN_INDEX = re.compile(r"out of bounds|device-side assert")
 
 
 class RunFix:
@@ -198,17 +201,31 @@ def pad_for_collator(tokenizer: object, collate_fn: object) -> None:
         waiting.fill()
 
 
-class FirstStep(StepWatcher):
-    """Gives this process the pad token that the data loader's workers set in their copies."""
+class LateChanges(StepWatcher):
+    """Follows a run whose pad token, or whose larger embeddings, wait until they are needed."""
 
     fix = "tokenizer"
-    checks = "the pad token of the workers"
+    checks = "the changes that wait until they are needed"
 
-    def __init__(self, run: Run, waiting: PadOnDemand) -> None:
-        self._report = run.report
-        self._waiting: PadOnDemand | None = waiting
+    def __init__(self, run: Run, waiting: PadOnDemand | None, growth: Growth | None) -> None:
+        self._report, self._waiting, self._growth = run.report, waiting, growth
+        self._is_first = True
 
     def before_backward(self, microbatch: object) -> None:
-        waiting, self._waiting = self._waiting, None
-        if waiting is not None and waiting.finding in self._report.findings:
+        """Give this process the pad token that the data loader's workers set in their copies."""
+        waiting, is_first, self._is_first = self._waiting, self._is_first, False
+        if is_first and waiting is not None and waiting.finding in self._report.findings:
             waiting.fill()
+
+    def on_error(self, error: BaseException) -> None:
+        """Name the key for a need that only the user's own code had. The text is just a hint."""
+        text, raised = str(error), f"and training raised {type(error).__name__}."
+        waiting = self._waiting
+        if waiting and PadOnDemand.of(waiting.tokenizer) and _OF_NONE.search(text):
+            advice = f"If your code reads its id, set one, or `tokenizer.{_FILL}: true`."
+            seen = f"The tokenizer has no pad token, {raised}"
+            self._report.add(warning(seen, advice, _FILL, "error without a pad token"))
+        if self._growth and self._growth.is_pending and _OF_AN_INDEX.search(text):
+            seen = f"The tokenizer has added tokens that the embeddings lack, {raised}"
+            advice = f"If the labels hold one, resize them, or set `tokenizer.{_GROW}: true`."
+            self._report.add(warning(seen, advice, _GROW, "error with missing embeddings"))

@@ -72,14 +72,18 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> None:
 @hookimpl
 def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     """Check where generation stops, now that the trainer has made its own changes to the ids."""
-    from fixkit.fixes.tokenizer.in_run import FirstStep
+    from fixkit.fixes.tokenizer.growth import Growth
+    from fixkit.fixes.tokenizer.in_run import LateChanges
     from fixkit.fixes.tokenizer.missing_pad import PadOnDemand
 
     with _safety_net(run):
         if run.config.tokenizer.enabled and (fix := _fix_of(run)) is not None:
             run.report.add(*fix.ends_of_text())
-            if (waiting := PadOnDemand.of(fix.normalizer.vocabulary.tokenizer)) is not None:
-                return FirstStep(run, waiting)
+            model = fix.normalizer.model
+            waiting = PadOnDemand.of(fix.normalizer.vocabulary.tokenizer)
+            growth = None if model is None else Growth.of(model.module)
+            if waiting is not None or growth is not None:
+                return LateChanges(run, waiting, growth)
     return None
 
 
