@@ -254,6 +254,17 @@ def test_padding_gives_the_gradients_of_the_samples_one_at_a_time(family, head):
     assert outcomes(report) == {("fixed", "rescued", "collate.pad_ragged")}
 
 
+class Centred(torch.nn.Module):
+    def forward(self, hidden):
+        return hidden - hidden.mean(1, keepdim=True)
+
+
+def with_a_layer_of_ones_own():
+    model = make_model()
+    model.model.norm = torch.nn.Sequential(model.model.norm, Centred())
+    return model
+
+
 class Pooling(tf.LlamaForCausalLM):
     def forward(self, input_ids, attention_mask=None, labels=None):
         return {"loss": super().forward(input_ids, attention_mask).logits.mean()}
@@ -268,6 +279,7 @@ class Pooling(tf.LlamaForCausalLM):
         lambda: tiny("fnet", "MaskedLM"),
         lambda: tiny("mixtral", "CausalLM", output_router_logits=True),
         lambda: tiny("llama", "SequenceClassification", pad_token_id=None),
+        with_a_layer_of_ones_own,
     ],
 )
 def test_a_model_that_may_read_the_padding_gets_none(make):

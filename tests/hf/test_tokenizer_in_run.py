@@ -123,6 +123,21 @@ def test_a_run_with_no_pad_token_trains_as_one_that_has_its_own(kind, workers):
     assert trainer.data_collator.tokenizer.pad_token == "</s>"
 
 
+def test_a_bos_that_would_be_masked_as_padding_gets_a_warning():
+    tokenizer = words(prepend_bos=True, bos="<s>", unk=None)
+
+    def collate(samples):
+        ids = pad_sequence(samples, True, tokenizer.pad_token_id)
+        return {"input_ids": ids, "attention_mask": ids.ne(tokenizer.pad_token_id)}
+
+    session = fixkit.Session(CONFIG)
+    run = session.describe(build(), tokenizer=tokenizer)
+    session.fix(run)
+    session.wrap_loader(run, DataLoader([], collate_fn=collate))
+    assert tokenizer.pad_token == "<s>"
+    assert ("warning", "none", "add_pad_token") in outcomes(session.report)
+
+
 def test_a_collator_with_a_pad_id_to_fall_back_on_keeps_it():
     tokenizer = tiny.tokenizer(pad=False)
 

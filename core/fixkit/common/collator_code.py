@@ -24,10 +24,14 @@ def masks_by_pad_id(collate_fn: object) -> bool:
     A comparison that only makes the attention mask says nothing about the labels.
     """
     codes = _code_of(collate_fn)
-    names = (name for code in codes for name in _compared_names(dis.get_instructions(code)))
-    if any(map(_END_ID.search, names)):
+    if any(map(_END_ID.search, _compared_in(codes))):
         return False
     return any(itertools.starmap(_ignores_padding, codes.items()))
+
+
+def compares_with_pad_id(collate_fn: object) -> bool:
+    """Whether a collator finds the padding by its id, for the labels or the attention mask."""
+    return any(map(_PAD_ID.fullmatch, _compared_in(_code_of(collate_fn))))
 
 
 def needs_pad_id(collate_fn: object) -> bool:
@@ -83,6 +87,10 @@ def _loaded(step: dis.Instruction) -> tuple[Any, ...]:
     if not step.opname.startswith("LOAD_") or step.opname == "LOAD_CLOSURE":
         return ()
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def _compared_in(codes: Iterable[CodeType]) -> Iterator[str]:
+    return (name for code in codes for name in _compared_names(dis.get_instructions(code)))
 
 
 def _compared_names(steps: Iterable[dis.Instruction]) -> Iterator[str]:

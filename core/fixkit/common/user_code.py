@@ -120,7 +120,7 @@ class _Search:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         cells = [cell for cell in function.__closure__ or () if _is_filled(cell)]
-        if _is_known(function.__globals__.get("__name__")):  # It may wrap a function of the user's.
+        if is_known(function.__globals__.get("__name__")):  # It may wrap a function of the user's.
             self._add(*filter(_is_function, (cell.cell_contents for cell in cells)))
             return
         self.state.runs_user_code = True
@@ -139,7 +139,7 @@ class _Search:
             self._look_up(owner, new)
 
     def _visit_module(self, module: types.ModuleType) -> None:
-        if _is_known(module.__name__):
+        if is_known(module.__name__):
             return
         if str(vars(module).get("__file__")).endswith(".py"):
             self._add_owner(module)
@@ -147,7 +147,7 @@ class _Search:
             self.state.problem = f"the compiled module {module.__name__}"
 
     def _visit_class(self, kind: type) -> None:
-        known = [base for base in kind.__mro__ if _is_known(base.__module__)]
+        known = [base for base in kind.__mro__ if is_known(base.__module__)]
         for base in kind.__mro__:
             if base not in known and not any(base is owner for owner in self._owners):
                 self._add_owner(base)
@@ -168,7 +168,8 @@ class _Search:
         self._add(*(held[name] for name in names if name in held))
 
 
-def _is_known(module_name: object) -> bool:
+def is_known(module_name: object) -> bool:
+    """Whether a Python module is part of torch, transformers or a library like them."""
     return bool(_KNOWN.fullmatch(str(module_name)))
 
 
@@ -178,7 +179,7 @@ def _is_function(value: Any) -> bool:
 
 def _is_user_callable(value: Any) -> bool:
     """Whether it is a function or object that known code may call, such as an activation."""
-    return _is_function(value) or (callable(value) and not _is_known(type(value).__module__))
+    return _is_function(value) or (callable(value) and not is_known(type(value).__module__))
 
 
 def _is_setup(name: str) -> bool:

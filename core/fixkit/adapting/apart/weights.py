@@ -19,7 +19,7 @@ class Reduction(enum.Enum):
 
     TOKENS = "weighted by their label tokens"
     SUM = "summed, as the step sums over a batch"
-    SAMPLES = "weighted by their samples, as batch size 1 with gradient accumulation would"
+    SAMPLES = "averaged, so that each sample counts the same"
 
 
 @dataclass

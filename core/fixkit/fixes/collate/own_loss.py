@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from fixkit.common.modules import unwrap_model
+from fixkit.common.user_code import is_known
 from fixkit.fixes.collate.fields import MASK
 from fixkit.fixes.collate.model_info import ModelInfo
 
@@ -78,9 +79,15 @@ def read_own_loss(model: nn.Module, info: ModelInfo) -> OwnLoss | None:
     else:  # Such as question answering, whose softmax runs over the padding.
         ignored = False
     ignored &= not any(getattr(text_config, key, None) for key in _ROUTING)
-    ignored &= not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+    ignored &= not any(map(_may_mix_tokens, model.modules()))
     per_token = not info.encoder_decoder and (tags or info.causal)
     return OwnLoss(per_token, pad_id if ignored else None, _fixed_rope_length(text_config))
+
+
+def _may_mix_tokens(layer: nn.Module) -> bool:
+    """A layer of the user's, such as a head that pools, may do anything with the padding."""
+    is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm or not is_known(getattr(type(layer).forward, "__module__", None))
 
 
 def _is_stock(function: Any) -> bool:

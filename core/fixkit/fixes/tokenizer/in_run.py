@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fixkit.common.collator_code import needs_pad_id
+from fixkit.common.collator_code import compares_with_pad_id, needs_pad_id
 from fixkit.fixes.tokenizer.change import Change, fixed, warning
 from fixkit.fixes.tokenizer.embeddings import frozen_untrained
 from fixkit.fixes.tokenizer.growth import ASK, Growth
@@ -23,7 +23,7 @@ from fixkit.fixes.tokenizer.normalize import (
 )
 from fixkit.fixes.tokenizer.special_tokens import choose_pad, end_of_turn_id, fill_pad
 from fixkit.fixes.tokenizer.usage import TokenData
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Finding, Notify
 from fixkit.steps import StepWatcher
 
 if TYPE_CHECKING:
@@ -195,10 +195,16 @@ class RunFix:
             yield untrained_warning(vocabulary, sorted(found))
 
 
-def pad_for_collator(tokenizer: object, collate_fn: object) -> None:
+def pad_for_collator(tokenizer: Any, collate_fn: object, notify: Notify) -> None:
     """Set the missing pad token now if a collator reads its id and does not ask the tokenizer."""
-    if (waiting := PadOnDemand.of(tokenizer)) is not None and needs_pad_id(collate_fn):
-        waiting.fill()
+    if (waiting := PadOnDemand.of(tokenizer)) is None or not needs_pad_id(collate_fn):
+        return
+    waiting.fill()
+    is_bos = tokenizer.pad_token == tokenizer.bos_token != tokenizer.eos_token
+    if tokenizer.pad_token is not None and is_bos and compares_with_pad_id(collate_fn):
+        seen = "The pad token is now BOS, and the collator finds the padding by its id."
+        advice = "It may mask each text's BOS. Mask by position, or set a pad token of its own."
+        notify(warning(seen, advice, "add_pad_token", "BOS masked as padding"))
 
 
 class LateChanges(StepWatcher):

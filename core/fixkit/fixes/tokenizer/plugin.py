@@ -66,7 +66,7 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> None:
     from fixkit.fixes.tokenizer.vocabulary import find_tokenizer
 
     with _safety_net(run):
-        pad_for_collator(find_tokenizer(run.tokenizer), collate_fn)
+        pad_for_collator(find_tokenizer(run.tokenizer), collate_fn, run.report.add)
 
 
 @hookimpl
