@@ -128,6 +128,17 @@ def test_clipping_after_each_microbatch_is_left_alone():
     assert_left_alone(loop, with_label_tokens(1, 21, 21), SkipReason.GRADS_CHANGED, between=clip)
 
 
+@pytest.mark.parametrize("place", [0, -1])
+def test_a_change_to_any_one_gradient_between_microbatches_is_left_alone(place):
+    loop = Loop()
+    parameter = list(loop.model.parameters())[place]
+
+    def decay():
+        parameter.grad.add_(parameter.detach(), alpha=0.1)
+
+    assert_left_alone(loop, with_label_tokens(1, 21, 21), SkipReason.GRADS_CHANGED, between=decay)
+
+
 def test_an_optimizer_that_steps_in_the_backward_pass_is_left_alone():
     loop, used = Loop(), []
 

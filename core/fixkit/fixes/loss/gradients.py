@@ -25,8 +25,7 @@ class AccumulatedGrads:
     def __init__(self, parameters: Callable[[], Iterable[Tensor]], sharded: bool = False) -> None:
         self._parameters, self._sharded = parameters, sharded
         self._other_leaves: list[weakref.ref[Tensor]] = []
-        self._remembered: tuple[Tensor, Tensor, int] | None = None
-        self._watched: Callable[[], Tensor | None] = lambda: None
+        self._remembered: list[tuple[Tensor, int, int]] = []
 
     def include(self, leaves: Iterable[Tensor]) -> None:
         """Add tensors that the loss trains, such as those of a second model."""
@@ -42,27 +41,29 @@ class AccumulatedGrads:
                 gradient.mul_(factor)
 
     def remember(self) -> bool:
-        """Note the version of one gradient. Return False if the backward pass has left none."""
+        """Note each gradient's version, but keep none alive. False if there is no gradient."""
         if self._sharded:
             return True
-        if (leaf := self._watched()) is None or leaf.grad is None:
-            leaf = next((leaf for leaf in self._leaves() if leaf.grad is not None), None)
-        if leaf is None or leaf.grad is None:
-            return False
-        self._watched, self._remembered = weakref.ref(leaf), (leaf, leaf.grad, leaf.grad._version)
-        return True
+        self._remembered = [
+            (leaf, gradient._cdata, gradient._version)
+            for leaf in self._leaves()
+            if (gradient := leaf.grad) is not None
+        ]
+        return bool(self._remembered)
 
     def were_changed(self) -> bool:
-        """Whether that gradient has since been cleared or written to. It is then forgotten."""
-        remembered, self._remembered = self._remembered, None
-        if remembered is None:
-            return False
-        leaf, gradient, version = remembered  # DDP may have moved it into a bucket.
-        return leaf.grad is None or gradient._version != version
+        """Whether a gradient has since been cleared or written to. They are then forgotten."""
+        remembered, self._remembered = self._remembered, []
+        # Another tensor in its place is no change: DDP moves gradients into its buckets.
+        return any(
+            (gradient := leaf.grad) is None
+            or (gradient._cdata == identity and gradient._version != version)
+            for leaf, identity, version in remembered
+        )
 
     def forget(self) -> None:
-        """Drop the remembered gradient."""
-        self._remembered = None
+        """Drop what was remembered."""
+        self._remembered = []
 
     def _leaves(self) -> Iterator[Tensor]:
         others = (other for ref in self._other_leaves if (other := ref()) is not None)

@@ -86,9 +86,11 @@ def _warning(seen: str, done: str) -> Finding:
 
 
 def _counts(counts: Sequence[float], ranks: int) -> str:
-    listed = ", ".join(f"{count:,.0f}" for count in counts[:8]) or "no"
+    has_weights = any(count % 1 for count in counts)
+    listed = ", ".join(f"{count:,.{2 * has_weights}f}" for count in counts[:8]) or "no"
     more = ", ..." if len(counts) > 8 else ""
-    where = f" on one of {ranks} ranks" if ranks > 1 else ""
+    where = " (by their class weights)" if has_weights else ""
+    where += f" on one of {ranks} ranks" if ranks > 1 else ""
     return f"The microbatches of an update had {listed}{more} label tokens{where}"
 
 
