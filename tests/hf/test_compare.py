@@ -8,13 +8,15 @@ import pytest
 from tests.processes import FIXKIT, run
 
 SAVES = """
-import numpy, safetensors.numpy, tokenizers
+import os, numpy, safetensors.numpy, tokenizers
 tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
 for name in ("old", "new"):
     tokenizer.save(f"{name}.json")
     safetensors.numpy.save_file({"weight": numpy.ones(1)}, filename=f"{name}.safetensors")
     numpy.save(name, numpy.ones(1))
 tokenizer.model.save(".")
+os.mkdir("new")
+tokenizer.model.save("new")
 print("saved")
 """
 

@@ -104,7 +104,16 @@ os.symlink("hard", "link")
 sqlite3.connect("old/runs.db").execute("create table runs (name)")
 tarfile.open("best.pt", "w").close()
 os.makedirs("new/deeper")
-subprocess.run(["cp", "old/c", "new/deeper/copy"], check=True)
+shutil.copy2("old/c", "new/deeper/dated")
+os.rename("new/deeper", "new/renamed")
+with tempfile.TemporaryDirectory(dir="new") as folder:
+    subprocess.run(["cp", "old/c", folder], check=True)
+os.symlink(os.path.abspath("old/b"), "latest")
+os.replace("latest", "old/d")
+sqlite3.connect("old/d").close()
+Path("old/d").write_text("through the link")
+(new := sqlite3.connect("new/runs.db")).execute("pragma journal_mode=wal")
+new.execute("create table runs (name)")
 os.rename("old/checkpoint", "new/backup")
 assert Path("new/backup/weights").read_text() == "weights"
 shutil.rmtree("old")
@@ -114,6 +123,7 @@ try:
     io.FileIO("old/a", "w")
 except PermissionError:
     print("[red]all done\\x1b]0;")
+os._exit(0)
 """
 
 
@@ -121,6 +131,7 @@ def test_a_script_with_no_step_cannot_be_told_and_changes_no_file():
     Path("old/checkpoint").mkdir(parents=True)
     for name in ("a", "b", "c", "d", "checkpoint/weights"):
         Path("old", name).write_text(Path(name).name)
+    os.utime("old/c", (0, 0))
     Path("old/runs.db").touch()
     Path("link").symlink_to("old/c")
     result = compare(*PYTHON, EVERY_WRITE)
@@ -129,12 +140,30 @@ def test_a_script_with_no_step_cannot_be_told_and_changes_no_file():
     assert result.stdout.count("[red]all done\\x1b]0;") == 2
 
 
-def test_an_old_file_that_another_program_moves_into_a_new_folder_is_not_removed():
-    Path("weights").write_text("the user's")
-    os.utime("weights", (0, 0))
-    code = "import os; os.makedirs('new', exist_ok=True); os.system('mv weights new')"
-    run(*COMPARE, *PYTHON, code, check=False)
-    assert Path("new/weights").read_text() == "the user's"
+OTHER_PROGRAMS = """
+import os, shutil, sys
+if os.path.exists("jobs"):
+    sys.exit()
+for folder in ("jobs", "backup", "staged", "trash"):
+    os.mkdir(folder)
+open("own", "w").close()
+os.system("echo another job > jobs/other; mv a backup; mv b own; mv c trash; mv d staged")
+open("own", "w").close()
+shutil.rmtree("trash")
+os.rename("staged", "old")
+"""
+
+
+def test_no_file_is_lost_that_another_program_moves_or_makes():
+    Path("old").mkdir()
+    for name in "abcd":
+        Path(name).write_text(name)
+    result = run(*COMPARE, *PYTHON, OTHER_PROGRAMS, check=False)
+    kept = {str(path): path.read_text() for path in Path().rglob("*") if path.is_file()}
+    moved = {"backup/a": "a", "own": "b", "trash/c": "c", "staged/d": "d"}
+    assert kept == {**moved, "jobs/other": "another job\n"}
+    assert all(name in result.stderr for name in kept)
+    assert "makes no optimizer step" in result.stdout, result.stdout
 
 
 def test_the_run_without_fixkit_is_so_even_under_fixkit_run():

@@ -2,7 +2,8 @@
 
 A new file is made where the script wants it, so that native code can read it back, and is noted.
 A write to an old file goes to a copy in the scratch folder, and deleting one does nothing. So no
-old file is ever out of its place, however the run or ``fixkit compare`` ends.
+old file is ever out of its place, however the run or ``fixkit compare`` ends. Only what was noted
+is removed: anything else in a new folder may be another program's.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ _NATIVE_EDITORS = (
     ("sqlite3", "connect", 0, "database"),
     ("sqlite3", "dbapi2.connect", 0, "database"),
 )
+_SQLITE_FILES = ("", "-journal", "-wal", "-shm")
 # Downloads and compiled code are kept: a variable that names a cache, and the default place.
 _CACHES = {
     "HF_HUB_CACHE": "{hf}/hub",
@@ -62,6 +64,7 @@ class FileGuard:
     def __init__(self, folder: Path) -> None:
         self._folder = os.path.realpath(folder)
         self._scratch = os.path.dirname(self._folder) + os.sep
+        self._started = os.stat(self._scratch + "plan.json").st_mtime
 
     def install(self) -> None:
         """Guard this process's files, for good."""
@@ -73,7 +76,8 @@ class FileGuard:
             "os:link": self._link,
             "os:symlink": self._symlink,
             "os:truncate": self._truncate,
-            **dict.fromkeys(("os:remove", "os:unlink", "os:rmdir"), self._remove),
+            "os:rmdir": self._rmdir,
+            **dict.fromkeys(("os:remove", "os:unlink"), self._remove),
             **dict.fromkeys(("os:rename", "os:replace"), self._rename),
             **dict.fromkeys(("os:chmod", "os:utime"), self._set_metadata),
         }
@@ -89,26 +93,31 @@ class FileGuard:
             wrapt.register_post_import_hook(hook, entry[0])
         sys.addaudithook(self._audit)
 
-    def remove_new_files(self) -> None:
-        """Remove what the run made, apart from caches. Its processes must have ended."""
+    def remove_new_files(self) -> list[str]:
+        """Remove what the run made, apart from caches. Its processes must have ended.
+
+        Returns:
+            What stays in its new folders, or under its names, since it may not have made that.
+        """
         caches = tuple(os.path.join(cache, "") for cache in _cache_folders())
-        started = os.stat(os.path.join(self._scratch, "plan.json")).st_mtime
         noted = {os.fsdecode(note.read_bytes()) for note in Path(self._folder).glob("new-*")}
-
-        def remove(path: str) -> None:
-            if os.path.join(path, "").startswith(caches):
-                return
+        left = set()
+        for path in sorted(filter(os.path.isabs, noted), reverse=True):  # Contents go first.
+            # A link may have taken the place of a new folder since.
+            if os.path.join(path, "").startswith(caches) or path != _entry(path):
+                continue
             with contextlib.suppress(OSError):
-                if stat.S_ISDIR((status := os.lstat(path)).st_mode):
-                    for name in os.listdir(path):
-                        remove(os.path.join(path, name))
-                    os.rmdir(path)
-                # Another program, such as mv, may have put an old file into a new folder.
-                elif status.st_mtime >= started or path in noted:
+                if self._is_old(path):
+                    left.add(path)
+                elif os.path.islink(path) or not os.path.isdir(path):
                     os.unlink(path)
-
-        for path in filter(os.path.isabs, noted):
-            remove(path)
+                else:
+                    for inner in Path(path).iterdir():
+                        if inner.is_socket() or inner.name == "__pycache__":
+                            _discard(str(inner))
+                    left.update(set(map(str, Path(path).iterdir())) - noted)
+                    os.rmdir(path)
+        return sorted(path for path in left if not os.path.join(path, "").startswith(caches))
 
     def _note(self, kind: str, path: str) -> str:
         return os.path.join(self._folder, f"{kind}-{hashlib.sha256(os.fsencode(path)).hexdigest()}")
@@ -123,17 +132,31 @@ class FileGuard:
     def _is_free(self, path: str) -> bool:
         return path.startswith((self._scratch, *_NOT_FILES)) or f"{os.sep}__pycache__" in path
 
+    def _is_noted(self, path: str) -> bool:
+        return os.path.exists(self._note("new", path))
+
     def _is_old(self, path: str | None) -> bool:
-        """Whether this is a file, folder or link that the run did not make."""
+        """Whether this is a file, folder or link that was there before the run.
+
+        Another program, such as mv, may have given it a new name. Then its time shows it.
+        """
         if path is None or self._is_free(path):
             return False
         try:
-            kind = stat.S_IFMT(os.lstat(path).st_mode)
+            status = os.lstat(path)
         except OSError:
             return False
-        places = (path, *map(str, Path(path).parents))
-        is_new = any(os.path.exists(self._note("new", place)) for place in places)
-        return kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK) and not is_new
+        if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            return False
+        if self._is_noted(path):
+            # A file server's clock may be behind ours. Moving a file sets only its ctime.
+            is_unmoved = status.st_mtime_ns == status.st_ctime_ns
+            is_dated = os.path.exists(self._note("dated", str(status.st_ino)))
+            if is_unmoved or is_dated or stat.S_ISDIR(status.st_mode):
+                return False
+        elif not any(self._is_noted(str(folder)) for folder in Path(path).parents):
+            return True
+        return status.st_mtime < self._started
 
     def _is_deleted(self, path: str | None) -> bool:
         """Whether the script takes this old file to be gone."""
@@ -160,6 +183,9 @@ class FileGuard:
         if not self._is_old(path) or os.path.isdir(path) or (flags & os.O_EXCL and not is_deleted):
             return given
         copy = self._place_for_copy(path)
+        if not self._is_free(linked := os.path.realpath(copy)):  # The script has put a link here.
+            self._note_if_new(linked)
+            return self._redirect(linked, linked, flags)
         if not (os.path.exists(copy) or is_deleted):
             partial = self._partial()  # Another rank must not open half of it.
             Path(partial).touch() if flags & os.O_TRUNC else shutil.copyfile(path, partial)
@@ -181,8 +207,12 @@ class FileGuard:
         call(self._redirect(path, _resolve(path), os.O_RDWR), length)
 
     def _set_metadata(self, call: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._is_old(_resolve(path, kwargs.get("dir_fd"))):
-            call(path, *args, **kwargs)
+        find = _resolve if kwargs.get("follow_symlinks", True) else _entry
+        if self._is_old(real := find(path, kwargs.get("dir_fd"))):
+            return
+        if real is not None and self._is_noted(real):  # As shutil.copy2 gives it an old time.
+            self._add_note("dated", str(os.lstat(real).st_ino))
+        call(path, *args, **kwargs)
 
     def _mkdir(self, call: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not self._is_deleted(_entry(path, kwargs.get("dir_fd"))):
@@ -210,37 +240,47 @@ class FileGuard:
         else:
             call(path, **kwargs)
 
+    def _rmdir(self, call: Any, path: Any, **kwargs: Any) -> None:
+        entry = _entry(path, kwargs.get("dir_fd"))
+        if entry and not self._is_old(entry) and any(map(self._is_deleted, _contents(entry))):
+            self._add_note("deleted", entry)
+        else:
+            self._remove(call, path, **kwargs)
+
     def _rename(self, call: Any, src: Any, dst: Any, **kwargs: Any) -> None:
         source, target = (
             _entry(src, kwargs.get("src_dir_fd")),
             _entry(dst, kwargs.get("dst_dir_fd")),
         )
-        if not (source and target and (self._is_old(source) or self._is_old(target))):
+        if not (source and target):
             call(src, dst, **kwargs)
             return
+        os.lstat(source)  # Raises as the rename would.
         if source == target:
             return
-        os.lstat(source)  # Raises as the rename would.
-        if self._is_old(target):
-            _discard(target := self._place_for_copy(target))
-        else:
-            _discard(target)
-        if not self._is_old(source):
-            shutil.move(source, target, shutil.copy)
+        contents = _contents(source)
+        if not any(map(self._is_old, (source, target, *contents))):
+            for inner in filter(self._is_noted, contents):
+                self._add_note("new", target + inner.removeprefix(source))
+            call(src, dst, **kwargs)
             return
+        _discard(target := self._place_for_copy(target) if self._is_old(target) else target)
         if os.path.isdir(source) and not os.path.islink(source):
-            shutil.copytree(source, target, symlinks=True, copy_function=shutil.copyfile)
+            shutil.copytree(
+                source, target, symlinks=True, copy_function=shutil.copyfile, dirs_exist_ok=True
+            )
         else:
             shutil.copyfile(source, target, follow_symlinks=False)
-        os.remove(source)
+        os.remove(source) if self._is_old(source) else _discard(source)
 
     def _patch_native(self, name: str, index: int, keyword: str, reads: bool, module: Any) -> None:
         def redirect(given: Any) -> Any:
             path = _resolve(given)
-            if path and keyword == "folder" and self._is_old(path):
+            if path and keyword == "folder" and not self._is_free(path):
                 os.makedirs(self._copy_of(path), exist_ok=True)
                 return self._copy_of(path)
-            self._note_if_new(path)
+            for suffix in _SQLITE_FILES if path and keyword == "database" else ("",):
+                self._note_if_new(path and path + suffix)
             return self._redirect(given, path, os.O_RDWR if reads else os.O_TRUNC)
 
         def wrapper(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -315,6 +355,12 @@ def _entry(path: Any, dir_fd: int | None = None) -> str | None:
         return None
     folder, last = os.path.split(name.rstrip(os.sep))
     return os.path.normpath(os.path.join(os.path.realpath(folder), last))
+
+
+def _contents(path: str) -> list[str]:
+    """Return everything below a folder. No link is followed."""
+    walk = () if os.path.islink(path) else os.walk(path)
+    return [os.path.join(top, name) for top, folders, files in walk for name in folders + files]
 
 
 def _discard(path: str) -> None:

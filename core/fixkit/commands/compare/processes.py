@@ -17,6 +17,7 @@ from fixkit.commands.compare.files import FileGuard
 from fixkit.commands.compare.records import FOLDER_VARIABLE, Ending, Plan, Scratch, Step
 from fixkit.commands.run.launcher import die_with_parent
 from fixkit.common import run_marker
+from fixkit.common.text import listed, printable
 from fixkit.errors import FixkitError
 from fixkit.report.finding import Finding
 
@@ -85,7 +86,9 @@ def run_once(command: Sequence[str], env: Mapping[str, str], folder: Path, plan:
             ending = _wait(child, scratch, received, others)
         finally:
             _kill_descendants(others)
-            FileGuard(scratch.files).remove_new_files()
+            if left := FileGuard(scratch.files).remove_new_files():
+                seen = f"left in place, as another program may have made them: {listed(left)}"
+                print(f"fixkit: {printable(seen)}", file=sys.stderr)
     output = _last_lines(scratch.output)
     if ending == "fault":
         raise FixkitError("\n".join(["cannot measure this run, so it cannot tell.", *output]))
