@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ from fixkit.common.run_marker import mark_seen
 from fixkit.config.load import ConfigSource, read_config
 from fixkit.config.schema import Config, with_defaults
 from fixkit.errors import FixkitError
+from fixkit.faults import safety_net
 from fixkit.plugins import config_sections, load_plugins
 from fixkit.report.finding import Finding
 from fixkit.report.policy import Policy
@@ -100,13 +102,13 @@ class Session:
         """
         mark_seen()
         stages = sorted(fixes or MODEL_STAGES, key=stage_index)
-        with stopping(self.report, "config"):
+        with self._calling("config"):
             self.plugins.hook.fixkit_validate(run=run)
         for stage in stages:
             self._call(stage, run)
         self.adopt(run.model)
         if LOSS in stages:
-            with stopping(self.report, "plugins"):
+            with self._calling("plugins"):
                 self.plugins.hook.fixkit_fix_model(run=run)
             self._fix_companions(run)
 
@@ -136,7 +138,7 @@ class Session:
     def watch_steps(self, run: Run) -> Steps:
         """Call the hooks that follow training, as it starts. The result does not pickle."""
         watchers = []
-        with stopping(self.report, "config"):
+        with self._calling("config"):
             watchers = self.plugins.hook.fixkit_watch_steps(run=run)
         return Steps([*watchers, *(self._call(HEALTH, run) or ())], self.report)
 
@@ -154,9 +156,16 @@ class Session:
         vars(self).update(state, _extra_plugins=extra, plugins=load_plugins(extra))
 
     def _call(self, stage: str, run: Run, **arguments: Any) -> Any:
-        with stopping(self.report, stage):
+        with self._calling(stage):
             return self._hook(stage, run)(run=run, **arguments)
         return None
+
+    @contextmanager
+    def _calling(self, fix: str) -> Iterator[None]:
+        """Record a hook's stop. Under ``observe`` hooks only look, so no fault ends the run."""
+        net = safety_net(self.report.add, fix, f"the checks of {fix}")
+        with stopping(self.report, fix), net if self.report.policy.observes else nullcontext():
+            yield
 
     def _hook(self, stage: str, run: Run) -> Any:
         """Return a stage's hook without the plugins that have all their sections turned off."""

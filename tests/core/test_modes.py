@@ -1,5 +1,7 @@
 """The policy, ``strict`` and the safety net, apart from any one fix."""
 
+import io
+import os
 import pickle
 
 import pytest
@@ -146,3 +148,42 @@ def test_the_net_catches_no_stop_and_no_fault_that_may_have_changed_the_run(monk
         step(steps_of(Raising(KeyError("x")))[0])
     with pytest.raises(KeyError), safety_net(print, "init", "loading"), no_safety_net():
         raise KeyError
+
+
+class Faulty:
+    @fixkit.hookimpl
+    def fixkit_chunk_loss(self, run):
+        raise KeyError("x")
+
+
+def test_under_observe_no_fault_in_a_hook_ends_the_run(monkeypatch):
+    monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
+    fixing, observing = (fixkit.Session({"mode": m}, plugins=[Faulty()]) for m in ("fix", "observe"))
+    with pytest.raises(KeyError):
+        fixing.fix(fixing.describe(nn.Linear(2, 2)))
+    observing.fix(observing.describe(nn.Linear(2, 2)))
+    assert observing.report.summary["needs_attention"] == ["loss"]
+
+
+def test_a_fault_in_the_init_fix_ends_only_a_run_that_needs_its_load(monkeypatch):
+    monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
+    monkeypatch.setattr("fixkit.fixes.init.shards.missing_private_api", lambda model: {}["x"])
+    assert fixkit.apply(nn.Linear(2, 2)).summary["needs_attention"] == ["init"]
+    with pytest.raises(KeyError):
+        fixkit.apply(nn.Linear(2, 2), {"init": {"weights": nn.Linear(2, 2).state_dict()}})
+
+
+@pytest.mark.parametrize("state", ["ascii", "closed", "broken pipe"])
+def test_a_log_that_cannot_take_the_report_does_not_end_the_run(state, monkeypatch):
+    reading, writing = os.pipe()
+    log = io.TextIOWrapper(open(writing, "wb", buffering=0), "ascii", write_through=True)  # noqa: SIM115
+    {"ascii": log.flush, "closed": log.close, "broken pipe": lambda: os.close(reading)}[state]()
+    monkeypatch.setattr("sys.stderr", log)
+    steps, report = steps_of(report=True)
+    report.add(Finding("loss", "warning", "«Seen»"))
+    step(steps)
+    steps.close()
+    log.close()
+    if state != "broken pipe":
+        with open(reading) as shown:
+            assert shown.read().count("?Seen?") == (2 if state == "ascii" else 0)

@@ -204,5 +204,5 @@ def _rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    rank = os.environ.get("RANK", "0")
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "0")  # Lightning sets no RANK.
     return int(rank) if rank.isdigit() else 0

@@ -1,7 +1,9 @@
 """Draws findings on a terminal or in a log file."""
 
+import contextlib
 import textwrap
 from collections.abc import Iterable
+from typing import Any
 
 from fixkit.common.text import printable
 from fixkit.report.finding import Finding
@@ -16,7 +18,7 @@ def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = Tr
     from rich.text import Text
 
     console = Console(stderr=stderr, highlight=False, soft_wrap=True)
-    console.print(Text(f"\n{printable(title)}", style="bold"))
+    _print(console, Text(f"\n{printable(title)}", style="bold"))
     for finding in findings:
         message = finding.message
         if finding.setting and finding.status != "not_needed":
@@ -31,7 +33,7 @@ def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = Tr
         )
         fix = (f"{printable(finding.fix):10} ", "bold")
         status = (f"{finding.status:12}", _STYLES[finding.status])
-        console.print(Text.assemble(fix, status, ("\n" + " " * _INDENT).join(lines)))
+        _print(console, Text.assemble(fix, status, ("\n" + " " * _INDENT).join(lines)))
 
 
 def print_paragraph(text: str, *, title: str) -> None:
@@ -40,4 +42,12 @@ def print_paragraph(text: str, *, title: str) -> None:
     from rich.text import Text
 
     console = Console(stderr=True, highlight=False, soft_wrap=True)
-    console.print(Text.assemble((f"\n{printable(title)}\n", "bold"), printable(text)))
+    _print(console, Text.assemble((f"\n{printable(title)}\n", "bold"), printable(text)))
+
+
+def _print(console: Any, text: Any) -> None:
+    """A log that is full, closed or in ASCII must not end the training."""
+    console.on_broken_pipe = lambda: None  # rich would exit.
+    with contextlib.suppress(OSError, ValueError):
+        text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
+        console.print(text)

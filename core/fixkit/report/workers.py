@@ -31,8 +31,8 @@ class Relay:
         elif finding not in self._sent:
             self._sent.add(finding)
             line = json.dumps(dataclasses.asdict(finding)) + "\n"
-            # The file is gone if a pickled collator outlives the run that made it.
-            with contextlib.suppress(FileNotFoundError):
+            # The disk may be full, or a pickled collator may outlive the run that made the file.
+            with contextlib.suppress(OSError):
                 handle = os.open(self._path, os.O_WRONLY | os.O_APPEND)
                 os.write(handle, line.encode())
                 os.close(handle)

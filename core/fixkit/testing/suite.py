@@ -5,11 +5,18 @@ from fixkit.testing.checks.failures import FailureChecks, OwnStepFailureChecks
 from fixkit.testing.checks.health import HealthChecks, OwnStepHealthChecks
 from fixkit.testing.checks.healthy import HealthyChecks
 from fixkit.testing.checks.hooks import HookChecks
+from fixkit.testing.checks.modes import ModeChecks
 from fixkit.testing.checks.packing import OwnStepPackingChecks, PackingChecks
 
 
 class Suite(
-    HealthyChecks, FailureChecks, AccumulationChecks, HealthChecks, PackingChecks, HookChecks
+    HealthyChecks,
+    FailureChecks,
+    AccumulationChecks,
+    HealthChecks,
+    PackingChecks,
+    HookChecks,
+    ModeChecks,
 ):
     """For every framework. A subclass adds ``train(self, job) -> Outcome``."""
 

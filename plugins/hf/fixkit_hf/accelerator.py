@@ -96,7 +96,7 @@ class AcceleratorHooks:
             return None
         if self._session is None:
             self._session = Session.of(main) or Session()
-            atexit.register(self._session.report.publish)  # For a loop that takes no step.
+            atexit.register(self._session.report.close)  # Its optimizers may be gone by then.
         session, trained = self._session, parts.trained()
         own = Session.of(main)
         if trained and own is not None and own is not session and own.config_given:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -189,8 +190,8 @@ class FabricHooks:
         session.adopt(self._fabric)
         if model is not None:
             self._chosen = session
-            if self._fabric.global_rank == 0:  # For a loop that takes no step.
-                atexit.register(_publish, session, self.requests)
+            if self._fabric.global_rank == 0:  # A loop does not say when it ends.
+                atexit.register(_close, weakref.ref(self), session, self.requests)
         return session
 
     def _describe(self, model: nn.Module) -> Run:
@@ -241,8 +242,10 @@ def _hooks_of(fabric: Any) -> FabricHooks | None:
     return hooks if isinstance(hooks, FabricHooks) else None
 
 
-def _publish(session: Session, requests: list[Request]) -> None:
-    session.report.publish()
+def _close(hooks: weakref.ref[FabricHooks], session: Session, requests: list[Request]) -> None:
+    if (alive := hooks()) is not None and alive._steps is not None:
+        alive._steps.close()
+    session.report.close()
     share_findings(session, requests)
 
 

@@ -34,19 +34,20 @@ def fixkit_load_weights(run: Run) -> None:
     """Load ``init.weights`` once, repair what other loads left, and stop a model with no values."""
     if "init" in run.called_again:  # The adapter cannot tell yet whether this model is trained.
         return
-    from fixkit.fixes.init.prepare import prepare_model
+    from fixkit.fixes.init.prepare import net_unless_loading, prepare_model
 
-    prepare_model(run)
+    with net_unless_loading(run):
+        prepare_model(run)
 
 
 @hookimpl
 def fixkit_watch_steps(run: Run) -> None:
     """Stop a run whose weights were not loaded. Any checkpoint has been read by now."""
-    from fixkit.fixes.init.prepare import check_before_training
+    from fixkit.fixes.init.prepare import check_before_training, net_unless_loading
     from fixkit.steps import stopping
 
     if run.config.init.enabled:
-        with stopping(run.report, "init"):
+        with stopping(run.report, "init"), net_unless_loading(run):
             check_before_training(run)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from fixkit.common.distributed import raise_on_all_ranks, world_groups
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
-from fixkit.faults import safety_net
+from fixkit.faults import no_safety_net, safety_net
 from fixkit.fixes.init import broadcast, materialize, overwrite, rules, shards, state, verify
 from fixkit.fixes.init.buffers import check_buffers, restore_buffers, unset_by_script
 from fixkit.fixes.init.optimizers import check_optimizers
@@ -20,6 +22,16 @@ from fixkit.report.finding import Effect, Finding
 
 if TYPE_CHECKING:
     from fixkit.run import Run
+
+
+@contextlib.contextmanager
+def net_unless_loading(run: Run) -> Iterator[None]:
+    """Catch faults, unless the run needs the fix for its weights or other ranks may wait."""
+    with safety_net(run.report.add, "init", "the check of its weights"):
+        is_needed = run.config.init.weights is not None or run.materializes or world_groups()
+        is_needed = is_needed or materialize.is_pending(run.model)
+        with no_safety_net() if is_needed else contextlib.nullcontext():
+            yield
 
 
 def prepare_model(run: Run) -> None:

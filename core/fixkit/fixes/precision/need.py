@@ -82,7 +82,7 @@ def need_of(kind: type | None, options: Mapping[str, Any], scaling: Scaling) -> 
     if scaling.scaler:
         return Need("changed_result", "under a gradient scaler, which needs fp32 weights")
     if scaling.scaler is None or kind is None:
-        cause = "which neither a gradient scaler nor Adam can train"
+        cause = "which would fail under a gradient scaler or Adam; the run may have neither"
         return Need("changed_result", cause, "unseen")
     if divides:
         return Need("changed_result", f"and {name}'s {_UNDERFLOW}", "doubtful")

@@ -87,9 +87,10 @@ def fixkit_watch_overflow(run: Run) -> StepWatcher | None:
 
     from fixkit.fixes.precision.fp16_overflow import OverflowMonitor
 
-    dtypes = {run.autocast, *(parameter.dtype for parameter in run.model.parameters())}
-    if run.config.precision.enabled and (torch.float16 in dtypes or run.scaler):
-        return OverflowMonitor(run.model, run.report.add)
+    with safety_net(run.report.add, "precision", OverflowMonitor.checks):
+        dtypes = {run.autocast, *(parameter.dtype for parameter in run.model.parameters())}
+        if run.config.precision.enabled and (torch.float16 in dtypes or run.scaler):
+            return OverflowMonitor(run.model, run.report.add)
     return None
 
 
@@ -137,7 +138,10 @@ def _upcast(run: Run, selection: Selection) -> list[Finding]:
         # FSDP casts weights and inputs unit by unit, which the hooks would undo.
         cast_hooks=run.sharding != "fsdp",
     )
-    if any(finding.status == "fixed" for finding in findings):
+    if findings[0].status == "fixed":
+        if selection.need.proof == "unseen" and _UPCAST not in run.policy.forced:
+            done = f"{findings[0].done} For SGD with no scaler, `{_UPCAST}: false` keeps fp16."
+            findings[0] = dataclasses.replace(findings[0], done=done)
         findings += upcast.check_attention_kernel(run.model, run.autocast)
     return findings
 
@@ -167,5 +171,12 @@ def _refusal(run: Run, selection: Selection) -> Finding | None:
     if selection.need.proof == "doubtful":
         change = dataclasses.replace(change, setting=_UPCAST)
         doubt = "Its eps is large enough to prevent NaN, so this may be intended."
-    decision = run.policy.decide(change, "make them fp32", doubt=doubt)
-    return None if decision is change else dataclasses.replace(decision, topic=SKIPPED_TOPIC)
+    if (decision := run.policy.decide(change, "make them fp32", doubt=doubt)) is change:
+        return None
+    if selection.need.proof == "unseen" and not run.policy.observes:
+        done = (
+            "With SGD and no scaler the run works as it is, so `mode: exact` leaves them. "
+            "For Adam or a scaler, call fixkit.upcast_trainable(model) first, or use `mode: fix`."
+        )
+        decision = dataclasses.replace(decision, done=done)
+    return dataclasses.replace(decision, topic=SKIPPED_TOPIC)
