@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -101,7 +101,7 @@ class Steps:
                 rank. With it, no collective is needed until the last backward pass is over.
         """
         self._microbatch = None
-        self._for_each_watcher(lambda watcher: watcher.begin_window(tokens))
+        self._for_each_watcher("begin_window", tokens)
 
     def before_backward(
         self,
@@ -115,45 +115,54 @@ class Steps:
         """Return the loss to go on with. The arguments are the fields of a ``Microbatch``."""
         microbatch = Microbatch(loss=loss, share=share, last=last, divisor=divisor, no_sync=no_sync)
         self._microbatch = microbatch
-        self._for_each_watcher(lambda watcher: watcher.before_backward(microbatch))
+        self._for_each_watcher("before_backward", microbatch)
         return microbatch.loss
 
     def after_backward(self) -> None:
         """Call after each backward pass, before the gradients are unscaled or clipped."""
         microbatch, self._microbatch = self._microbatch, None
         if microbatch is not None:
-            self._for_each_watcher(lambda watcher: watcher.after_backward(microbatch))
+            self._for_each_watcher("after_backward", microbatch)
 
     def after_update(self) -> None:
         """Call after each optimizer step, skipped or not. The first one prints the report."""
-        self._for_each_watcher(lambda watcher: watcher.after_update())
+        self._for_each_watcher("after_update")
         self._report.publish()
 
     def on_error(self, error: BaseException) -> None:
         """Call when training fails, and then let the error go on."""
-        for watcher in list(self._watchers):
-            self._call(watcher, lambda watcher: watcher.on_error(error))
+        self._finish("on_error", error)
 
     def close(self) -> None:
         """Call when training ends, in whatever way. It prints the summary."""
-        for watcher in list(self._watchers):
-            self._call(watcher, lambda watcher: watcher.close())
+        self._finish("close")
         self._report.close()
 
-    def _for_each_watcher(self, call: Callable[[StepWatcher], None]) -> None:
-        for watcher in list(self._watchers):
-            with stopping(self._report, watcher.fix):
-                self._call(watcher, call)
+    def _for_each_watcher(self, event: str, *args: Any) -> None:
+        # This runs several times a step, so the context managers are entered only after an error.
+        for watcher in self._watchers:
+            try:
+                getattr(watcher, event)(*args)
+            except Exception:
+                with stopping(self._report, watcher.fix), self._net(watcher):
+                    raise
         self._report.enforce()
 
-    def _call(self, watcher: StepWatcher, call: Callable[[StepWatcher], None]) -> None:
+    def _finish(self, event: str, *args: Any) -> None:
+        for watcher in self._watchers:
+            with self._net(watcher):
+                getattr(watcher, event)(*args)
+
+    @contextlib.contextmanager
+    def _net(self, watcher: StepWatcher) -> Iterator[None]:
+        """Drop a watcher that only checks, if it has a fault."""
         if not (checks := getattr(watcher, "checks", "")):
-            call(watcher)
+            yield
             return
         with safety_net(self._report.add, watcher.fix, checks) as attempt:
-            call(watcher)
+            yield
         if attempt.failed:
-            self._watchers.remove(watcher)
+            self._watchers = [other for other in self._watchers if other is not watcher]
             with contextlib.suppress(Exception):  # Its first fault is the one to report.
                 watcher.close()
 
