@@ -165,6 +165,7 @@ LOOPS = {
     "swapped": partial(plain, after_backward=swap_two_rows),
     "poisoned": partial(plain, after_backward=poison),
     "faster": partial(plain, partial(sgd, rate=RATE * 1.01)),
+    "autocast faster": partial(plain, partial(adam, rate=1.01e-2), autocast=True),
 }
 for name, options in {
     "fp32": {},

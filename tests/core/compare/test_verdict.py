@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from fixkit import Finding
 from fixkit.commands.compare.processes import Outcome
 from fixkit.commands.compare.records import Scratch
 from fixkit.commands.compare.summaries import summarize
@@ -88,6 +89,14 @@ def test_equal_gradients_do_not_hide_another_weight_change(recorded):
 def test_rounding_under_adam_agrees_and_a_change_does_not(recorded, precision):
     assert judge(recorded(precision), recorded(f"{precision} chunked")).kind == "agree"
     assert judge(recorded(precision), recorded(f"{precision} halved")).kind == "differ"
+
+
+@slow
+def test_the_rounding_of_bf16_does_not_hide_a_change_that_fixkit_reports(recorded):
+    plain, same, near = map(recorded, ("autocast", "autocast", "autocast faster"))
+    assert judge(plain, near).kind == "agree"
+    same.findings = near.findings = [Finding("loss", "fixed", "Seen.", effect="changed_result")]
+    assert [judge(plain, run).kind for run in (same, near)] == ["agree", "differ"]
 
 
 @slow

@@ -24,7 +24,7 @@ EXIT_CODES: dict[Kind, int] = {"agree": 0, "differ": 1, "rescued": 1, "broken": 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a comparison shows. ``broken``: the command trains, but not with fixkit."""
+    """What a comparison shows. ``broken``: the command runs, but not with fixkit."""
 
     kind: Kind
     reason: str
@@ -65,8 +65,10 @@ def judge(without: Outcome, fixed: Outcome) -> Verdict:
     if before:
         return Verdict("rescued", f"Without fixkit the command {before}. With fixkit it trains.")
     if after:
-        return Verdict("broken", f"The command trains without fixkit, but with it {after}.")
-    if found := difference(without, fixed):
+        return Verdict("broken", f"The command runs without fixkit, but with it {after}.")
+    # Half precision's rounding can hide a change of a few percent. A known change needs less proof.
+    is_changed = any(finding.effect == "changed_result" for finding in fixed.findings)
+    if found := difference(without, fixed, closely=is_changed):
         return Verdict("differ", f"{found[0].upper()}{found[1:]}.")
     steps, precision = plural(without.steps, "step"), _precision(without, fixed)
     reason = f"Losses, gradients and weights are the same for {steps}, to rounding in {precision}."
@@ -106,11 +108,11 @@ def failure(run: Outcome) -> str | None:
     return None
 
 
-def difference(first: Outcome, second: Outcome) -> str | None:
-    """Return the first difference between two runs that rounding does not explain."""
+def difference(first: Outcome, second: Outcome, *, closely: bool = False) -> str | None:
+    """Return the first difference that rounding does not explain; with ``closely``, fp32's."""
     if first.ranks.keys() != second.ranks.keys():
         return f"one run trains on {plural(len(first.ranks), 'rank')}, one on {len(second.ranks)}"
-    rounding = TOLERANCES[_precision(first, second)]
+    precision = "fp32" if closely else _precision(first, second)
     moved: list[NDArray[Any]] = []
     drift = 0.0
     for index in range(min(first.steps, second.steps)):
@@ -119,11 +121,12 @@ def difference(first: Outcome, second: Outcome) -> str | None:
             return f"at step {index + 1} the trained parameters differ in number or shape"
         # Adam makes a full step of the rounding in a gradient that is all but zero. Weights that
         # have drifted apart in that way give gradients that differ by up to twice as much.
-        tolerance = rounding + 2 * drift
+        tolerance = TOLERANCES[precision] + 2 * drift
         distances = _distances(Totals.of(first, index), Totals.of(second, index), ours, theirs)
         if beyond := [f"{name} by {far:.2%}" for name, far in distances.items() if far > tolerance]:
             listed = " and ".join(filter(None, [", ".join(beyond[:-1]), beyond[-1]]))
-            return f"at step {index + 1} they differ in {listed}; rounding explains {tolerance:.2%}"
+            allowed = f"rounding in {precision} explains {tolerance:.2%}"
+            return f"at step {index + 1} they differ in {listed}; {allowed}"
         changes = [_joined(t.change_projection for t in tensors) for tensors in (ours, theirs)]
         if moved and moved[0].shape == changes[0].shape:
             changes = [so_far + change for so_far, change in zip(moved, changes, strict=True)]
