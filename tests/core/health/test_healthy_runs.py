@@ -436,3 +436,21 @@ def test_a_compiled_model_is_compiled_once():
     assert_trains(report)
     assert len(graphs) == 1
     assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_script_that_goes_back_to_a_checkpoint_on_a_nan_loss_is_not_stopped():
+    model = Model()
+    saved = copy.deepcopy(model.state_dict())
+
+    def loss(step):
+        if step == 4:  # The loss of step 3 was NaN.
+            model.load_state_dict(saved)
+        return model() + ((model.head.weight * 0).sqrt().sum() if step == 2 else 0)
+
+    assert_trains(train(model, loss=loss, steps=12))
+
+
+def test_a_large_table_of_zeros_under_a_late_loss_is_no_sign_of_a_missed_load():
+    model = Model()
+    model.table = nn.Parameter(torch.zeros(1000, 100))
+    assert_trains(train(model, loss=lambda step: (model() + model.table.sum()) * (step > 1) + 1))

@@ -161,3 +161,10 @@ def test_a_bad_value_is_a_config_error(key, value):
 def test_the_entry_module_and_the_config_need_no_torch():
     code = "import sys, fixkit; fixkit.Config().init; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_what_is_trained_may_lie_outside_a_frozen_model(reference):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.randn_like(reference.embed.weight))], lr=0.1)
+    assert not rows(run_init(reference.requires_grad_(False), optimizers=[optimizer]), "warning")
+    with pytest.raises(FixkitError, match="no longer the model's"):
+        run_init(reference.requires_grad_(True), optimizers=[optimizer])

@@ -144,7 +144,7 @@ class LearningCheck:
         if not (seen.any_grad and self._has_nonzero_loss):
             return
         self._has_read_weights = True
-        is_zero = tensors.zero_fraction(self._model.named_parameters()) > 0.9
+        is_zero = tensors.are_zeros(self._model.named_parameters())
         if is_zero and model_info.has_hidden_layer(self._model):
             raise findings.error(
                 "zero gradients",

@@ -44,12 +44,13 @@ def may_be_nonzero(gradient: Tensor) -> bool:
     return values.dtype not in _FLOATS or bool(_magnitude(values) != 0)
 
 
-def zero_fraction(weights: Iterable[tuple[str, Tensor]]) -> float:
-    """Return the fraction of the values that are in tensors of nothing but zeros."""
+def are_zeros(weights: Iterable[tuple[str, Tensor]]) -> bool:
+    """Whether most tensors, with nearly all the values, are zeros. One large table is no sign."""
     by_name = dict(weights)
     floats = ((name, tensor) for name, tensor in by_name.items() if tensor.dtype in _FLOATS)
-    zero = [name for name, top in _reduce_each(floats, _magnitude).items() if top == 0]
-    return fraction(zero, by_name)
+    magnitudes = _reduce_each(floats, _magnitude)
+    zero = [name for name, top in magnitudes.items() if top == 0]
+    return 2 * len(zero) > len(magnitudes) and fraction(zero, by_name) > 0.9
 
 
 def fraction(names: Iterable[str], weights: Mapping[str, Tensor]) -> float:

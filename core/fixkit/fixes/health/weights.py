@@ -49,6 +49,7 @@ class NonFiniteCheck:
         self._bad_buffers = tensors.nan_buffers(model)
         self._microbatches = self._updates = self._bad_losses = 0
         self._is_due = self._has_warned = self._saw_finite_loss = False
+        self._spoiled_at: int | None = None  # The update after which bad weights were first seen.
 
     def before_backward(self, microbatch: Microbatch) -> None:
         """Count the losses in a row that are not finite."""
@@ -58,6 +59,7 @@ class NonFiniteCheck:
             self._is_due = False
         elif math.isfinite(microbatch.loss.item()):
             self._is_due, self._bad_losses, self._saw_finite_loss = False, 0, True
+            self._spoiled_at = None
             if self._has_warned:
                 self._has_warned = False
                 self._notify(findings.all_clear(_LOSS_TOPIC, "The loss is finite again."))
@@ -77,7 +79,7 @@ class NonFiniteCheck:
     def after_update(self) -> None:
         """Have the loss that follows one of the first updates read, however long an update is."""
         self._updates += 1
-        self._is_due = self._updates <= _FIRST_UPDATES
+        self._is_due = self._updates <= _FIRST_UPDATES or self._spoiled_at is not None
 
     def close(self) -> None:
         """Warn of what the end of training left no time to confirm."""
@@ -107,11 +109,15 @@ class NonFiniteCheck:
             is_hopeless = self._bad_losses >= _STOP_AFTER and self._has_bad_gradient()
             if spoiled or is_mostly_bad or is_hopeless:
                 raise self._bad_start_error()
-        if spoiled:
+        if not spoiled:
+            return
+        if self._spoiled_at is None:  # A script that sees this loss may go back to a checkpoint.
+            self._spoiled_at = self._updates
+        if self._updates > self._spoiled_at or self._bad_losses >= _STOP_AFTER:
             raise findings.error(
                 "non-finite weights",
                 f"The loss is not finite, and weights hold NaN or infinity after update "
-                f"{self._updates}: {names(spoiled, 1)}. They cannot recover. Go back to an earlier "
+                f"{self._spoiled_at}: {names(spoiled, 1)}. They cannot recover. Go back to an earlier "
                 f"checkpoint. {_AVOID}",
             )
 

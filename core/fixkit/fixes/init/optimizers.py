@@ -38,6 +38,9 @@ def check_optimizers(run: Run) -> list[Finding]:
     free = {view_key(p): p for key, p in own.items() if key not in held}
     successors = {id(p): new for p in stale if (new := free.pop(view_key(p), None)) is not None}
     disconnected = not successors and len(stale) == len(held)
+    trainable = [parameter for parameter in own.values() if parameter.requires_grad]
+    if disconnected and not trainable and not any(parameter.is_meta for parameter in stale):
+        return []  # What is trained lies outside a frozen model, as a soft prompt may.
     if disconnected and _are_discarded(stale, list(own.values())):
         raise FixkitError(
             "The optimizer holds parameters that are no longer the model's, so it would not train "
@@ -79,6 +82,7 @@ def _are_discarded(stale: Sequence[torch.Tensor], own: Sequence[nn.Parameter]) -
     matrices = [parameter for parameter in stale if parameter.ndim > 1]
     return (
         bool(matrices)
+        and all(isinstance(parameter, nn.Parameter) for parameter in stale)
         and all((parameter.shape, parameter.dtype) in kinds for parameter in stale)
         and not any(_equal(matrix, ours) for matrix in matrices for ours in own)
     )
