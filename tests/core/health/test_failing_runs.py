@@ -107,7 +107,8 @@ def test_one_bad_value_in_a_frozen_weight_once_it_has_spread(value, dtype):
 def test_adam_in_fp16_makes_the_weights_nan():
     model = Model().half()
     model.head.weight.register_hook(lambda gradient: gradient * 1e-4)
-    assert stop("non-finite weights", model, AdamW(model.parameters()), match="update 1") == 3
+    match = r"update 1.*precision\.upcast"
+    assert stop("non-finite weights", model, AdamW(model.parameters()), match=match) == 3
 
 
 def test_weights_that_the_last_update_makes_nan():
@@ -237,7 +238,7 @@ def test_weights_that_turn_nan_late_stop_the_run_soon_after_the_next_check():
     def loss(step):
         return model() * (math.nan if step == 12 else 1)
 
-    match = r"update 19: embed\.weight"
+    match = r"update 19: embed\.weight(?!.*upcast)"
     assert stop("non-finite weights", model, loss=loss, steps=100, match=match) == 21
 
 

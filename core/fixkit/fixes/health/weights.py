@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fixkit.common.hooks import TransientHook
@@ -25,10 +26,6 @@ _WARN_AFTER = 10  # Losses in a row that are not finite.
 _STOP_AFTER = 30
 _LOSS_TOPIC = "non-finite loss"
 _LOAD = "Name the checkpoint in init.weights, or call fixkit.load_weights(model, source) first."
-_AVOID = (
-    "Lower the learning rate, clip the gradients, or use bf16 in place of fp16. To train fp16 "
-    "weights in fp32, set `precision.upcast: true`."
-)
 
 
 class NonFiniteCheck:
@@ -85,7 +82,7 @@ class NonFiniteCheck:
         """Warn of what the end of training left no time to confirm."""
         if spoiled := self._spoiled():
             seen = f"Training ended with NaN or infinity in {names(spoiled)}."
-            self._notify(findings.warning("non-finite weights", seen, _AVOID))
+            self._notify(findings.warning("non-finite weights", seen, self._advice()))
         elif self._bad_losses > 1 and not self._saw_finite_loss:
             self._warn_of_losses()
 
@@ -118,8 +115,13 @@ class NonFiniteCheck:
                 "non-finite weights",
                 f"The loss is not finite, and weights hold NaN or infinity after update "
                 f"{self._spoiled_at}: {names(spoiled, 1)}. They cannot recover. Go back to an earlier "
-                f"checkpoint. {_AVOID}",
+                f"checkpoint. {self._advice()}",
             )
+
+    def _advice(self) -> str:
+        if any(p.requires_grad and p.dtype == torch.float16 for p in self._model.parameters()):
+            return "Use bf16, or train in fp32: `mode: fix` does with `precision.upcast: true`."
+        return "Lower the learning rate, or clip the gradients."
 
     def _weights(self) -> dict[str, Tensor]:
         return dict(self._model.named_parameters())
