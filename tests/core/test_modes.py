@@ -158,7 +158,9 @@ class Faulty:
 
 def test_under_observe_no_fault_in_a_hook_ends_the_run(monkeypatch):
     monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
-    fixing, observing = (fixkit.Session({"mode": m}, plugins=[Faulty()]) for m in ("fix", "observe"))
+    fixing, observing = (
+        fixkit.Session({"mode": m}, plugins=[Faulty()]) for m in ("fix", "observe")
+    )
     with pytest.raises(KeyError):
         fixing.fix(fixing.describe(nn.Linear(2, 2)))
     observing.fix(observing.describe(nn.Linear(2, 2)))

@@ -8,12 +8,16 @@ import pytest
 from tests.processes import FIXKIT, run
 
 SAVES = """
-import os, numpy, safetensors.numpy, tokenizers
+import os, numpy, pandas, pyarrow, safetensors.numpy, tokenizers
 tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
 for name in ("old", "new"):
     tokenizer.save(f"{name}.json")
     safetensors.numpy.save_file({"weight": numpy.ones(1)}, filename=f"{name}.safetensors")
     numpy.save(name, numpy.ones(1))
+    pandas.DataFrame({"a": [1]}).to_parquet(f"{name}.parquet")
+    with pyarrow.OSFile(f"{name}.arrow", "wb") as file:
+        assert isinstance(file, pyarrow.OSFile) and file.write(b"new")
+assert len(pandas.read_parquet("new.parquet")) == 1
 tokenizer.model.save(".")
 os.mkdir("new")
 tokenizer.model.save("new")
@@ -23,7 +27,8 @@ print("saved")
 
 @pytest.mark.slow
 def test_tokenizers_and_weights_are_neither_overwritten_nor_left_behind():
-    before = dict.fromkeys(("old.json", "old.safetensors", "old.npy", "vocab.json"), b"the user's")
+    names = (f"old.{kind}" for kind in ("json", "safetensors", "npy", "parquet", "arrow"))
+    before = dict.fromkeys((*names, "vocab.json"), b"the user's")
     for name, data in before.items():
         Path(name).write_bytes(data)
     result = run(*FIXKIT, "compare", sys.executable, "-c", SAVES, check=False)

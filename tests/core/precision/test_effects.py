@@ -113,7 +113,11 @@ def test_a_bare_module_is_upcast_only_where_the_result_may_change(mode):
     (finding,) = reported(fixkit.apply(model, {"mode": mode, "loss": False}), "precision")
     expected = ("changed_result", torch.float32) if mode == "fix" else ("none", torch.float16)
     assert (finding.effect, model.head.weight.dtype) == expected
-    way_out = {"fix": "precision.upcast: false", "exact": "upcast_trainable", "observe": "mode: fix"}
+    way_out = {
+        "fix": "precision.upcast: false",
+        "exact": "upcast_trainable",
+        "observe": "mode: fix",
+    }
     assert way_out[mode] in finding.done
 
 

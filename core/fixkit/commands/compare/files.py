@@ -41,6 +41,7 @@ _NATIVE_WRITERS = (
 # The same for those that may also read the file.
 _NATIVE_EDITORS = (
     ("h5py", "File.__init__", 0, "name"),
+    ("pyarrow", "OSFile", 0, "path"),  # pandas 3 writes Parquet through it.
     ("sqlite3", "connect", 0, "database"),
     ("sqlite3", "dbapi2.connect", 0, "database"),
 )
@@ -285,7 +286,7 @@ class FileGuard:
 
         def wrapper(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
             mode = kwargs.get("mode", args[1] if len(args) > 1 else "r")
-            if module.__name__ == "h5py" and mode == "r":
+            if module.__name__ in ("h5py", "pyarrow") and mode in ("r", "rb"):
                 return call(*args, **kwargs)
             if len(args) > index:
                 args = (*args[:index], redirect(args[index]), *args[index + 1 :])

@@ -114,8 +114,8 @@ class NonFiniteCheck:
             raise findings.error(
                 "non-finite weights",
                 f"The loss is not finite, and weights hold NaN or infinity after update "
-                f"{self._spoiled_at}: {names(spoiled, 1)}. They cannot recover. Go back to an earlier "
-                f"checkpoint. {self._advice()}",
+                f"{self._spoiled_at}: {names(spoiled, 1)}. They cannot recover. Go back to an "
+                f"earlier checkpoint. {self._advice()}",
             )
 
     def _advice(self) -> str:
