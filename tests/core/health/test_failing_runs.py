@@ -108,7 +108,7 @@ def test_adam_in_fp16_makes_the_weights_nan():
     model = Model().half()
     model.head.weight.register_hook(lambda gradient: gradient * 1e-4)
     match = r"update 1.*precision\.upcast"
-    assert stop("non-finite weights", model, AdamW(model.parameters()), match=match) == 3
+    assert stop("non-finite weights", model, AdamW(model.parameters()), match=match) == 2
 
 
 def test_weights_that_the_last_update_makes_nan():

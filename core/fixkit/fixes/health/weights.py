@@ -110,7 +110,8 @@ class NonFiniteCheck:
             return
         if self._spoiled_at is None:  # A script that sees this loss may go back to a checkpoint.
             self._spoiled_at = self._updates
-        if self._updates > self._spoiled_at or self._bad_losses >= _STOP_AFTER:
+        # At the start another rank, whose weights were bad, is stopping now.
+        if is_start or self._updates > self._spoiled_at or self._bad_losses >= _STOP_AFTER:
             raise findings.error(
                 "non-finite weights",
                 f"The loss is not finite, and weights hold NaN or infinity after update "
