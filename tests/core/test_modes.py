@@ -116,7 +116,7 @@ def test_strict_lets_a_withdrawn_warning_pass():
 
 def test_strict_stops_a_bare_module_at_once():
     with pytest.raises(FixkitError, match="strict"):
-        fixkit.apply(nn.Linear(2, 2), {"strict": True, "report": False}, tokenizer=object())
+        fixkit.apply(nn.Linear(2, 2).half(), {"strict": True, "mode": "exact", "report": False})
     report = fixkit.apply(nn.Linear(2, 2), {"strict": True, "report": False})
     with pytest.raises(FixkitError, match="Advice"):
         report.add(WARNING)

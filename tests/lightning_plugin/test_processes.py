@@ -36,7 +36,7 @@ def test_fixkit_run_needs_no_config():
     for loop in LOOPS:
         trained = torch.tensor(json.loads(result.stdout)[loop])
         assert_close(trained, reference(Bigram())["head.bias"])
-    assert result.stderr.count("fixkit report") == 2
+    assert result.stderr.count("fixkit report") == result.stderr.count("fixkit summary") == 2
     assert "no trainer" not in result.stderr
 
 

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 def net_unless_loading(run: Run) -> Iterator[None]:
     """Catch faults, unless the run needs the fix for its weights or other ranks may wait."""
     with safety_net(run.report.add, "init", "the check of its weights"):
-        is_needed = run.config.init.weights is not None or run.materializes or world_groups()
-        is_needed = is_needed or materialize.is_pending(run.model)
+        is_needed = run.config.init.weights is not None or run.materializes
+        is_needed = is_needed or bool(world_groups()) or materialize.is_pending(run.model)
         with no_safety_net() if is_needed else contextlib.nullcontext():
             yield
 
