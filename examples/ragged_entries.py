@@ -1,8 +1,8 @@
 """A Trainer subclass with its own DataLoader, over items that hold a list of entries.
 
 The number of entries and their length vary by item, and the last entry is the one to learn. This
-fails with "each element in list of batch should be of equal size". The step is the script's own, so
-fixkit adds no padding, and runs the samples apart.
+fails with "each element in list of batch should be of equal size". The step is the script's own,
+and may not ignore padding.
 """
 
 import torch

@@ -1,6 +1,7 @@
 """Every block of code in the manual runs, or is part of a file that does."""
 
 import functools
+import itertools
 import shlex
 
 import lightning as L
@@ -19,6 +20,7 @@ from tests.lightning_plugin import driver
 from tests.pages import PAGES, blocks, quotations, run_block
 from tests.processes import ROOT
 
+LAUNCHERS = ("python", "torchrun", "accelerate", "composer", "ludwig")
 NAMES = [page.name for page in PAGES]
 # Their frameworks are in other environments, where test_page.py runs them.
 ELSEWHERE = ("composer.md", "ludwig.md")
@@ -88,5 +90,7 @@ def test_commands_name_flags_and_files_that_exist(page):
                 assert (ROOT / word).exists()
         if words[0] == "fixkit":
             flags = {flag for each in public_api.commands()[words[1]].params for flag in each.opts}
-            ours = words[2:3] if words[1] == "run" else words[2:]
+            ours = words[2:]
+            if words[1] in ("run", "compare"):  # Their options end where the user's command starts.
+                ours = itertools.takewhile(lambda word: word not in LAUNCHERS, ours)
             assert {word for word in ours if word.startswith("--")} <= flags

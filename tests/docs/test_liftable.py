@@ -57,11 +57,10 @@ def working_part(fix):
 
 
 @pytest.mark.parametrize("fix", FIXES)
-def test_it_imports_only_torch_the_standard_library_and_itself(fix):
+def test_it_imports_only_torch_numpy_the_standard_library_and_itself(fix):
     for file in working_part(fix):
-        allowed = {"torch", "fixkit", *sys.stdlib_module_names}
+        allowed = {"torch", "numpy", "fixkit", *sys.stdlib_module_names}
         allowed |= {"triton"} if file == CORE / NEEDS_TRITON else set()
-        allowed |= {"numpy"} if file.is_relative_to(CORE / "fixes/collate") else set()
         for node in ast.parse(file.read_text()).body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]

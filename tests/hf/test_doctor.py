@@ -67,7 +67,7 @@ def test_a_config_without_a_tokenizer_shows_the_other_fixes(tmp_path):
     flat = " ".join(doctor(str(tmp_path)).split())
     assert "tokenizer warning" in flat
     assert "has no tokenizer files" in flat
-    assert "lm_head makes 32,000 logits" in flat
+    assert "loss fixed Losses on large logits of lm_head" in flat
     assert ("precision fixed" in flat) == ("loaded in float16" in flat)
     assert "trained token" not in flat
 

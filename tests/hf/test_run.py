@@ -26,7 +26,10 @@ def test_a_broken_script_is_rescued(launcher, ranks, tmp_path):
         assert "meta tensor" in failed.stderr
     run(*launcher(), *SCRIPT, "unpatched")
     # The script's large eps would keep fp16 weights finite, so the upcast must be asked for.
-    (tmp_path / "fixkit.yaml").write_text("loss: {chunk_tokens: 8}\nprecision: {upcast: true}\n")
+    (tmp_path / "fixkit.yaml").write_text(
+        "loss: {chunk_tokens: 8}\nprecision: {upcast: true}\n"
+        "collate: {fill: {input_ids: 0, attention_mask: 0, labels: -100}}\n"
+    )
     printed = run(*FIXKIT, "run", *launcher(), *SCRIPT, "fixed", "--broken").stderr
 
     for rank in range(ranks):

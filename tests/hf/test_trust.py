@@ -42,7 +42,7 @@ def test_a_model_that_needs_its_own_code_is_refused(command):
 
 def test_a_known_model_is_read_without_the_code_beside_it():
     sign = save_with_code("model")
-    assert "makes 64 logits" in " ".join(
+    assert "large logits of lm_head" in " ".join(
         CliRunner().invoke(app, ["doctor", "./model"], input="y\n").output.split()
     )
     model = tiny.llama(seed=1)

@@ -213,9 +213,7 @@ def test_a_compiled_module(config):
         torch.compiler.reset()
     right = plain_loop(job()) if config is CHUNKED else driver.train(job())
     assert_same_weights(outcome(module), right)
-    assert statuses(report, "loss") == (
-        {"fixed"} if config is CHUNKED else {"warning", "not_needed"}
-    )
+    assert statuses(report, "loss") == {"fixed" if config is CHUNKED else "not_needed"}
 
 
 def test_the_tuner_runs_its_trials_and_leaves_no_trace():

@@ -38,7 +38,7 @@ class Settings(Model):
         if isinstance(value, str) and get_origin(kind) is Literal:
             value = canonical(value) if canonical(value) in kinds else value
         elif isinstance(value, str) and kinds & {int, float, bool}:
-            value = _number(value)
+            value = read_number(value)
         if isinstance(value, float) and int in kinds and not value.is_integer():
             raise ValueError(f"{value} is not a whole number")
         reader = getattr(cls, f"_read_{name}", None)
@@ -96,7 +96,8 @@ def beside_config(path: str | Path) -> Path:
         raise ValueError(f"{path} starts at the home of an unknown user; spell it out") from None
 
 
-def _number(text: str) -> Any:
+def read_number(text: str) -> Any:
+    """Return the number that ``text`` spells, or else the text. YAML leaves numbers as typed."""
     for read in (int, lambda digits: int(digits, 0), float):
         with contextlib.suppress(ValueError):
             return read(text)

@@ -175,3 +175,10 @@ def test_labels_may_have_a_length_of_their_own():
 def test_a_bad_fill_is_refused(fill):
     with pytest.raises(fixkit.ConfigError, match=r"collate\.fill"):
         fixkit.Session({"collate": {"fill": fill}})
+
+
+def test_the_values_are_read_from_yaml_as_numbers(tmp_path):
+    file = tmp_path / "fixkit.yaml"
+    file.write_text("collate:\n  fill: {0: 3, labels: -100, scores: -1e4, flags: false}\n")
+    expected = {"0": 3, "labels": -100, "scores": -10_000.0, "flags": False}
+    assert fixkit.load_config(file).collate.fill == expected

@@ -34,6 +34,7 @@ NOT_COMPARABLE = (
     "empty",
     "data_ptr",
     "_cdata",
+    "_base",
     "__hash__",
     "_version",
     "__dir__",

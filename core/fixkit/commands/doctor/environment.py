@@ -107,8 +107,10 @@ def _show_config(page: Page, given: Path | None) -> Config | None:
     except FixkitError as error:
         page.paragraph(str(error), "red", label="  broken  ")
         return None
+    page.paragraph(f"{config.mode}, strict={_as_yaml(config.strict)}", label=f"  {'mode':10} ")
     for name, section in config:
-        _show_section(page, name, section)
+        if isinstance(section, Section):
+            _show_section(page, name, section)
     return config
 
 

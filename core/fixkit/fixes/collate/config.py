@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fixkit.config.section import Section
+from fixkit.config.section import Section, read_number
 
 
 class CollateConfig(Section):
@@ -46,6 +46,7 @@ class CollateConfig(Section):
             raise ValueError("give a number for each field, as in {input_ids: 0, labels: -100}")
         if len(set(map(str, given))) < len(given):
             raise ValueError("a position is given twice; keep one")
+        given = {k: read_number(v) if isinstance(v, str) else v for k, v in given.items()}
         for key, value in given.items():
             if not (key and isinstance(key, str)) and not (type(key) is int and key >= 0):
                 raise ValueError(f"{key!r} is neither a field's name nor a position from 0")
@@ -53,4 +54,4 @@ class CollateConfig(Section):
                 raise ValueError(f"the value for {key!r} must be a number, not {value!r}")
             if isinstance(value, int) and not -(2**63) <= value < 2**63:
                 raise ValueError(f"the value for {key!r} does not fit in 64 bits")
-        return dict(given)
+        return given

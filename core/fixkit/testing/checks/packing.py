@@ -102,5 +102,7 @@ class OwnStepPackingChecks(Checks):
 
     def test_data_with_no_label_token_stops(self) -> None:
         rows = [{**row, "labels": [-100] * samples.LENGTH} for row in samples.rows()]
+        # It is only a warning where the step is the user's own, or the collator may draw labels.
+        job = Job({**CHUNKED, "strict": True}, rows=rows, steps=len(rows))
         with pytest.raises(FixkitError, match="no label tokens"):
-            self.train(Job(CHUNKED, rows=rows))
+            self.train(job)
