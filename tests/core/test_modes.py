@@ -170,7 +170,7 @@ def test_under_observe_no_fault_in_a_hook_ends_the_run(monkeypatch):
 def test_a_fault_in_the_init_fix_ends_only_a_run_that_needs_its_load(monkeypatch):
     monkeypatch.delenv("FIXKIT_RAISE_FAULTS")
     monkeypatch.setattr("fixkit.fixes.init.shards.missing_private_api", lambda model: {}["x"])
-    assert fixkit.apply(nn.Linear(2, 2)).summary["needs_attention"] == ["init"]
+    assert fixkit.apply(nn.Linear(2, 2), {"report": False}).summary["needs_attention"] == ["init"]
     with pytest.raises(KeyError):
         fixkit.apply(nn.Linear(2, 2), {"init": {"weights": nn.Linear(2, 2).state_dict()}})
 

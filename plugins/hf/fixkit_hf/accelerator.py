@@ -96,7 +96,9 @@ class AcceleratorHooks:
             return None
         if self._session is None:
             self._session = Session.of(main) or Session()
-            atexit.register(self._session.report.close)  # Its optimizers may be gone by then.
+            atexit.register(self._session.report.publish)  # For a loop that takes no step.
+            atexit.unregister(_close)  # Of a sweep, only the last loop gets a summary.
+            atexit.register(_close, self._session)
         session, trained = self._session, parts.trained()
         own = Session.of(main)
         if trained and own is not None and own is not session and own.config_given:
@@ -166,6 +168,11 @@ def _backward(backward: Method, accelerator: Any, args: Any, kwargs: Any) -> Non
         hooks.steps.backward(accelerator, loss, functools.partial(backward, **options))
 
     watched(*args, **kwargs)
+
+
+def _close(session: Session) -> None:
+    """Print the summary, even if the loop's optimizers and their watchers are gone."""
+    session.report.close()
 
 
 def _hooks_of(accelerator: Any) -> AcceleratorHooks:

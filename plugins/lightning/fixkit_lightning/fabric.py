@@ -191,7 +191,9 @@ class FabricHooks:
         if model is not None:
             self._chosen = session
             if self._fabric.global_rank == 0:  # A loop does not say when it ends.
-                atexit.register(_close, weakref.ref(self), session, self.requests)
+                atexit.register(_publish, session, self.requests)
+                atexit.unregister(_close)  # Of a sweep, only the last loop gets a summary.
+                atexit.register(_close, weakref.ref(self), session)
         return session
 
     def _describe(self, model: nn.Module) -> Run:
@@ -242,10 +244,14 @@ def _hooks_of(fabric: Any) -> FabricHooks | None:
     return hooks if isinstance(hooks, FabricHooks) else None
 
 
-def _close(hooks: weakref.ref[FabricHooks], session: Session, requests: list[Request]) -> None:
+def _close(hooks: weakref.ref[FabricHooks], session: Session) -> None:
     if (alive := hooks()) is not None and alive._steps is not None:
         alive._steps.close()
     session.report.close()
+
+
+def _publish(session: Session, requests: list[Request]) -> None:
+    session.report.publish()
     share_findings(session, requests)
 
 
