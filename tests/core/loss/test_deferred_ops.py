@@ -152,6 +152,9 @@ CHUNKED = {
     "operand changed later": operand_changed_later,
     "labels changed later": labels_changed_later,
     "last token": lambda z, _: z.detach()[:, -1, :].float().cumsum(-1),
+    "last token after a large operand": lambda z, _: F.cross_entropy(
+        (z + torch.ones(z.shape, dtype=z.dtype))[:, -1], SAFE[:, -1]
+    ),
     "index select": lambda z, _: z.index_select(1, torch.tensor([0, 0, 3])).logsumexp(-1),
     "squeezed in place": lambda z, _: z.unsqueeze_(0).logsumexp(-1),
 }
@@ -236,6 +239,12 @@ def new_data(z, _):
     return own_loss(z)
 
 
+def made_a_leaf_in_place(z, _):
+    leaf = (z * 2).detach_().requires_grad_()
+    own_loss(leaf).backward()
+    return leaf.grad
+
+
 def dropped_out(z, _):
     torch.manual_seed(0)
     return own_loss(F.dropout(z, 0.5))
@@ -274,6 +283,7 @@ COMPUTED_IN_FULL = {
     "read in inference mode": read_in_inference_mode,
     "numpy axis": lambda z, _: z.sum(numpy.int64(2)),
     "most columns": lambda z, _: (z[..., torch.arange(30)], z.topk(VOCAB).values),
+    "made a leaf in place": made_a_leaf_in_place,
     "dropped out": dropped_out,
     "saved and loaded": saved_and_loaded,
 }
