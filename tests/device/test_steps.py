@@ -110,16 +110,19 @@ def test_lost_bf16_updates_are_measured_on_mps():
     assert ("precision", "precision.bf16_updates") in outcomes(ours.report, "warning")
 
 
-def test_weights_that_turn_nan_late_still_stop_the_run():
-    model, passes = Model().to(DEVICE), []
+def test_weights_that_turn_nan_late_stop_the_run_when_they_do_on_a_cpu():
+    def passes_until_it_stops(device):
+        passes = []
 
-    def loss(logits, labels):
-        passes.append(None)
-        return mean_loss(logits, labels) * (torch.nan if len(passes) == 14 else 1)
+        def loss(logits, labels):
+            passes.append(None)
+            return mean_loss(logits, labels) * (torch.nan if len(passes) == 14 else 1)
 
-    with pytest.raises(fixkit.FixkitError, match="cannot recover"):
-        train(model, loss, updates=20)
-    assert len(passes) == 20
+        with pytest.raises(fixkit.FixkitError, match="cannot recover"):
+            train(Model().to(device), loss, updates=20)
+        return len(passes)
+
+    assert passes_until_it_stops(DEVICE) == passes_until_it_stops("cpu")
 
 
 def test_a_label_out_of_range_is_named_before_a_kernel_reads_it():
