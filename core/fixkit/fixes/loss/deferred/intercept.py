@@ -111,7 +111,7 @@ def _may_break_graph(key: str, with_grad: bool, is_cpu: bool) -> bool:
 def _makes_cuda_graphs(backend: Any) -> bool:
     """Dynamo's wrapper shows the name and the options of the backend inside it."""
     name = str(getattr(backend, "_compiler_name", ""))
-    options = getattr(backend, "get_compiler_config", dict)() or {}
+    options: dict[str, Any] = getattr(backend, "get_compiler_config", dict)() or {}
     return "cudagraphs" in name or bool(options.get("triton.cudagraphs"))
 
 
