@@ -30,7 +30,11 @@ _LINEAR = re.compile(
 )
 _TAKES_A_CPU_SCALAR = re.compile(r"(Add|Sub|Mul|Div|Neg|Sum|Mean)Backward\d")
 # These pass each input through, as the output with the same index.
-_PASS_THROUGH = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+_PASS_THROUGH = (
+    "_DDPSinkBackward",
+    "BackwardHookFunctionBackward",
+    "PreBackwardFunctionForModuleBackward",  # ZeRO-3's.
+)
 _FULL_REDUCTIONS = ("SumBackward0", "MeanBackward0")
 _MAX_NODES = 32
 _HAS_UNPACK_HOOK = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")

@@ -151,9 +151,7 @@ def a_model_that_zero_3_built():
     assert_same_weights(fixed, plain_loop(Job(steps=2), ranks=2))
     assert torch.nn.functional.linear is not torch._C._nn.linear
     assert "lm_head" in fixed.topics("loss", "fixed")
-    assert ("tokenizer", "tokenizer.grow_embeddings", "uncovered tokens") in tiny.warned_of(
-        fixed.report
-    )
+    assert fixed.statuses("tokenizer") == {"not_needed"}  # No sample has the added token.
     with pytest.raises(FixkitError, match="ZeRO-3"):
         train(3, Job({"init": {"weights": base}, "report": False}), base)
 

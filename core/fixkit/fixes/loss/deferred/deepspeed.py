@@ -52,6 +52,11 @@ def lets_none_through(grad_fn: Any) -> bool:
     return True
 
 
+def has_replaced_linear() -> bool:
+    """Whether ``zero.Init`` has replaced ``F.linear``. It does so for all models, and for good."""
+    return getattr(torch.nn.functional.linear, "__name__", "") == "zero3_linear_wrap"
+
+
 def has_plain_forward(layer: nn.Linear) -> bool:
     """Whether the layer's output is ``F.linear`` of its input, and its own hooks see it first."""
     is_plain = getattr(layer.forward, "__func__", None) is nn.Linear.forward

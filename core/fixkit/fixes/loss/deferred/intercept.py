@@ -23,7 +23,11 @@ from fixkit.common.modules import is_fsdp_managed
 from fixkit.common.tensors import is_dtensor, is_zero3
 from fixkit.fixes.loss.chunked.linear import matmul_dtype
 from fixkit.fixes.loss.chunked.sizes import chunk_rows, chunking_saves_memory
-from fixkit.fixes.loss.deferred.deepspeed import has_plain_forward, replace_output
+from fixkit.fixes.loss.deferred.deepspeed import (
+    has_plain_forward,
+    has_replaced_linear,
+    replace_output,
+)
 from fixkit.fixes.loss.deferred.head import WeightHistory
 from fixkit.fixes.loss.deferred.linear import deferred_linear
 from fixkit.fixes.loss.deferred.reporting import HeadReporter, LogitsUse, Stage
@@ -142,7 +146,7 @@ class _HeadCall:
             self._note(Stage.FULL, "it is partitioned by ZeRO-3 and has a forward of its own")
         else:
             self._note(Stage.MARKED, "a hook or its forward does not pass its input to F.linear")
-            if _is_partitioned(layer):
+            if (_is_partitioned(layer) or has_replaced_linear()) and has_plain_forward(layer):
                 return replace_output(layer, hidden, self.linear)
             return _MarkedInput.of(hidden, self)
         return None
