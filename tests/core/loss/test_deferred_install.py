@@ -178,10 +178,14 @@ torch.testing.assert_close(model(ids).logsumexp(-1), expected)
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
 
 
-def test_a_weight_that_zero3_partitions_is_left_alone():
-    """DeepSpeed itself is not run: this is the attribute that it puts on such a parameter."""
-    _, model, report = pair()
-    model.head.weight.ds_id = 0
-    assert type(model(IDS)) is torch.Tensor
-    assert summary(report) == [("not_needed", "loss.head", "head")]
-    assert "ZeRO-3" in str(report)
+@pytest.mark.parametrize("has_own_forward", [False, True])
+def test_a_head_that_zero3_partitions_is_deferred_if_its_forward_is_plain(has_own_forward):
+    *models, report = pair()
+    for model in models:
+        model.head.weight.ds_id = 0
+        if has_own_forward:
+            model.head.forward = lambda x, head=model.head: nn.Linear.forward(head, x) * 2
+        model(IDS).logsumexp(-1).sum().backward()
+        assert not model.head._forward_hooks
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models))
+    assert statuses(report) == {"not_needed" if has_own_forward else "fixed"}
