@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -19,3 +20,10 @@ def _no_ambient_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):  # Launchers leave ranks and ports there.
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _cheap_garbage_collection():
+    """Trainers call gc.collect, which would walk all that the frameworks have imported."""
+    gc.collect()
+    gc.freeze()

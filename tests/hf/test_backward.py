@@ -73,7 +73,7 @@ def weighting(report):
 
 
 def one_update(model, config, size, flags=None):
-    settings = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5, "max_steps": 1}
+    settings = {"optim": "sgd", "max_grad_norm": 1e9, "learning_rate": 0.5, "max_steps": 1}
     sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
     trainer = tiny.trainer(model, args={**settings, **sizes}, train_dataset=tiny.rows(8))
     vars(trainer).update(flags or {})
