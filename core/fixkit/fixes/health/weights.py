@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fixkit.common.hooks import TransientHook
@@ -25,10 +26,6 @@ _WARN_AFTER = 10  # Losses in a row that are not finite.
 _STOP_AFTER = 30
 _LOSS_TOPIC = "non-finite loss"
 _LOAD = "Name the checkpoint in init.weights, or call fixkit.load_weights(model, source) first."
-_AVOID = (
-    "Lower the learning rate, clip the gradients, or use bf16 in place of fp16. To train fp16 "
-    "weights in fp32, set `precision.upcast: true`."
-)
 
 
 class NonFiniteCheck:
@@ -50,6 +47,7 @@ class NonFiniteCheck:
         self._sampler = LossSampler()
         self._updates = self._bad_losses = 0
         self._is_due = self._has_warned = self._saw_finite_loss = False
+        self._spoiled_at: int | None = None  # The update after which bad weights were first seen.
 
     def before_backward(self, microbatch: Microbatch) -> None:
         """Count the losses in a row that are not finite."""
@@ -58,6 +56,7 @@ class NonFiniteCheck:
             self._is_due = False
         elif math.isfinite(microbatch.loss.item()):
             self._is_due, self._bad_losses, self._saw_finite_loss = False, 0, True
+            self._spoiled_at = None
             if self._has_warned:
                 self._has_warned = False
                 self._notify(findings.all_clear(_LOSS_TOPIC, "The loss is finite again."))
@@ -77,13 +76,13 @@ class NonFiniteCheck:
     def after_update(self) -> None:
         """Have the loss that follows one of the first updates read, however long an update is."""
         self._updates += 1
-        self._is_due = self._updates <= _FIRST_UPDATES
+        self._is_due = self._updates <= _FIRST_UPDATES or self._spoiled_at is not None
 
     def close(self) -> None:
         """Warn of what the end of training left no time to confirm."""
         if spoiled := self._spoiled():
             seen = f"Training ended with NaN or infinity in {names(spoiled)}."
-            self._notify(findings.warning("non-finite weights", seen, _AVOID))
+            self._notify(findings.warning("non-finite weights", seen, self._advice()))
         elif self._bad_losses > 1 and not self._saw_finite_loss:
             self._warn_of_losses()
 
@@ -107,13 +106,23 @@ class NonFiniteCheck:
             is_hopeless = self._bad_losses >= _STOP_AFTER and self._has_bad_gradient()
             if spoiled or is_mostly_bad or is_hopeless:
                 raise self._bad_start_error()
-        if spoiled:
+        if not spoiled:
+            return
+        if self._spoiled_at is None:  # A script that sees this loss may go back to a checkpoint.
+            self._spoiled_at = self._updates
+        # At the start another rank, whose weights were bad, is stopping now.
+        if is_start or self._updates > self._spoiled_at or self._bad_losses >= _STOP_AFTER:
             raise findings.error(
                 "non-finite weights",
                 f"The loss is not finite, and weights hold NaN or infinity after update "
-                f"{self._updates}: {names(spoiled, 1)}. They cannot recover. Go back to an earlier "
-                f"checkpoint. {_AVOID}",
+                f"{self._spoiled_at}: {names(spoiled, 1)}. They cannot recover. Go back to an "
+                f"earlier checkpoint. {self._advice()}",
             )
+
+    def _advice(self) -> str:
+        if any(p.requires_grad and p.dtype == torch.float16 for p in self._model.parameters()):
+            return "Use bf16, or train in fp32: `mode: fix` does with `precision.upcast: true`."
+        return "Lower the learning rate, or clip the gradients."
 
     def _weights(self) -> dict[str, Tensor]:
         return dict(self._model.named_parameters())
