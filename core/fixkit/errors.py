@@ -13,3 +13,9 @@ class FixkitError(Exception):
 
 class ConfigError(FixkitError):
     """A config that cannot be found, parsed or understood."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch could not allocate memory. Only CUDA's allocator has a type for that."""
+    signs = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

@@ -138,6 +138,25 @@ def doctor(
         raise typer.Exit(1)
 
 
+@app.command()
+def selftest(
+    device: Annotated[
+        Optional[str], _option("NAME", "Such as cpu or cuda:1. By default the first GPU, if any.")
+    ] = None,
+    timing: Annotated[
+        bool, typer.Option("--timing/--no-timing", help="Whether to time the loss too.")
+    ] = True,
+) -> None:
+    """Check every fix against its reference on this machine, and time the loss.
+
+    Exits with 1 if a result is wrong.
+    """
+    from fixkit.commands.selftest.command import run_selftest
+
+    if not run_selftest(device, timed=timing):
+        raise typer.Exit(1)
+
+
 def main() -> None:
     """Run the command line. An error of ours is one message and exit code 2, with no traceback."""
     try:

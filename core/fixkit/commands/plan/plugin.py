@@ -6,13 +6,13 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING
 
+from fixkit.errors import is_out_of_memory
 from fixkit.hookspecs import hookimpl
 from fixkit.steps import StepWatcher
 
 if TYPE_CHECKING:
     from fixkit.run import Run
 
-_OOM_MESSAGES = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
 _HEADING = "\n\nfixkit: "
 
 
@@ -27,7 +27,7 @@ class _OomWatcher(StepWatcher):
             if not isinstance(error, RuntimeError) or _HEADING in str(error):
                 return
             message, *rest = error.args
-            if any(sign in message for sign in _OOM_MESSAGES):
+            if is_out_of_memory(error):
                 from fixkit.commands.plan.oom import memory_breakdown
 
                 table = memory_breakdown(self._run, error)
