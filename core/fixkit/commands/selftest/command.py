@@ -97,7 +97,7 @@ def _show_machine(device: torch.device) -> None:
 def _show_checks(device: torch.device) -> list[Result]:
     shape = shape_of_checks(device)
     _line()
-    _paragraph(f"Checks, with the loss on {shape}")
+    _paragraph(f"Checks. {shape}")
     _line(_CHECK_ROW.format("Fix", "Check", "Result", "Error", "Limit", "Loss ran on"))
     results = []
     # Triton's turn comes last: after a bad kernel, nothing runs on that GPU in this process.
@@ -123,8 +123,8 @@ def _show_timing(device: torch.device) -> list[Cell]:
     except RuntimeError as error:
         _paragraph(f"The loss was not timed. {describe_error(error)}")
         return []
-    _paragraph(f"Cross-entropy in {dtype_name(dtype)} on {shape}")
-    _line("A cell: time over the bare matmuls, peak above inputs and gradients, error against fp32")
+    _paragraph(f"Timing, {dtype_name(dtype)}. {shape}")
+    _line("Time over the bare matmuls, peak above inputs and gradients, error against fp32")
     _line(_TIMING_ROW.format("", *(case.name for case in timing.CASES)))
     ours = []
     for name, cells in timing.time_losses(device, dtype, shape):

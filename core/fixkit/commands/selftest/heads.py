@@ -41,7 +41,7 @@ class Shape:
         divisor = _HIDDEN // self.hidden
         scale = "full size" if divisor == 1 else f"1/{divisor} scale"
         sizes = f"hidden {self.hidden:,}, vocabulary {self.vocabulary:,}, {self.tokens:,} tokens"
-        return f"Llama-3-8B's head at {scale} ({sizes})"
+        return f"Llama-3-8B's head at {scale}: {sizes}"
 
 
 @dataclass(frozen=True)

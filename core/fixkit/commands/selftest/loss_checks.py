@@ -102,11 +102,12 @@ def _our_kl_div(x: Inputs, teacher: Inputs) -> Tensor:
 
 @dataclass(frozen=True)
 class _Case:
-    """A loss in plain torch, and how fixkit computes it.
+    """A loss in plain torch, and how fixkit computes it. The shape decides which way it takes.
 
     Attributes:
         ours: The call of a fixkit function. None runs the plain code on deferred logits.
         short: Whether there are fewer tokens than the hidden size.
+        long: Whether there are ten times as many.
         odd: Whether the head has a bias, and a vocabulary that is no multiple of anything.
         autocast: Whether the tensors are fp32, and half precision comes from autocast.
     """
@@ -117,6 +118,7 @@ class _Case:
     teacher: bool = False
     frozen: bool = False
     short: bool = False
+    long: bool = False
     odd: bool = False
     autocast: bool = False
 
@@ -128,6 +130,7 @@ _CASES = (
     _Case("deferred, four losses", loss_of_each_sample),
     _Case("deferred KL", _kl_div, teacher=True),
     _Case("linear_cross_entropy, short", cross_entropy, _our_cross_entropy, short=True),
+    _Case("linear_cross_entropy, long", cross_entropy, _our_cross_entropy, long=True),
     _Case("linear_cross_entropy, options", _with_options, _ours_with_options, odd=True),
     _Case("linear_log_probs", _log_probs, _our_log_probs),
     _Case("linear_kl_div", _kl_div, _our_kl_div, teacher=True),
@@ -195,7 +198,8 @@ def _deferred(
 def _inputs(case: _Case, device: torch.device, dtype: torch.dtype, shape: Shape) -> list[Inputs]:
     """Return the student's, and the teacher's if there is one."""
     tokens = shape.tokens // 4 if case.short else shape.tokens
-    shape = Shape(tokens, shape.hidden, shape.vocabulary + case.odd)
+    hidden = shape.hidden // 8 if case.long else shape.hidden
+    shape = Shape(tokens, hidden, shape.vocabulary + case.odd)
     x = Inputs.random(shape, device, dtype, bias=case.odd)
     x.head.requires_grad_(not case.frozen)
     for index, labels in enumerate(x.labels):  # Prompts of different lengths.

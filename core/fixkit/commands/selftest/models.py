@@ -26,23 +26,35 @@ _LENGTHS = (30, 17, 4, 9, 6, 12, 3, 7)
 _NO_TRANSFORMERS = "It needs transformers."
 
 
-class TinyLM(nn.Module):
-    """A model that returns its loss. It has what a load can break: a tie and a computed buffer."""
+class Positions(nn.Module):
+    """Adds a buffer that is computed and never saved, as rotary frequencies are."""
 
-    positions: Tensor
+    waves: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        angles = torch.outer(torch.arange(float(max(_LENGTHS))), 0.7 ** torch.arange(float(width)))
+        self.register_buffer("waves", angles.sin(), persistent=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.waves[: hidden.shape[1]]
+
+
+class TinyLM(nn.Module):
+    """A model with tied embeddings, which returns its loss."""
 
     def __init__(self) -> None:
         super().__init__()
         width = 32
+        self.positions = Positions(width)
         self.embed = nn.Embedding(VOCABULARY, width)
         self.body = nn.Linear(width, width)
         self.head = nn.Linear(width, VOCABULARY, bias=False)
         self.head.weight = self.embed.weight
-        angles = torch.outer(torch.arange(float(max(_LENGTHS))), 0.7 ** torch.arange(float(width)))
-        self.register_buffer("positions", angles.sin(), persistent=False)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
-        hidden = self.embed(input_ids) + self.positions[: input_ids.shape[1]]
+        hidden = self.positions(self.embed(input_ids))
         logits = self.head(torch.tanh(self.body(hidden)) * attention_mask.unsqueeze(-1))
         return F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
 
@@ -97,11 +109,12 @@ def tokenizer_without_pad() -> Any:
 
 
 def samples() -> list[Sample]:
-    """Return samples of different lengths: an ignored prompt, and an answer that ends in EOS."""
+    """Return samples of different lengths: most start with a prompt that is ignored."""
     found = []
     for index, length in enumerate(_LENGTHS):
         ids = [2 + (37 * index + 5 * i) % (VOCABULARY - 2) for i in range(length - 1)] + [EOS]
-        labels = [-100] * (length // 3) + ids[length // 3 :]
+        prompt = length // 3 if index % 3 else 0
+        labels = [-100] * prompt + ids[prompt:]
         found.append({"input_ids": ids, "attention_mask": [1] * length, "labels": labels})
     return found
 

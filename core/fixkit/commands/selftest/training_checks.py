@@ -86,7 +86,9 @@ def _scaler(device: torch.device, *, frozen: bool) -> Result:
     with plain_torch():
         expected = _train(reference, batches, fp16=True)
     actual = _train(model, batches, Session(_QUIET), fp16=True)
-    return compare(actual, expected, 4 * torch.finfo(torch.float16).eps)
+    buffer = compare({"buffer": model.positions.waves}, {"buffer": reference.positions.waves})
+    # On a GPU, sums in another order can flip a rounding to fp16.
+    return buffer if buffer.failed else compare(actual, expected, 4 * torch.finfo(torch.half).eps)
 
 
 def _load_tiny(device: torch.device) -> Result:
