@@ -78,7 +78,7 @@ LLAMA_FAULTS = {
         then(embeddings._mean_along, torch.zeros_like),
     ),
     "Collator(pack=True)": (batch, "_predicts_next", nothing),
-    "collate.pack": (PackedRows, "unpack", then(PackedRows.unpack, lambda t: 1.01 * t)),
+    "collate.pack": (PackedRows, "unpack", then(PackedRows.unpack, lambda t: 2 * t - t.detach())),
 }
 
 
