@@ -18,7 +18,7 @@ from fixkit.fixes.loss.chunked.transform import Transform
 from fixkit.fixes.loss.gradients import AccumulatedGrads
 
 CPU = torch.device("cpu")
-FIGURES = r"\d+\.\d\dx, ([\d,]+ MiB|-), \d\.\de-\d\d"
+FIGURES = r"\d+\.\d\dx, [\d,]+ MiB, \d\.\de-\d\d"
 
 
 def selftest(*arguments):
@@ -158,11 +158,14 @@ def test_the_size_follows_memory_and_speed(free_gib, tflops, checks, timed, monk
     assert timing.shape_of_timing(meta, torch.bfloat16) == heads.Shape.of_llama(8192, timed)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_peak_is_of_the_work_alone():
-    torch.ones(32 << 20)
-    peak = devices.peak_bytes(lambda: torch.ones(16 << 20), CPU)
-    assert peak == pytest.approx(64 << 20, rel=0.1)
+    held = torch.ones(4000)
+
+    def work():
+        for size in (1000, 3000, 2000):
+            held[:size].clone()
+
+    assert [devices.peak_bytes(work, CPU) for _ in range(2)] == [4 * 3000] * 2
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])

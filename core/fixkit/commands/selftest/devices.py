@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
+import itertools
 import platform
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -52,8 +52,8 @@ def describe_device(device: torch.device) -> str:
 
 def supports(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device has matmuls in ``dtype``. CUDA only emulates bf16 before Ampere."""
-    if device.type == "cuda" and dtype == torch.bfloat16:
-        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cuda":
+        return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] >= 8
     try:
         ones = torch.ones(8, 8, device=device, dtype=dtype)
         ones.mm(ones)
@@ -89,15 +89,15 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
-    """Run ``work``. Return how far memory rose above its start, if that can be measured.
-
-    An accelerator's figure is that of torch's allocator, and a CPU's is the resident size.
-    """
+    """Run ``work``. Return how far torch's allocations rose, if the backend counts them."""
     gc.collect()
     if device.type == "cpu":
-        resident = _reset_peak_resident()
-        work()
-        return None if resident is None else _process_status("VmHWM") - resident
+        # The resident size would also count what malloc has not given back, which varies.
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            work()
+        events = cast(Any, profile.kineto_results).events()
+        sizes = (event.nbytes() for event in events if event.name() == "[memory]")
+        return int(max(itertools.accumulate(sizes), default=0))
     _call(device.type, "reset_peak_memory_stats")
     start = _call(device.type, "memory_allocated")
     work()
@@ -142,20 +142,3 @@ def _processor() -> str:
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return found[1]
     return platform.processor() or platform.machine()
-
-
-def _reset_peak_resident() -> int | None:
-    """Return the resident size, after making it the peak. Only Linux with glibc can."""
-    if sys.platform != "linux":
-        return None
-    try:
-        ctypes.CDLL(None).malloc_trim(0)  # Freed memory that is still resident would hide new use.
-        Path("/proc/self/clear_refs").write_text("5")
-        return _process_status("VmHWM")
-    except (AttributeError, OSError, StopIteration):
-        return None
-
-
-def _process_status(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
