@@ -123,7 +123,7 @@ def test_a_peer_that_is_wrong_or_raises_is_a_cell(install):
     def halved(weight, hidden, labels):
         return F.cross_entropy(F.linear(hidden, weight).float(), labels) / 2
 
-    def raises(hidden, weight, labels, impl):
+    def raises(hidden, weight, labels):
         raise RuntimeError("0 active drivers")
 
     install("liger_kernel")

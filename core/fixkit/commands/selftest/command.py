@@ -62,14 +62,14 @@ def run_selftest(device_name: str | None, *, timed: bool) -> bool:
 
 @contextlib.contextmanager
 def _default_settings() -> Iterator[None]:
-    """Keep the user's mode and TF32 out of the checks, and let fixkit's own faults be seen."""
+    """Turn off the user's mode, TF32, the network and logs, and let fixkit's own faults raise."""
     environment, precision = dict(os.environ), torch.get_float32_matmul_precision()
     for variable in OVERRIDE_VARIABLES.values():
         os.environ.pop(variable, None)
-    os.environ.update({RAISE_VARIABLE: "1", "HF_HUB_OFFLINE": "1"})
+    os.environ.update({RAISE_VARIABLE: "1", "HF_HUB_OFFLINE": "1", "KINETO_LOG_LEVEL": "6"})
     torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn TF32 on.
     level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # Libraries' logs would land between the rows.
+    logging.disable(logging.WARNING)
     try:
         yield
     finally:
@@ -165,8 +165,8 @@ def _kernel_summary(device: torch.device, results: Sequence[Result], cells: Sequ
 
 def _paragraph(text: str, indent: int = 0) -> None:
     margin = " " * indent
-    for line in textwrap.wrap(text, _WIDTH, initial_indent=margin, subsequent_indent=margin):
-        _line(line)
+    for line in textwrap.wrap(text, _WIDTH - indent, break_on_hyphens=False):
+        _line(margin + line)
 
 
 def _line(text: str = "") -> None:

@@ -87,8 +87,7 @@ def _liger(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 def _cut_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     module = importlib.import_module("cut_cross_entropy")
-    impl = "cce" if hidden.is_cuda else "torch_compile"
-    loss: Tensor = module.linear_cross_entropy(hidden, weight, labels, impl=impl)
+    loss: Tensor = module.linear_cross_entropy(hidden, weight, labels)
     return loss
 
 
@@ -154,8 +153,6 @@ def _measure(
     del expected
     _time_in_turns(steps, cells, x)
 
-    if "CCE" in cells and device.type != "cuda":
-        cells["CCE"].note = cells["CCE"].note or "Its torch.compile version, not its kernels."
     if (ours := cells.get(FIXKIT)) and ours.errors:
         result = judge(ours.errors, limits)
         ours.failed |= result.failed
