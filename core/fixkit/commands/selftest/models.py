@@ -51,12 +51,21 @@ class TinyLM(nn.Module):
         self.embed = nn.Embedding(VOCABULARY, width)
         self.body = nn.Linear(width, width)
         self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.tie_weights()
+
+    def tie_weights(self) -> None:
         self.head.weight = self.embed.weight
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
         hidden = self.positions(self.embed(input_ids))
         logits = self.head(torch.tanh(self.body(hidden)) * attention_mask.unsqueeze(-1))
         return F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+
+
+def moved(model: Any, device: torch.device) -> Any:
+    """Move either model to the device. On some backends, ``to`` unties weights."""
+    model.to(device).tie_weights()
+    return model
 
 
 def meta_llama() -> Any:

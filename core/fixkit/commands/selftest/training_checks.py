@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fixkit.commands.selftest import models
-from fixkit.commands.selftest.models import Batch, Sample, TinyLM, padded, samples, step
+from fixkit.commands.selftest.models import Batch, Sample, TinyLM, moved, padded, samples, step
 from fixkit.commands.selftest.results import (
     Check,
     Result,
@@ -61,14 +61,14 @@ def training_checks(device: torch.device) -> Iterator[Check]:
 
 
 def _own_loss(device: torch.device) -> Result:
-    model, batch = models.llama().to(device), padded(samples())
+    model, batch = moved(models.llama(), device), padded(samples())
     expected = step(model, batch)
     report = apply(model, {"loss": {"chunk_tokens": 32}, **_QUIET})
     return _if_fixed(compare(step(model, batch), expected), report, "loss")
 
 
 def _token_weighting(device: torch.device) -> Result:
-    model, data = TinyLM().to(device), samples()
+    model, data = moved(TinyLM(), device), samples()
     expected = _train(copy.deepcopy(model), [padded(data)])
     microbatches = [padded(data[start : start + 2]) for start in range(0, len(data), 2)]
     return compare(_train(model, microbatches, Session(_QUIET)), expected)
@@ -76,7 +76,7 @@ def _token_weighting(device: torch.device) -> Result:
 
 def _scaler(device: torch.device, *, frozen: bool) -> Result:
     """The reference has the same values, and its trainable parameters are fp32 from the start."""
-    reference = TinyLM().to(device)
+    reference = moved(TinyLM(), device)
     reference.embed.requires_grad_(not frozen)
     for parameter in reference.parameters():
         parameter.data = parameter.data.half().to(
@@ -108,12 +108,12 @@ def _load(model: nn.Module, reference: nn.Module, device: torch.device) -> Resul
         save_file({name: p.detach() for name, p in reference.named_parameters()}, file)
         load_weights(model, file, device=device)
     batch = padded(samples())
-    return compare(step(model, batch), step(reference.to(device), batch))
+    return compare(step(model, batch), step(moved(reference, device), batch))
 
 
 def _tokenizer(device: torch.device) -> Result:
     """The reference is resized by transformers, with the mean as each new embedding."""
-    model, tokenizer = models.llama().to(device), models.tokenizer_without_pad()
+    model, tokenizer = moved(models.llama(), device), models.tokenizer_without_pad()
     tokenizer.add_tokens(["<tool>", "<result>"])
     texts = ["w5 <tool> w9 w7 <result> w3", "w8 <result> w2"]
     reference = copy.deepcopy(model)
@@ -130,7 +130,7 @@ def _tokenizer(device: torch.device) -> Result:
 
 
 def _collator(device: torch.device) -> Result:
-    model = TinyLM().to(device)
+    model = moved(TinyLM(), device)
     expected = models.step_one_at_a_time(model, samples())
     return compare(step(model, Collator()(samples())), expected)
 
@@ -139,7 +139,7 @@ def _guard(device: torch.device) -> Result:
     def stack(batch: Sequence[Sample]) -> Batch:
         return {key: torch.stack([torch.as_tensor(s[key]) for s in batch]) for key in batch[0]}
 
-    model, data = TinyLM().to(device), samples()
+    model, data = moved(TinyLM(), device), samples()
     expected = models.step_one_at_a_time(model, data)
     dataset: Any = data
     loader = DataLoader(dataset, len(data), collate_fn=stack)
@@ -149,7 +149,7 @@ def _guard(device: torch.device) -> Result:
 
 
 def _packing_collator(device: torch.device) -> Result:
-    model = models.llama().to(device)
+    model = moved(models.llama(), device)
     expected = models.step_one_at_a_time(model, samples())
     batch = Collator(model=model, pack=True)(samples())
     result = compare(step(model, batch), expected)
@@ -159,7 +159,7 @@ def _packing_collator(device: torch.device) -> Result:
 
 
 def _packing_in_training(device: torch.device) -> Result:
-    model, batches = models.llama().to(device), [padded(samples())]
+    model, batches = moved(models.llama(), device), [padded(samples())]
     expected = _train(copy.deepcopy(model), batches, updates=1)
     session = Session({"collate": {"pack": True}, **_QUIET})
     result = compare(_train(model, batches, session, updates=1), expected)
@@ -167,7 +167,7 @@ def _packing_in_training(device: torch.device) -> Result:
 
 
 def _healthy_run(device: torch.device) -> Result:
-    model, batches, session = TinyLM().to(device), [padded(samples())], Session(_QUIET)
+    model, batches, session = moved(TinyLM(), device), [padded(samples())], Session(_QUIET)
     expected = _train(copy.deepcopy(model), batches)
     result = compare(_train(model, batches, session), expected)
     health = [finding for finding in session.report.findings if finding.fix == "health"]
@@ -178,7 +178,7 @@ def _healthy_run(device: torch.device) -> Result:
 
 
 def _broken_run(device: torch.device, *, value: float) -> Result:
-    model, session = TinyLM().to(device), Session(_QUIET)
+    model, session = moved(TinyLM(), device), Session(_QUIET)
     for parameter in model.parameters():
         nn.init.constant_(parameter, value)
     with contextlib.suppress(FixkitError):
