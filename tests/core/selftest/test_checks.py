@@ -18,7 +18,8 @@ from fixkit.fixes.init import load
 from fixkit.fixes.loss.chunked.transform import Transform
 from fixkit.fixes.loss.deferred import install
 from fixkit.fixes.loss.gradients import AccumulatedGrads
-from fixkit.fixes.precision import buffers, upcast
+from fixkit.fixes.precision import buffers
+from fixkit.fixes.precision import plugin as precision_plugin
 from fixkit.fixes.tokenizer import embeddings
 
 CPU = torch.device("cpu")
@@ -91,7 +92,7 @@ def test_a_fault_in_a_fix_fails_its_check(name, monkeypatch):
 
 
 def test_without_the_upcast_the_scaler_raises(monkeypatch):
-    monkeypatch.setattr(upcast, "upcast_selection", lambda *args, **kwargs: [])
+    monkeypatch.setattr(precision_plugin, "_selections", lambda run: [])
     result = outcome("fp16 with a scaler")
     assert result.status == "ERROR"
     assert "Attempting to unscale FP16 gradients" in result.note
