@@ -74,6 +74,7 @@ def newest(session: nox.Session, *options: str) -> None:
 def hf(session: nox.Session) -> None:
     """The core, the manual, and the HF and Lightning plugins, on the newest stack."""
     newest(session)
+    pytest(session, "tests/device")  # The simulated accelerator changes torch for good.
 
 
 @nox.session(python=NEW)
@@ -142,6 +143,13 @@ def litgpt(session: nox.Session) -> None:
 
 
 @nox.session(python=NEW)
+def deepspeed(session: nox.Session) -> None:
+    """The HF Trainer under DeepSpeed, which every Trainer imports wherever it is installed."""
+    install(session, "hf", "-e", ".[hf]", "deepspeed", "setuptools", "pytest")
+    pytest(session, "tests/hf/newest_stack/check_deepspeed.py")
+
+
+@nox.session(python=NEW)
 def lint(session: nox.Session) -> None:
     """ruff on everything; mypy and the import rules on the source."""
     tools = ["ruff", "mypy", "types-PyYAML", "import-linter"]
@@ -159,13 +167,6 @@ def quick(session: nox.Session) -> None:
 
 
 @nox.session(python=NEW, default=False)
-def deepspeed(session: nox.Session) -> None:
-    """The HF Trainer under DeepSpeed, which every Trainer imports wherever it is installed."""
-    install(session, "hf", "-e", ".[hf]", "deepspeed", "setuptools", "pytest")
-    pytest(session, "tests/hf/newest_stack/check_deepspeed.py")
-
-
-@nox.session(python=NEW, default=False)
 def example(session: nox.Session) -> None:
     """An example under fixkit run: the one named, or finetune.py."""
     install(session, "hf", "-e", ".[hf]")
@@ -176,5 +177,6 @@ def example(session: nox.Session) -> None:
 @nox.session(python=NEW, default=False)
 def benchmark(session: nox.Session) -> None:
     """A script in benchmarks/, with every contender installed."""
-    install(session, "hf", "-e", ".[hf]", "trl", "cut-cross-entropy", "matplotlib", "setuptools")
+    peers = ["trl", "cut-cross-entropy"]
+    install(session, "hf", "-e", ".[hf,lightning]", *peers, "matplotlib", "setuptools")
     session.run("python", *session.posargs, env=ENV)

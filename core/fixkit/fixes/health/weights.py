@@ -76,6 +76,9 @@ class NonFiniteCheck:
     def after_update(self) -> None:
         """Have the loss that follows one of the first updates read, however long an update is."""
         self._updates += 1
+        began_bad = self._bad_losses and (self._bad_weights or self._bad_buffers)
+        if self._updates == 1 and self._alone and began_bad and self._spoiled():
+            raise self._bad_start_error()  # A trainer's own check would end it with no cause.
         self._is_due = self._updates <= _FIRST_UPDATES or self._spoiled_at is not None
 
     def close(self) -> None:

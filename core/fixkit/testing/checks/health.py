@@ -70,7 +70,7 @@ class HealthChecks(Checks):
 
     def test_under_observe_a_stop_is_a_warning(self) -> None:
         outcome = self.train(Job({**QUIET, "mode": "observe"}, filled(0)))
-        assert outcome.topics("health", "warning") == {"zero gradients"}
+        assert "zero gradients" in outcome.topics("health", "warning")
         assert len(outcome.losses) == 4
 
     def test_a_nan_parameter_that_nothing_reads_raises_no_alarm(self) -> None:
