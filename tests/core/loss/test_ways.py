@@ -218,6 +218,50 @@ def test_a_gradient_that_was_handed_out_is_never_written_again():
     assert torch.equal(first, before)
 
 
+def labels_of_first(labels):
+    return torch.cat([labels, torch.full_like(labels, -100)])
+
+
+PARTLY_READ = {
+    "sliced": lambda z, other, y: F.cross_entropy(torch.stack([z, other])[0], y),
+    "ignored": lambda z, other, y: F.cross_entropy(torch.cat([z, other]), labels_of_first(y)),
+    "only a constant": lambda z, other, y: F.cross_entropy(
+        torch.cat([z.detach(), other]), labels_of_first(y)
+    ),
+}
+
+
+@pytest.mark.parametrize("loss", PARTLY_READ.values(), ids=PARTLY_READ)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_part_of_a_cat_that_no_loss_reads_gets_zeros_and_not_none(loss, scaled):
+    """An optimizer would skip its weight decay and momentum."""
+    models, ids, labels = short_pair()
+    found = []
+    for model in models:
+        states = model.embed(ids).detach().requires_grad_()
+        scale = torch.ones((), dtype=torch.float64, requires_grad=True)
+        other = model.head(states) * (scale if scaled else 1)
+        loss(model(ids), other, labels).backward()
+        found.append([states.grad, scale.grad, *grads(model)])
+    assert_close(*found)
+
+
+def test_the_gradient_of_a_cat_includes_its_parts_that_take_none():
+    models, ids, labels = short_pair()
+    both = [torch.cat([model(ids), model(ids.flip(0)).detach()]) for model in models]
+    assert_close(*(torch.autograd.grad(F.cross_entropy(z, labels.repeat(2)), z) for z in both))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_a_hook_that_overwrites_a_shared_gradient_does_not_reach_a_queued_loss(reduction):
+    models, ids, labels = short_pair()
+    for model in models:
+        logits, penalty = model(ids), model.embed(ids).sum(1 if reduction == "none" else None)
+        penalty.register_hook(lambda grad: grad.clamp_(-0.1, 0.1))
+        (F.cross_entropy(logits, labels, reduction=reduction) + penalty).square().sum().backward()
+    assert_close(*map(grads, models))
+
+
 def test_a_backward_pass_that_was_cut_short_adds_nothing_to_the_next():
     models, ids, labels = short_pair()
 

@@ -127,7 +127,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, widen: bool = Tru
 def _has_widening_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     """Try the matmul with an fp32 result that newer releases of torch have on some devices."""
     factor = torch.ones(16, 16, dtype=dtype, device=device)
-    total = torch.full((16, 16), 2.0**-12, device=device)
+    total = torch.full((16, 16), 2.0**-12, dtype=torch.float32, device=device)
     try:
         torch.addmm(total, factor.T, factor, out_dtype=total.dtype, out=total)
     except (TypeError, RuntimeError):

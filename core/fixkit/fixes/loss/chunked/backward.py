@@ -102,6 +102,10 @@ class _HeadBackward:
 
     def finish(self) -> Grads:
         """Run the jobs, and return the head's gradients."""
+        if not self.jobs and self._accumulator is None:
+            self._linear.release()
+            inputs = self._linear.differentiable
+            return [None if tensor is None else tensor.new_zeros(tensor.shape) for tensor in inputs]
         by_blocks = [
             BlockLoss(job.loop, job.term, job.grad_output, job.may_be_masked)
             for job in self.jobs
@@ -207,7 +211,8 @@ def run_with_autograd(
         factor: Multiplies each token's result in that sum. A scalar or ``[num_tokens]``, with no
             gradient.
         full_logits: Without it, second derivatives and batched gradients are refused.
-        queues: Those of the heads whose own autograd node runs one.
+        queues: Those of the heads whose own autograd node runs one. A head that the loop does not
+            read, such as an unused part of a ``cat``, gets zeros: optimizers skip a None.
     """
     state = _State(loop, reduce, factor, full_logits, queues or {})
     logits = None if full_logits is None else full_logits.logits
@@ -261,15 +266,18 @@ class _ChunkedFunction(torch.autograd.Function):
                 "A chunked loss function has no second derivative and no batched one. Leave out "
                 "create_graph and is_grads_batched, or compute this loss from the full logits."
             )
-        queues = {head: one for head, one in state.queues.items() if one.is_on_this_stream()}
-        work = {
-            head: queues[head].current(head) if head in queues else _HeadBackward(head)
-            for head in loop.trained
+        queued = {
+            head: queue.current(head)
+            for head, queue in state.queues.items()
+            if queue.is_on_this_stream()
         }
+        if not any(ctx.needs_input_grad[3:]):
+            return None, None, None, *no_grads
+        work = {head: queued.get(head) or _HeadBackward(head) for head in loop.trained}
         # On an accelerator a look at the gradient is a sync, and ``kept`` has taken one already.
         may_be_masked = not state.reduce and (per_token.is_cpu or loop.kept is None)
         extra = _send(_Job(loop, per_token, may_be_masked, state.term), early, grad_output, work)
-        grads = ([None] * 3 if head in queues else one.finish() for head, one in work.items())
+        grads = ([None] * 3 if head in queued else one.finish() for head, one in work.items())
         return None, None, None, *itertools.chain(*grads), *extra
 
 
@@ -295,6 +303,8 @@ def _send(
             for grad in extra
         ]
     if len(work) == 1 and not job.loop.chunk_op.extra_inputs:
+        # Other nodes may have the same gradient, and write to it before the head's turn.
+        job.grad_output = job.grad_output.clone()
         next(iter(work.values())).jobs.append(job)
         return []
     job.run_in_chunks({linear: one.accumulator() for linear, one in work.items()})

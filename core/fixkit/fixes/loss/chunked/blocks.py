@@ -51,9 +51,10 @@ class BlockLoss:
 def backpropagate_blocks(losses: Sequence[BlockLoss]) -> Grads:
     """Return the gradients of the head's inputs. The losses must share their ``StoredLogits``."""
     stored = losses[0].term.stored
-    linear, grad_weight = stored.linear, stored.grad
+    # Its logits are about to be overwritten. In one step, so that no other thread takes it too.
+    grad_weight, stored.grad = stored.grad, None
+    linear = stored.linear
     hidden, weight, bias = linear.values()
-    stored.release()  # Its logits are about to be overwritten.
     rows, parts = _lay_out(losses)
     num_stored = int((as_tensor(rows, _HOST) < stored.num_stored(grad_weight)).sum())
     rows = on_device(rows, linear.device)

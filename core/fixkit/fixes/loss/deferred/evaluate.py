@@ -118,13 +118,15 @@ class LogitsMatrix:
         else:
             fused_op = select_op(fused[1], fused[0], storage.reporter.notify)
             loop = ChunkLoop(fused[0], fused_op, num_tokens, storage.chunk_size, kept)
-        if differentiable and self.resolved.requires_grad:
+        if differentiable and self.recorded.requires_grad:
             # The clone is only recorded. It shields values and history from later writes.
             logits = self.tensor.movedim(self.axis, -1).clone()
             assert isinstance(logits, Placeholder)
             logits.lazy_storage.is_in_loss = True
             queues: dict[LinearInputs, BackwardQueue] = {
-                head: head.queue for head in loop.trained if isinstance(head, SavedHead)
+                node.saved_head: node.saved_head.queue
+                for node in self.recorded.walk(requiring_grad=True)
+                if isinstance(node, Logits)
             }
             full_logits = FullGradient(logits, self.recorded, function, kept)
             results = run_with_autograd(

@@ -178,6 +178,8 @@ def record_concatenation(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
             own = torch.arange(size, device=own.device).view(own.shape)
         if child is None or child.depth > _MAX_DEPTH:
             return NotImplemented
+        if any(isinstance(node, Operand) for node in child.walk(requiring_grad=True)):
+            return NotImplemented  # If a loss left this part out, it would get None, not zeros.
         sizes.setdefault(child, size)
         positions.append(own + sum(list(sizes.values())[: list(sizes).index(child)]))
     source = Concatenate(list(sizes), list(sizes.values())) if len(sizes) > 1 else next(iter(sizes))
