@@ -135,6 +135,11 @@ def clip(model, number):
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
 
+def clip_as_accelerate_does(model, number):
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm)
+
+
 def swap_two_rows(model, number):
     grad = model.head.weight.grad
     rows = [int(grad.norm(dim=1).argmax()), int(grad.norm(dim=1).argmin())]
@@ -162,6 +167,7 @@ LOOPS = {
     "always skipped": partial(scaled, 100),
     "by hand": by_hand,
     "clipped": partial(plain, after_backward=clip),
+    "clipped by a given norm": partial(plain, after_backward=clip_as_accelerate_does),
     "swapped": partial(plain, after_backward=swap_two_rows),
     "poisoned": partial(plain, after_backward=poison),
     "faster": partial(plain, partial(sgd, rate=RATE * 1.01)),

@@ -62,8 +62,9 @@ def test_a_step_that_a_scaler_skips_does_not_count_in_a_fused_optimizer(recorded
 
 
 @slow
-def test_the_gradient_norm_is_that_before_clipping(recorded):
-    clipped, plain = (Totals.of(recorded(name), 0) for name in ("clipped", "plain"))
+@pytest.mark.parametrize("loop", ["clipped", "clipped by a given norm"])
+def test_the_gradient_norm_is_that_before_clipping(recorded, loop):
+    clipped, plain = (Totals.of(recorded(name), 0) for name in (loop, "plain"))
     assert clipped.grad_norm == pytest.approx(plain.grad_norm)
     assert clipped.change_norm == pytest.approx(loops.RATE * 0.01, rel=1e-3)
 

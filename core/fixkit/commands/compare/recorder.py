@@ -87,7 +87,8 @@ class StepRecorder:
         register_optimizer_step_post_hook(self._after_step)
         wrapt.wrap_function_wrapper(Optimizer, "__init__", self._build_optimizer)
         wrapt.wrap_function_wrapper(torch.autograd, "backward", self._backward)
-        wrapt.wrap_function_wrapper(torch.nn.utils, "clip_grad_norm_", self._clip)
+        for name in {"clip_grad_norm_", "clip_grads_with_norm_"} & set(dir(torch.nn.utils)):
+            wrapt.wrap_function_wrapper(torch.nn.utils, name, self._clip)
         wrapt.wrap_function_wrapper(torch.autocast, "__enter__", self._enter_autocast)
         wrapt.wrap_function_wrapper(torch.amp.GradScaler, "scale", self._scale)
         wrapt.wrap_function_wrapper(torch.amp.GradScaler, "update", self._update_scaler)
