@@ -79,3 +79,7 @@ def test_values_of_any_kind_share_one_sync():
         assert waiting.has_arrived
     assert (len(syncs), nothing) == (1, None)
     torch.testing.assert_close([waiting.result(), *values], given, rtol=0, atol=0)
+
+
+def test_a_parameter_comes_to_the_host_too():
+    assert to_host(torch.nn.Parameter(torch.ones(2, device=DEVICE)))[0].is_cpu

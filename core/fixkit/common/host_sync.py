@@ -22,7 +22,7 @@ class PendingRead:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.detach()
-        if needs_sync(tensor):
+        if needs_sync(self._tensor):
             with _lock:
                 _waiting.add(self)
 
