@@ -213,6 +213,19 @@ def test_backward_twice_and_a_changed_weight_behave_as_in_torch():
         losses.sum().backward()
 
 
+def test_inputs_that_torch_would_not_save_may_change_before_the_backward_pass():
+    def gradients(change):
+        torch.manual_seed(0)
+        inputs = [torch.randn(shape, requires_grad=True) for shape in [(40, 8), (37, 8), (37,)]]
+        hidden, weight, bias = (tensor.clone() for tensor in inputs)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = linear_cross_entropy(hidden, weight, torch.arange(40) % 37, bias=bias)
+        change(hidden), change(bias)
+        return torch.autograd.grad(loss, inputs)
+
+    assert_close(gradients(torch.Tensor.zero_), gradients(torch.clone), rtol=0, atol=0)
+
+
 def test_a_second_derivative_is_refused():
     hidden, weight, _ = head()
     loss = linear_cross_entropy(hidden, weight, labels_for(hidden, weight))

@@ -84,7 +84,7 @@ class LogitsGrad:
         wanted = [tensor is not None for tensor in self._linear.differentiable]
         return [
             grad @ weight.to(grad.dtype) if wanted[0] else None,
-            grad.T @ hidden.to(grad.dtype) if wanted[1] else None,
+            grad.T @ hidden if wanted[1] else None,
             grad.sum(0) if wanted[2] else None,
         ]
 

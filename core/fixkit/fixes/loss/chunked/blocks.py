@@ -59,7 +59,7 @@ def backpropagate_blocks(losses: Sequence[BlockLoss]) -> Grads:
     num_stored = int((as_tensor(rows, _HOST) < stored.num_stored(grad_weight)).sum())
     rows = on_device(rows, linear.device)
     positions, stored_rows = subset(stored.positions, rows), subset(rows, slice(0, num_stored))
-    inputs = hidden[positions].to(linear.dtype)
+    inputs = hidden[positions]
 
     wants_hidden, _, wants_bias = (tensor is not None for tensor in linear.differentiable)
     sum_dtype = at_least_fp32(linear.dtype)
@@ -91,7 +91,7 @@ def backpropagate_blocks(losses: Sequence[BlockLoss]) -> Grads:
         return [None, grad_weight, grad_bias]
     for part in parts:
         part.backpropagate_labels(grad_inputs, weight)
-    return [_scattered(grad_inputs, positions, linear, hidden.dtype), grad_weight, grad_bias]
+    return [_scattered(grad_inputs, positions, linear), grad_weight, grad_bias]
 
 
 def _lay_out(losses: Sequence[BlockLoss]) -> tuple[Positions, list[_Part]]:
@@ -192,7 +192,7 @@ class _Teacher:
 
     def __init__(self, head: HeadSlice, tokens: Positions) -> None:
         hidden, self._weight, self._bias = head.linear.values()
-        self._inputs = hidden[subset(head.positions, tokens)].to(head.linear.dtype)
+        self._inputs = hidden[subset(head.positions, tokens)]
 
     def block(self, columns: slice) -> Tensor:
         logits = self._inputs.new_empty(len(self._inputs), length(columns))
@@ -216,11 +216,11 @@ def _overwrite_with_gradient(block: Tensor, columns: slice, parts: Sequence[_Par
     return total
 
 
-def _scattered(
-    rows: Tensor, positions: Positions, linear: LinearInputs, dtype: torch.dtype
-) -> Tensor:
+def _scattered(rows: Tensor, positions: Positions, linear: LinearInputs) -> Tensor:
     """Return the gradient of all hidden states, given that of those at ``positions``."""
-    grad = rows.new_zeros(linear.num_tokens, rows.shape[1], dtype=dtype)
+    hidden = linear.differentiable[0]
+    assert hidden is not None
+    grad = hidden.new_zeros(hidden.shape)
     for low, high in spans(0, len(rows), block_slice_rows(rows.shape[1], rows.device)):
-        add_rows(grad, subset(positions, slice(low, high)), rows[low:high].to(dtype))
+        add_rows(grad, subset(positions, slice(low, high)), rows[low:high].to(grad.dtype))
     return grad

@@ -74,7 +74,10 @@ class LinearInputs:
             held.release()
 
     def values(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return hidden, weight and bias, outside autograd, as they were at the start."""
+        """Return hidden, weight and bias, outside autograd, as they were at the start.
+
+        Only the weight may have another dtype than the logits.
+        """
         if self._versions != self._current_versions():
             raise FixkitError(
                 "An input of the output head was changed in place, and its logits, which were "
@@ -84,7 +87,9 @@ class LinearInputs:
         return self._values
 
     def _hold(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self._values = hidden, weight, bias
+        # ``F.linear`` saves autocast's copy of its input, and no bias, so both may be written to.
+        bias = None if bias is None else bias.to(self.dtype, copy=True)
+        self._values = hidden.to(self.dtype), weight, bias
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
@@ -133,7 +138,7 @@ class ChunkProjector:
         self._head = head
         self._hidden = hidden
         self.weight = weight[: head.width].to(dtype)
-        self._bias = None if bias is None else bias[: head.width].to(dtype)
+        self._bias = None if bias is None else bias[: head.width]
         self._stride = row_stride(head.width, hidden.device)
         self._buffer = hidden.new_empty(
             max(min(chunk_size, num_tokens), self._min_tokens) * self._stride, dtype=dtype
@@ -143,7 +148,7 @@ class ChunkProjector:
     def __call__(self, positions: Positions) -> Tensor:
         """Return the logits of these tokens, ``[tokens, width]``, valid until the next call."""
         self.positions = subset(self._head.positions, positions)
-        inputs = self.inputs = self._hidden[self.positions].to(self._buffer.dtype)
+        inputs = self.inputs = self._hidden[self.positions]
         if len(inputs) < self._min_tokens:
             inputs = torch.nn.functional.pad(inputs, (0, 0, 0, self._min_tokens - len(inputs)))
         strides = (1, len(inputs)) if self._column_major else (self._stride, 1)
@@ -161,7 +166,7 @@ def project(
     if bias is None:
         torch.mm(inputs, factor, out=out)
     else:
-        torch.addmm(bias[columns].to(out.dtype), inputs, factor, out=out)
+        torch.addmm(bias[columns], inputs, factor, out=out)
 
 
 def aligned_parts(logits: Tensor) -> list[slice]:

@@ -140,7 +140,7 @@ class StoredLogits:
 
     def _fill(self, grad: Tensor, rows: slice) -> None:
         hidden, weight, bias = self.linear.values()
-        inputs = hidden[subset(self.positions, rows)].to(self.linear.dtype)
+        inputs = hidden[subset(self.positions, rows)]
         with without_autocast(inputs.device):
             for columns in self.blocks:
                 project(inputs, weight, bias, columns, out=self.block(grad, columns)[rows])
