@@ -89,7 +89,8 @@ def test_commands_name_flags_and_files_that_exist(page):
             if word.startswith(("scripts/", "examples/", "benchmarks/")):
                 assert (ROOT / word).exists()
         if words[0] == "fixkit":
-            flags = {flag for each in public_api.commands()[words[1]].params for flag in each.opts}
+            options = public_api.commands()[words[1]].params
+            flags = {flag for each in options for flag in (*each.opts, *each.secondary_opts)}
             ours = words[2:]
             if words[1] in ("run", "compare"):  # Their options end where the user's command starts.
                 ours = itertools.takewhile(lambda word: word not in LAUNCHERS, ours)

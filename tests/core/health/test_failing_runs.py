@@ -101,7 +101,8 @@ def test_weights_that_are_all_nan_stop_the_run_before_its_first_update(scaled):
 def test_one_bad_value_in_a_frozen_weight_once_it_has_spread(value, dtype):
     model = Model().to(dtype)
     model.body.requires_grad_(False)[0].weight[3, 5] = value
-    assert stop("non-finite initial weights", model, match=r": body\.0\.weight\.") == 2
+    update = stop("non-finite initial weights", model, match=r": body\.0\.weight\.")
+    assert update == (1 if math.isnan(value) else 2)  # tanh keeps the first loss finite at inf.
 
 
 def test_adam_in_fp16_makes_the_weights_nan():
