@@ -198,7 +198,8 @@ class StepCallback(TrainerCallback):
         report = self._state.session.report
         if self._state.steps is not None:
             self._state.steps.after_update()
-        elif not self._state.training:
+            return
+        if not self._state.training:
             seen = (
                 "Training did not start at trainer.train(), so the model was not prepared for it."
             )
