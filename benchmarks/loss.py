@@ -261,7 +261,7 @@ def measure(case: Case, losses: dict[str, Loss], options: argparse.Namespace) ->
     runs = {"bare": bare_matmuls(case, x), **{k: partial(step, f) for k, f in losses.items()}}
     for _ in range(options.rounds):
         for name, run in runs.items():
-            if name == "bare" or best[name] < TOO_SLOW_TO_REPEAT * best["bare"]:
+            if name in ("bare", "Plain torch") or best[name] < TOO_SLOW_TO_REPEAT * best["bare"]:
                 time_run(name, run)
                 clear()
     HOOKED.clear()

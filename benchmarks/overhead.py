@@ -12,9 +12,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning as L
@@ -65,13 +66,33 @@ def model_and_samples() -> tuple[torch.nn.Module, list[dict[str, torch.Tensor]]]
 
 
 def compare_steps(what: str, train: Callable[[bool, Callable[[], None]], None]) -> None:
-    """``train`` takes whether to use fixkit, and a function to call after each step."""
+    """``train`` takes whether to use fixkit, and a function to call after each step.
+
+    A machine's speed drifts by more than fixkit costs. So the two runs take turns step by step.
+    """
     times: dict[bool, list[float]] = {False: [], True: []}
+
+    def run(fixed: bool, turns: dict[bool, threading.Semaphore]) -> None:
+        steps, began = 0, 0.0
+
+        def tick() -> None:
+            nonlocal steps, began
+            if (steps := steps + 1) > FIRST_STEPS:
+                times[fixed].append(time.perf_counter() - began)
+            turns[not fixed].release()
+            turns[fixed].acquire()
+            began = time.perf_counter()
+
+        turns[fixed].acquire()
+        try:
+            train(fixed, tick)
+        finally:
+            turns[not fixed].release(STEPS + 1)
+
     for round_ in range(ROUNDS):
-        for fixed in (False, True) if round_ % 2 else (True, False):
-            ticks: list[float] = []
-            train(fixed, lambda ticks=ticks: ticks.append(time.perf_counter()))
-            times[fixed] += [b - a for a, b in pairwise(ticks[FIRST_STEPS:])]
+        turns = {fixed: threading.Semaphore(int(fixed == round_ % 2)) for fixed in times}
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(run, times, [turns] * 2))
     show(what, *map(statistics.median, times.values()))
 
 
