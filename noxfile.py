@@ -118,7 +118,7 @@ def package(session: nox.Session) -> None:
         example = ["run", "python", "finetune.py", "--steps", "2"]
         for source, command, sign in (
             (wheel.as_uri(), example, "ran on them in chunks"),
-            (f"git+{ROOT.as_uri()}", ["doctor"], "loaded  collate, composer, health, hf, init"),
+            (f"git+{ROOT.as_uri()}", ["doctor"], "loaded  checkpoint, collate, composer"),
         ):
             install(session, "hf", "--reinstall-package=fixkit", f"fixkit[hf] @ {source}")
             with session.chdir(folder):

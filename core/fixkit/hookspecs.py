@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fixkit.config.section import Section
+    from fixkit.report.finding import Finding
     from fixkit.run import Run
     from fixkit.steps import StepWatcher
 
@@ -79,6 +80,14 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
 @hookspec
 def fixkit_check_health(run: Run) -> StepWatcher | None:
     """Return a watcher that checks the first steps. It is called after those of the fixes."""
+
+
+@hookspec
+def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
+    """Return a warning with the cause of ``error`` and its remedy, if the run's objects show it.
+
+    Called as the error leaves the run, perhaps on one rank alone. It must change nothing.
+    """
 
 
 @hookspec(firstresult=True)

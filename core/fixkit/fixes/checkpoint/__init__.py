@@ -1,0 +1,1 @@
+"""Checks that what is trained gets saved, and that what was saved is restored."""

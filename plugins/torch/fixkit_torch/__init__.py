@@ -1,0 +1,1 @@
+"""fixkit for training loops written in plain PyTorch."""
