@@ -6,10 +6,10 @@ import atexit
 import dataclasses
 import importlib
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -20,6 +20,7 @@ from fixkit.common.run_marker import mark_seen
 from fixkit.config.load import ConfigSource, read_config
 from fixkit.config.schema import Config, with_defaults
 from fixkit.errors import FixkitError
+from fixkit.explaining import explain
 from fixkit.faults import safety_net
 from fixkit.plugins import config_sections, load_plugins
 from fixkit.report.finding import Finding
@@ -48,6 +49,7 @@ class Session:
     """
 
     _config: Config
+    _newest_report: ClassVar[Report | None] = None
 
     def __init__(self, config: ConfigSource = None, *, plugins: Iterable[object] = ()) -> None:
         self._extra_plugins = list(plugins)
@@ -74,9 +76,17 @@ class Session:
         """Return the session that a model or trainer, or the model inside it, already has."""
         return next((_sessions[known] for known in _aliases(target) if known in _sessions), None)
 
+    @staticmethod
+    def continuing() -> Session:
+        """Return a session that adds to the newest report, whose model may be gone by now."""
+        report = Session._newest_report
+        session = next((s for s in _sessions.values() if s.report is report), None) or Session()
+        session.report = report or session.report
+        return session
+
     def adopt(self, target: object) -> None:
         """Make this the session of a model or trainer."""
-        _sessions[target] = self
+        _sessions[target], Session._newest_report = self, self.report
         mark_seen()
 
     def describe(self, model: nn.Module, **facts: Any) -> Run:
@@ -140,7 +150,16 @@ class Session:
         watchers = []
         with self._calling("config"):
             watchers = self.plugins.hook.fixkit_watch_steps(run=run)
-        return Steps([*watchers, *(self._call(HEALTH, run) or ())], self.report)
+        watchers = [*watchers, *(self._call(HEALTH, run) or ())]
+        return Steps(watchers, self.report, lambda error: self.explain(error, lambda: run))
+
+    def explain(self, error: BaseException, describe: Callable[[], Run]) -> None:
+        """Call ``fixkit_explain_error`` for an error that is leaving the run. It never raises.
+
+        ``describe`` returns the run, and may fail on one that is half built. ``Steps.on_error``
+        calls this too; an error is explained once.
+        """
+        explain(self.plugins, error, describe)
 
     def __getstate__(self) -> dict[str, Any]:
         # A trainer can be pickled for another process; a module, and so a manager, cannot.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -93,12 +93,18 @@ class StepWatcher:
 class Steps:
     """What ``Session.watch_steps`` returns. An adapter calls its methods in the order given."""
 
-    def __init__(self, watchers: Sequence[StepWatcher], report: Report) -> None:
+    def __init__(
+        self,
+        watchers: Sequence[StepWatcher],
+        report: Report,
+        explain: Callable[[BaseException], None] | None = None,
+    ) -> None:
         from fixkit.common.host_sync import is_capturing
 
         self._is_capturing = is_capturing
         self._watchers = list(watchers)
         self._report = report
+        self._explain = explain
         report.has_steps = True
         self._microbatch: Microbatch | None = None
         self._was_captured = False
@@ -140,8 +146,10 @@ class Steps:
         self._report.publish()
 
     def on_error(self, error: BaseException) -> None:
-        """Call when training fails, and then let the error go on."""
+        """Call when training fails, and then let the error go on. A known one gains its cause."""
         self._finish("on_error", error)
+        if self._explain is not None:
+            self._explain(error)
 
     def close(self) -> None:
         """Call when training ends, in whatever way. It prints the summary."""

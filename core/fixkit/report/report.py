@@ -62,6 +62,13 @@ class Report:
         if is_live and any(finding.status == "warning" for finding in findings):
             self._enforce_unless_failing()
 
+    def add_causes(self, *findings: Finding) -> None:
+        """Record and publish why the run is failing. ``strict`` does not replace its error."""
+        self._record(findings)
+        if self._shown is None:
+            self.collect()
+            self._emit()
+
     def relay(self) -> Notify:
         """Return a picklable ``add`` that also works in data-loader workers."""
         if self._relay is None:

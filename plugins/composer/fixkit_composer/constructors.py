@@ -22,6 +22,8 @@ def patch_classes() -> None:
     """Patch Composer's classes for the rest of this process."""
     _call_before_init(Trainer, before_trainer)
     _call_before_init(HuggingFaceModel, before_hugging_face_model)
+    for method in ("__init__", "predict", "save_checkpoint"):  # TrainerHooks has fit and eval.
+        wrapt.wrap_function_wrapper(Trainer, method, _explain_errors)
 
 
 def before_trainer(arguments: dict[str, Any]) -> None:
@@ -58,6 +60,18 @@ def before_hugging_face_model(arguments: dict[str, Any]) -> None:
         run.config = _for_inner_model(run.config)
         session.fix(run, "init", "tokenizer")
         session.adopt(arguments["self"])
+
+
+def _explain_errors(method: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except Exception as error:
+        state = getattr(trainer, "state", None)
+        if state is not None and (session := describe.session_of(state.model)) is not None:
+            session.explain(
+                error, lambda: session.describe(state.model, **describe.run_fields(state))
+            )
+        raise
 
 
 def _for_inner_model(config: Any) -> Any:

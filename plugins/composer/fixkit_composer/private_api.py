@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from fixkit.adapting import TransientHook
 
 TESTED = "Composer 0.32.1"
-LOOP, MICROBATCH = "_train_loop", "_train_microbatch"
+LOOP, MICROBATCH, EVAL_LOOP = "_train_loop", "_train_microbatch", "_eval_loop"
 _MICROBATCH_ARGUMENTS = ["use_grad_scaling", "current_batch_size", "is_final_microbatch"]
 TRAIN_SPEC, OOM_HOOKS = "_train_data_spec", "automicrobatch_fsdp_hook_handles"
 SPEC_DEFAULTS = (

@@ -9,7 +9,7 @@ from typing import Any
 from composer import DataSpec, State
 
 from fixkit import Finding, Run, Session
-from fixkit.adapting import can_run_apart
+from fixkit.adapting import Method, Wrapped, can_run_apart
 from fixkit_composer import describe, private_api
 from fixkit_composer.apart import ApartHooks, can_train_apart
 from fixkit_composer.microbatches import extend_data_spec
@@ -120,6 +120,15 @@ class TrainerHooks:
     def _install_step_hooks(self) -> None:
         if self._step_hooks is None and private_api.can_hook_steps(trainer := self._trainer()):
             self._step_hooks = StepHooks(trainer, self._apart)
+            if hasattr(trainer, private_api.EVAL_LOOP):
+                Wrapped(trainer, private_api.EVAL_LOOP, self._eval_loop)
+
+    def _eval_loop(self, loop: Method, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return loop(*args, **kwargs)
+        except Exception as error:
+            self._session.explain(error, lambda: self._describe(self._trainer().state))
+            raise
 
     def _wrap_loader(
         self,

@@ -130,6 +130,7 @@ class TrainerHooks:
         handle(error)
         if self._step_hooks is not None:
             self._step_hooks.steps.on_error(error)
+        self._session.explain(error, self._describe)
 
     def _teardown(self, teardown: Method, /) -> None:
         try:

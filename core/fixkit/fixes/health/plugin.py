@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from fixkit.faults import safety_net
@@ -29,3 +31,15 @@ def fixkit_check_health(run: Run) -> StepWatcher | None:
     with safety_net(run.report.add, HealthWatcher.fix, HealthWatcher.checks):
         return HealthWatcher(run)
     return None
+
+
+@hookimpl
+def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
+    """Explain the errors that no trainer sees."""
+    return {"torch": _watch_uncaught_errors}
+
+
+def _watch_uncaught_errors(torch: ModuleType) -> None:
+    from fixkit.fixes.health.uncaught import install
+
+    install()
