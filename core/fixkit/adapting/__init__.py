@@ -12,6 +12,7 @@ from fixkit.common.loss_graph import mark_token_mean, may_be_offloaded, without_
 from fixkit.common.modules import is_trainable, on_meta, unwrap_model
 from fixkit.common.nested import Unchanged, leaves
 from fixkit.common.optimizers import holds, optimizer_params, unwrap_optimizer
+from fixkit.common.tracebacks import calls_of, objects_in
 from fixkit.faults import no_safety_net, safety_net
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "TransientHook",
     "Unchanged",
     "Wrapped",
+    "calls_of",
     "can_run_apart",
     "holds",
     "is_spawning",
@@ -31,6 +33,7 @@ __all__ = [
     "mark_token_mean",
     "may_be_offloaded",
     "no_safety_net",
+    "objects_in",
     "on_meta",
     "optimizer_params",
     "postpone",

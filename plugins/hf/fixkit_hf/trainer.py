@@ -57,6 +57,7 @@ def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:
         if state.steps is not None:
             state.steps.on_error(error)
+        _explain(trainer, error)
         raise
     finally:
         state.training, state.checkpoint = False, None
@@ -162,8 +163,26 @@ def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> A
     try:
         _prepare(trainer, state, trainer.model, training=False)
         return evaluate(*args, **kwargs)
+    except Exception as error:
+        _explain(trainer, error)
+        raise
     finally:
         state.session.report.publish()
+
+
+def _save_model(trainer: Any, save: Method, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return save(*args, **kwargs)
+    except Exception as error:
+        _explain(trainer, error)
+        raise
+
+
+def _explain(trainer: Any, error: Exception) -> None:
+    state: _State = trainer._fixkit
+    state.session.explain(
+        error, lambda: _describe(trainer, state, trainer.model, training=state.training)
+    )
 
 
 class TrainerHooks(TransparentSubclass):
@@ -183,6 +202,7 @@ class TrainerHooks(TransparentSubclass):
     _get_dataloader = WrappedMethod(_keep_columns)
     evaluate = WrappedMethod(_evaluate)
     predict = WrappedMethod(_evaluate)
+    save_model = WrappedMethod(_save_model)
 
 
 class StepCallback(TrainerCallback):

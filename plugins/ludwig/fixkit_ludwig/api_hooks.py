@@ -157,6 +157,10 @@ def _api_call(model: Any, *, training: bool = False) -> Iterator[None]:
             report.add(findings.ON_RAY)
         _hook_llm(model)
         yield
+    except Exception as error:
+        if isinstance(llm := model.model, llm_hooks.LLMHooks):
+            state.session.explain(error, lambda: llm._fixkit.describe(llm, training=training))
+        raise
     finally:
         state.calls, state.training = state.calls - 1, was_training
         if not state.calls:
