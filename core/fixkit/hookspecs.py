@@ -6,7 +6,7 @@ config section is ``false`` is left out of the hooks in ``fixkit.stages``, and g
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
+    from fixkit.common.conversion import Conversion
     from fixkit.config.section import Section
     from fixkit.report.finding import Finding
     from fixkit.run import Run
@@ -120,6 +121,16 @@ def fixkit_build_model(
 
     ``dtype`` None stands for the one in which it would load. Called by ``fixkit plan`` and
     ``fixkit doctor``, which pass ``input_ids`` and ``labels`` to it.
+    """
+
+
+@hookspec(firstresult=True)
+def fixkit_convert_weights(model: nn.Module, keys: Collection[str]) -> Sequence[Conversion] | None:
+    """If the model's library renames or fuses a checkpoint's ``keys`` as it loads, say how.
+
+    ``model`` is a meta-device replica. Each conversion gets a function that reads a key, and
+    returns tensors by the model's names. It is first tried on meta tensors. Only installed plugins
+    are asked.
     """
 
 

@@ -1,5 +1,7 @@
 """What kind of tensor this is, and which part of it this rank holds."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 
@@ -36,6 +38,18 @@ def is_dense(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
     )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is dense and unsharded, so that its shape and values are the real ones."""
+    return is_dense(tensor) and not is_sharded(tensor)
+
+
+def view_key(tensor: Tensor) -> Hashable:
+    """Return a value that is equal for two tensors if they are the same view of the same memory."""
+    if tensor.is_meta or not is_plain(tensor) or tensor.numel() == 0:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def local_shard(tensor: Tensor) -> Tensor:
