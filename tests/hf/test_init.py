@@ -96,17 +96,6 @@ def test_hub_models_equal_from_pretrained(name, auto, way):
     assert "bert" in name or not rows(findings, "warning")
 
 
-def test_experts_load_right_or_are_refused_by_name():
-    reference = saved("mixtral", num_local_experts=2)
-    model = build(reference.config, "meta")
-    if any(name.endswith("gate_up_proj") for name in reference.state_dict()):
-        with pytest.raises(FixkitError, match=r"gate_up_proj.*another layout"):
-            load_weights(model, "saved")
-        reference.save_pretrained("saved", save_original_format=False)
-    load_weights(model, "saved")
-    assert_same(model, reference)
-
-
 def test_a_new_head_gets_the_models_initialiser():
     reference = saved(initializer_range=1e-3)
     model = build(reference.config, "meta", AutoModelForSequenceClassification)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from fixkit import FixkitError, load_weights
-from fixkit.fixes.init import checkpoint
+from fixkit.common import checkpoint
 from tests.core.init.models import (
     Tiny,
     emptied,

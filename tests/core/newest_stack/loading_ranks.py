@@ -25,7 +25,7 @@ from torch.testing import assert_close
 
 import fixkit
 from fixkit import FixkitError, load_weights
-from fixkit.fixes.init import checkpoint
+from fixkit.common import checkpoint
 from fixkit.fixes.init.plugin import fixkit_watch_imports
 from tests.cases import Cases
 from tests.core.init.models import (

@@ -9,6 +9,7 @@ import torch
 from torch import distributed, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fixkit.common.checkpoint import LazyTensor
 from fixkit.common.distributed import (
     Groups,
     all_gather,
@@ -21,7 +22,6 @@ from fixkit.common.distributed import (
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import shards, state
-from fixkit.fixes.init.checkpoint import LazyTensor
 from fixkit.fixes.init.tensor_refs import DevicePlacer, TensorRef, by_tensor, tensor_refs
 from fixkit.report.finding import Effect, Finding
 
@@ -83,7 +83,9 @@ def _held(group: Sequence[TensorRef]) -> torch.Tensor | None:
 
 
 def _receive(group: list[TensorRef], values: torch.Tensor, placer: DevicePlacer) -> None:
-    received = LazyTensor.of(group[0].name, values).resized_for(group[0])
+    received = LazyTensor.of(group[0].name, values).resized_to(
+        group[0].shape, group[0].tensor.dtype
+    )
     if received.shape != group[0].shape:
         raise FixkitError(
             f"{received.key} was loaded on some ranks only, and has changed its shape since. "
@@ -91,7 +93,7 @@ def _receive(group: list[TensorRef], values: torch.Tensor, placer: DevicePlacer)
         )
     if group[0].tensor.is_meta:
         placer.materialize(group)
-    received.write_to(group[0])
+    received.read_region(group[0].region, group[0].local)
     for ref in group:
         state.record(ref).state = state.TensorState.LOADED
 

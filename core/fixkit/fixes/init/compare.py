@@ -13,11 +13,12 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fixkit.common import key_matching
+from fixkit.common.checkpoint import BLOCK, LazyTensor, ShardRegion, Source
 from fixkit.common.distributed import Groups, all_gather, raise_on_all_ranks
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import key_matching, lora, shards, state
-from fixkit.fixes.init.checkpoint import BLOCK, LazyTensor, Source, open_source
-from fixkit.fixes.init.load_plan import frozen_children
+from fixkit.fixes.init import lora, shards, state
+from fixkit.fixes.init.load_plan import frozen_children, open_for
 from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import Submodule, TensorRef, by_tensor
 
@@ -68,7 +69,7 @@ class _Sample:
     """This rank's first values of one tensor, beside the source's."""
 
     name: str
-    region: shards.ShardRegion
+    region: ShardRegion
     is_matrix: bool
     size: int
     correlation: float
@@ -139,7 +140,7 @@ def _inspect(part: Submodule, source: Source) -> _RankView:
         return _RankView()
     stored: dict[TensorRef, LazyTensor] = {}
     with contextlib.suppress(FixkitError):  # What is wrong with the source is for the load to say.
-        tensors = open_source(source)
+        tensors = open_for(part, source)
         stored = {ref: tensors[key] for ref, key in parameter_keys(part, tensors).items()}
 
     # New memory can still hold an earlier model. Only one name of a tie may show it as new.
@@ -155,7 +156,7 @@ def _inspect(part: Submodule, source: Source) -> _RankView:
         return view
     pairs = []
     for ref in (next(r for r in group if r in stored) for group in groups if stored):
-        resized = stored[ref].resized_for(ref)
+        resized = stored[ref].resized_to(ref.shape, ref.tensor.dtype)
         comparable = _is_comparable(ref, resized)
         view.identical &= comparable and resized is stored[ref]
         if comparable and ref.local.numel():
@@ -189,7 +190,7 @@ def _blocks(ref: TensorRef, stored: LazyTensor, size: int) -> Iterator[tuple[Ten
         if flat:
             piece = dataclasses.replace(region, start=(region.start or 0) + first)
         else:
-            piece = shards.ShardRegion((region.box[0][first : first + step], *region.box[1:]))
+            piece = ShardRegion((region.box[0][first : first + step], *region.box[1:]))
         theirs = torch.empty(ours.shape, dtype=stored.dtype, device="cpu")
         yield ours.flatten(), stored.read_region(piece, theirs).flatten()
 
@@ -237,7 +238,7 @@ def _hash(values: Tensor) -> int:
 
 def _merge_shards(samples: Sequence[_Sample]) -> list[tuple[int, float]]:
     """Return each matrix's sample size and correlation over all ranks. Replicas count once."""
-    pieces: dict[str, dict[shards.ShardRegion, _Sample]] = {}
+    pieces: dict[str, dict[ShardRegion, _Sample]] = {}
     for sample in samples:
         if sample.is_matrix and sample.size > 2:  # Any two values lie on a line.
             pieces.setdefault(sample.name, {}).setdefault(sample.region, sample)

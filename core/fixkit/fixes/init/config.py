@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from fixkit.common.checkpoint_files import HubRevision, is_hub_id
 from fixkit.config.section import Section, beside_config
-from fixkit.fixes.init.checkpoint_files import is_hub_id
 
 if TYPE_CHECKING:
     _Source = Path | str | Mapping[str, Any] | None
@@ -21,6 +21,9 @@ class InitConfig(Section):
 
     weights: _Source = Field(default=None, repr=False)
     """A file, a folder, a hub id or a state dict to load into the model, once."""
+
+    revision: str | None = None
+    """The branch, tag or commit of the hub repository that ``weights`` names. None: main."""
 
     overwrite: bool | None = None
     """Whether ``weights`` replaces values that a model has. None: unless they may be its result."""
@@ -39,6 +42,25 @@ class InitConfig(Section):
 
     check_optimizer: bool = True
     """Whether an optimizer that holds replaced parameters is rebound, or stops the run."""
+
+    @property
+    def source(self) -> Any:
+        """``weights``, at its ``revision``."""
+        return HubRevision(str(self.weights), self.revision) if self.revision else self.weights
+
+    @classmethod
+    def _read(cls, data: Any) -> Any:
+        data = super()._read(data)
+        has_revision = isinstance(data, Mapping) and data.get("revision") is not None
+        if has_revision and not isinstance(cls._read_weights(data.get("weights")), str):
+            raise ValueError("`revision` needs a hub id in `weights`; give one, or leave it out")
+        return data
+
+    @classmethod
+    def _read_revision(cls, name: Any) -> Any:
+        if name is not None and (type(name) not in (str, int) or not str(name).strip()):
+            raise ValueError(f"{name!r} is not a branch, a tag or a commit; write it in quotes")
+        return None if name is None else str(name).strip()
 
     @classmethod
     def _read_weights(cls, source: Any) -> Any:

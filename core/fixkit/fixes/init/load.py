@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from fixkit.common.checkpoint import LazyTensor, Source, source_name
+from fixkit.common.checkpoint_files import HubRevision, is_hub_id
 from fixkit.common.distributed import Groups, raise_on_all_ranks
 from fixkit.common.modules import has_shards
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import shards, state, tied_weights
-from fixkit.fixes.init.checkpoint import LazyTensor, Source, open_source, source_name
-from fixkit.fixes.init.load_plan import LoadPlan, make_plan
+from fixkit.fixes.init.load_plan import LoadPlan, make_plan, open_for
 from fixkit.fixes.init.replica import first_rank_rng
 from fixkit.fixes.init.tensor_refs import (
     DevicePlacer,
@@ -30,6 +32,7 @@ def load_weights(
     *,
     device: torch.device | str | int | None = None,
     initialize: Sequence[str] = (),
+    revision: str | None = None,
 ) -> list[Finding]:
     """Fill ``model`` in place, and restore its ties and non-persistent buffers.
 
@@ -43,6 +46,7 @@ def load_weights(
             the others join them, or go to torch's default device.
         initialize: Patterns, such as ``"score.*"``, for tensors that the source may lack. Those
             are set by the model's own initialiser.
+        revision: The branch, tag or commit, where ``source`` is a hub id.
 
     Returns:
         What was seen and done. A ``warning`` names anything that was left out or not checked.
@@ -52,6 +56,10 @@ def load_weights(
     """
     if not isinstance(model, nn.Module):
         raise FixkitError(f"load_weights fills a torch.nn.Module, not a {type(model).__name__}.")
+    if revision is not None:
+        if not (isinstance(source, str) and is_hub_id(source, Path())):
+            raise FixkitError(f"`revision` needs a hub id, which {source_name(source)} is not.")
+        source = HubRevision(source, revision)
     patterns = [initialize] if isinstance(initialize, str) else initialize
     return load_into(Submodule.whole(model), source, patterns, device=device)
 
@@ -80,7 +88,7 @@ def load_into(
             placer = DevicePlacer(model, None if device is None else _checked_device(device))
             origin, refs = source_name(source), part.refs()
             was_empty = any(state.lacks_values(ref) for ref in refs if ref.persistent)
-            stored = open_source(source)
+            stored = open_for(part, source)
             plan = make_plan(part, stored, origin, initialize)
         with raise_on_all_ranks(groups):
             _write(plan, refs, placer, {tensor.storage for tensor in stored.values()})
@@ -138,7 +146,7 @@ def _write(
         for group, stored in [job for job in jobs if job[0][0].tensor.is_meta]:
             first = by_tensor(group)[0]
             undo.append((first, placer.materialize(first)))
-            stored.write_to(first[0])
+            stored.read_region(first[0].region, first[0].local)
     except BaseException:
         for first, old in undo:
             replace_data(first, old)

@@ -7,11 +7,13 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from fixkit.common import key_matching
+from fixkit.common.checkpoint import LazyTensor, Source, open_source
+from fixkit.common.conversion import converted
 from fixkit.common.modules import is_trainable, unwrapped_name, wrapped_module
 from fixkit.common.text import listed, plural
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import buffers, key_matching, lora, rules, state, tied_weights
-from fixkit.fixes.init.checkpoint import LazyTensor
+from fixkit.fixes.init import buffers, lora, rules, state, tied_weights
 from fixkit.fixes.init.replica import Replica
 from fixkit.fixes.init.tensor_refs import Submodule, TensorRef, by_tensor, tensor_refs
 from fixkit.report.finding import Finding, Status
@@ -38,6 +40,16 @@ class LoadPlan:
     def report(self, status: Status, seen: str, done: str, topic: str) -> None:
         """Add a finding about ``init.weights``."""
         self.findings.append(Finding("init", status, seen, done, "init.weights", topic))
+
+
+def open_for(part: Submodule, source: Source) -> dict[str, LazyTensor]:
+    """Return the tensors of ``source``, renamed and fused as the model's library would."""
+    stored = open_source(source)
+    try:
+        from fixkit.plugins import find_plugins
+    except ImportError:  # This fix has been lifted out of fixkit.
+        return stored
+    return converted(stored, part.module, find_plugins()[0].hook.fixkit_convert_weights)
 
 
 def make_plan(
@@ -139,7 +151,9 @@ class _Planner:
                 stored = self._source[key]
                 # The tokenizer fix may have resized it while the model waited on the meta device.
                 fitted = state.record(ref).first_shape == stored.shape
-                self._stored[ref.name] = stored.resized_for(ref) if fitted else stored
+                self._stored[ref.name] = (
+                    stored.resized_to(ref.shape, ref.tensor.dtype) if fitted else stored
+                )
         pairs = [(r, self._stored[r.name]) for r in refs if r.persistent and r.name in self._stored]
         _check_dtypes(pairs, self._origin)
         _check_shapes(pairs, self._origin)

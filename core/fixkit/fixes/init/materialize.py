@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from fixkit.common.checkpoint import LazyTensor, source_name
 from fixkit.common.distributed import all_gather, raise_on_all_ranks, union, world_groups
 from fixkit.common.modules import has_shards
 from fixkit.common.tensors import is_dtensor
 from fixkit.common.text import listed, plural
 from fixkit.fixes.init import broadcast, buffers, shards, state, tied_weights, verify
-from fixkit.fixes.init.checkpoint import LazyTensor, open_source, source_name
-from fixkit.fixes.init.load_plan import make_plan
+from fixkit.fixes.init.load_plan import make_plan, open_for
 from fixkit.fixes.init.replica import Replica, first_rank_rng
 from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import (
@@ -179,7 +179,7 @@ def _check_source_and_tie(run: Run, part: Submodule | None) -> None:
         effect=_effect(part),
     )
     if part is not None and not any(r.source for r in state.module_records(part.module)):
-        source, origin = open_source(settings.weights), source_name(settings.weights)
+        source, origin = open_for(part, settings.source), source_name(settings.source)
         plan = make_plan(part, source, origin, settings.initialize, early=True)
         groups = [group for group, _ in plan.loads]
         state.add_findings(model, tie(groups, proved=True))
@@ -253,7 +253,7 @@ def _restore_backup(ref: TensorRef) -> bool:
         local, start = ref.local, ref.region.start or 0
         local.copy_(shards.local_data(values).flatten()[start : start + len(local)])
     else:
-        LazyTensor.of(ref.name, values).write_to(ref)
+        LazyTensor.of(ref.name, values).read_region(ref.region, ref.local)
     return True
 
 
@@ -276,7 +276,7 @@ def _initialize_skipped(run: Run, refs: Sequence[TensorRef], skipped: Sequence[s
         if (values := replica.initial_values(ref)) is None:
             unknown += [ref.name] if no_sentinel else []
             continue
-        LazyTensor.of(ref.name, values).write_to(ref)
+        LazyTensor.of(ref.name, values).read_region(ref.region, ref.local)
         (vectors if ref.persistent else computed).append(ref.name)
     findings = buffers.recomputed(computed)
     if vectors:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from fixkit.common.optimizers import optimizer_params
+from fixkit.common.tensors import is_plain, view_key
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
-from fixkit.fixes.init.tensor_refs import is_plain, view_key
 from fixkit.fixes.init.tied_weights import DROPPED_MARK
 from fixkit.report.finding import Effect, Finding
 

@@ -15,14 +15,17 @@ from typing import TYPE_CHECKING
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fixkit.common import key_matching
+from fixkit.common.checkpoint import Source, model_tensors, source_name
 from fixkit.common.distributed import Groups, all_gather, raise_on_all_ranks
 from fixkit.common.modules import has_shards, is_trainable, wrapped_module
+from fixkit.common.tensors import is_plain
 from fixkit.errors import FixkitError
-from fixkit.fixes.init import key_matching, shards, state
-from fixkit.fixes.init.checkpoint import Source, model_tensors, open_source, source_name
+from fixkit.fixes.init import shards, state
 from fixkit.fixes.init.compare import Comparison, Relation, compare, parameter_keys
 from fixkit.fixes.init.load import load_into, with_effect
-from fixkit.fixes.init.tensor_refs import Submodule, is_plain, tensor_refs
+from fixkit.fixes.init.load_plan import open_for
+from fixkit.fixes.init.tensor_refs import Submodule, tensor_refs
 from fixkit.report.finding import Effect, Finding
 
 if TYPE_CHECKING:
@@ -108,7 +111,7 @@ def part_to_load(run: Run, last_call: bool = False) -> Submodule | None:
         unbuilt = _awaits_student(run) or next(model.parameters(), None) is None
         if wrapped_since or (unbuilt and not last_call):
             return None
-        if _history_of(settings.weights).replaced and not _will_train(run):  # So it is no typo.
+        if _history_of(settings.source).replaced and not _will_train(run):  # So it is no typo.
             seen = f"This model has no {settings.module}, and is not being trained."
             done = "Kept its weights, as a teacher's or a result's."
             run.report.add(Finding("init", "warning", seen, done, "init.module", _TOPIC))
@@ -128,7 +131,7 @@ def load_once(run: Run, part: Submodule, groups: Groups | None, just_materialize
     if _awaits_student(run):
         return
     settings = run.config.init
-    origin = source_name(settings.weights)
+    origin = source_name(settings.source)
     groups = shards.process_groups(part.root) if groups is None else groups
     records = state.module_records(part.module)
     earlier = {record.source for record in records if record.source}
@@ -141,7 +144,7 @@ def load_once(run: Run, part: Submodule, groups: Groups | None, just_materialize
         run.report.add(Finding("init", "warning", seen, done, "init.weights", f"source: {origin}"))
     state.module_record(part.module).selected_as = settings.module
     if run.training:
-        _history_of(settings.weights).trained = True
+        _history_of(settings.source).trained = True
 
 
 def kept_on_request(run: Run) -> list[Finding]:
@@ -151,7 +154,7 @@ def kept_on_request(run: Run) -> list[Finding]:
     if not kept or settings.weights is None or settings.overwrite is not False:
         return []
     seen = "The model has values, and init.overwrite is false."
-    done = f"Kept them, and did not load {source_name(settings.weights)}."
+    done = f"Kept them, and did not load {source_name(settings.source)}."
     return [Finding("init", "not_needed", seen, done, "init.overwrite", _TOPIC)]
 
 
@@ -163,8 +166,8 @@ def _awaits_student(run: Run) -> bool:
 def _decide(run: Run, part: Submodule, groups: Groups, just_materialized: bool) -> None:
     """Load a new model or keep its values, and report which."""
     settings = run.config.init
-    origin, history = source_name(settings.weights), _history_of(settings.weights)
-    comparison = compare(part, settings.weights, groups, history.replaced)
+    origin, history = source_name(settings.source), _history_of(settings.source)
+    comparison = compare(part, settings.source, groups, history.replaced)
     situation = _situation(run, comparison, history, groups)
     if not should_load(settings.overwrite, situation):
         if settings.overwrite is None:
@@ -201,7 +204,7 @@ def _decide(run: Run, part: Submodule, groups: Groups, just_materialized: bool) 
 
 def not_loaded(run: Run, effect: Effect) -> Finding:
     """Return the warning for ``init.weights`` in a mode that does not allow this effect."""
-    origin = source_name(run.config.init.weights)
+    origin = source_name(run.config.init.source)
     seen = f"init.weights names {origin}, which was not loaded."
     load = Finding("init", "fixed", seen, "", "init.weights", _TOPIC, effect)
     return run.policy.decide(load, "load it")
@@ -259,7 +262,7 @@ def _doubt(origin: str, model: Situation, comparison: Comparison) -> str | None:
 def _load(
     run: Run, part: Submodule, groups: Groups, just_materialized: bool, effect: Effect
 ) -> None:
-    weights, initialize = run.config.init.weights, run.config.init.initialize
+    weights, initialize = run.config.init.source, run.config.init.initialize
     findings: list[Finding] = []
     if just_materialized and not has_shards(part.root):
         # The framework shards after it has read a checkpoint on rank 0, and sends from there.
@@ -307,7 +310,7 @@ def _decide_for_added(run: Run, part: Submodule, groups: Groups, just_materializ
 
     A second student beside the first one's teacher is. An average of the weights is not.
     """
-    weights, found = run.config.init.weights, False
+    weights, found = run.config.init.source, False
     for name, added in _added_models(part, weights, groups).items():
         own = set(added.module.parameters())
         alone = not any(p.requires_grad and p not in own for p in part.module.parameters())
@@ -340,8 +343,12 @@ def _added_models(part: Submodule, source: Source, groups: Groups) -> dict[str, 
     if not added:  # As at almost every call, which then reads and sends nothing.
         return {}
     with raise_on_all_ranks(groups):
-        keys = [key for key in open_source(source) if not key_matching.is_obsolete(key)]
-    return {n: new for n, new in added.items() if 2 * len(parameter_keys(new, keys)) > len(keys)}
+        return {name: new for name, new in added.items() if _most_keys_fit(new, source)}
+
+
+def _most_keys_fit(part: Submodule, source: Source) -> bool:
+    keys = [key for key in open_for(part, source) if not key_matching.is_obsolete(key)]
+    return 2 * len(parameter_keys(part, keys)) > len(keys)
 
 
 def _subtrees_without(

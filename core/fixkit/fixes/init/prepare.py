@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fixkit.common.distributed import raise_on_all_ranks, world_groups
+from fixkit.common.tensors import view_key
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
 from fixkit.faults import no_safety_net, safety_net
@@ -16,7 +17,7 @@ from fixkit.fixes.init import broadcast, materialize, overwrite, rules, shards, 
 from fixkit.fixes.init.buffers import check_buffers, restore_buffers, unset_by_script
 from fixkit.fixes.init.optimizers import check_optimizers
 from fixkit.fixes.init.replica import Replica
-from fixkit.fixes.init.tensor_refs import Submodule, tensor_refs, view_key
+from fixkit.fixes.init.tensor_refs import Submodule, tensor_refs
 from fixkit.fixes.init.tied_weights import restore_ties
 from fixkit.report.finding import Effect, Finding
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fixkit.common.checkpoint import ShardRegion
 from fixkit.common.tensors import is_dtensor, local_shard
 from fixkit.errors import FixkitError
 
@@ -21,30 +22,6 @@ _FSDP2_NAMES = (
     "reset_sharded_param",
     "sharded_param",
 )
-
-
-@dataclass(frozen=True)
-class ShardRegion:
-    """The values of a tensor that one rank holds.
-
-    Attributes:
-        box: The indices along each dimension.
-        start: Under FSDP1, the box is flattened, and the rank holds a slice that starts here.
-        strides: How the box was laid out when it was flattened, unless row-major.
-    """
-
-    box: tuple[range, ...]
-    start: int | None = None
-    strides: tuple[int, ...] | None = None
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The shape of the box."""
-        return tuple(map(len, self.box))
-
-    def is_contiguous_in(self, shape: Sequence[int]) -> bool:
-        """Whether it is one slice of a row-major tensor of this shape, once that is flattened."""
-        return self.sizes[1:] == tuple(shape[1:]) and self.strides is None
 
 
 @dataclass(frozen=True, eq=False)

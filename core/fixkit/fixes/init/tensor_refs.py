@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch import nn
 
+from fixkit.common.checkpoint import ShardRegion
 from fixkit.common.modules import is_offloaded, unwrapped_name
-from fixkit.common.tensors import is_dense, is_dtensor, is_fsdp1_flat, is_sharded, is_zero3
+from fixkit.common.tensors import is_dtensor, is_fsdp1_flat, is_plain, is_zero3
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import shards
@@ -75,7 +76,7 @@ class TensorRef:
         return shards.local_data(self.tensor)
 
     @property
-    def region(self) -> shards.ShardRegion:
+    def region(self) -> ShardRegion:
         """Where those values lie in the full tensor."""
         if self.flat is not None:
             return self.flat.region(self.name)
@@ -220,18 +221,6 @@ def by_tensor(refs: Iterable[TensorRef]) -> list[list[TensorRef]]:
 def distinct(refs: Iterable[TensorRef]) -> list[TensorRef]:
     """Return the first reference to each tensor."""
     return [group[0] for group in by_tensor(refs)]
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether ``tensor`` is dense and unsharded, so that its shape and values are the real ones."""
-    return is_dense(tensor) and not is_sharded(tensor)
-
-
-def view_key(tensor: torch.Tensor) -> Hashable:
-    """Return a value that is equal for two tensors if they are the same view of the same memory."""
-    if tensor.is_meta or not is_plain(tensor) or tensor.numel() == 0:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def model_device(model: nn.Module, refs: Iterable[TensorRef]) -> torch.device:

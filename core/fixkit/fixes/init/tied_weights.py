@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fixkit.common.modules import is_fsdp_managed
-from fixkit.common.tensors import is_dtensor
+from fixkit.common.tensors import is_dtensor, view_key
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import shards, state
@@ -19,7 +19,6 @@ from fixkit.fixes.init.tensor_refs import (
     distinct,
     swap_parameter_data,
     tensor_refs,
-    view_key,
 )
 from fixkit.report.finding import Effect, Finding
 from fixkit.report.policy import Policy

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from fixkit.common import key_matching
 from fixkit.common.distributed import raise_on_all_ranks, union, world_groups
 from fixkit.common.hooks import TransientHook, find_hook, remove_hooks
 from fixkit.common.modules import has_shards, is_offloaded
 from fixkit.common.text import listed, plural
 from fixkit.errors import FixkitError
 from fixkit.faults import safety_net
-from fixkit.fixes.init import buffers, key_matching, rules, shards, state
+from fixkit.fixes.init import buffers, rules, shards, state
 from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import TensorRef, distinct, tensor_refs
 from fixkit.report.finding import Finding

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from fixkit.common.text import listed
@@ -21,6 +22,17 @@ _USUAL_FILES = (
 )
 
 
+@dataclass(frozen=True)
+class HubRevision:
+    """A branch, tag or commit of a hub repository."""
+
+    repo: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}"
+
+
 def is_hub_id(text: str, folder: Path) -> bool:
     """Whether ``text``, seen from ``folder``, names a hub repository and not a path.
 
@@ -33,8 +45,10 @@ def is_hub_id(text: str, folder: Path) -> bool:
     )
 
 
-def find_file(source: str | os.PathLike[str]) -> Path:
+def find_file(source: str | os.PathLike[str] | HubRevision) -> Path:
     """Return the weight file or shard index that ``source`` names, downloaded if need be."""
+    if isinstance(source, HubRevision):
+        return _download(source.repo, source.revision)
     if isinstance(source, str) and is_hub_id(source, Path()):
         return _download(source)
     path = Path(source).expanduser().absolute()
@@ -71,7 +85,7 @@ def read_index(index: Path) -> dict[str, list[str]]:
     return shards
 
 
-def _download(repo: str) -> Path:
+def _download(repo: str, revision: str | None = None) -> Path:
     """Fetch one set of weights, though the repository may have them in several formats."""
     try:
         hub = importlib.import_module("huggingface_hub")
@@ -85,7 +99,7 @@ def _download(repo: str) -> Path:
     delayed = functools.partialmethod(utils.tqdm.__init__, delay=2)
     progress = type("DelayedProgress", (utils.tqdm,), {"__init__": delayed})
 
-    def fetch(files: Iterable[str], revision: str | None = None) -> Path:
+    def fetch(files: Iterable[str], revision: str | None) -> Path:
         patterns = [glob.escape(name) for name in files]
         return Path(
             hub.snapshot_download(
@@ -96,7 +110,7 @@ def _download(repo: str) -> Path:
     cause: Exception | None = None
     for name in _USUAL_FILES:
         try:
-            if (path := fetch([name]) / name).is_file():
+            if (path := fetch([name], revision) / name).is_file():
                 if path.suffix == ".json":
                     fetch(read_index(path), revision=path.parent.name)
                 return path
@@ -107,8 +121,9 @@ def _download(repo: str) -> Path:
         except Exception as error:  # The client's transport errors share no base class.
             cause = error
             break
+    wanted = "that id" if revision is None else f"its revision '{revision}'"
     raise FixkitError(
-        f"There is no file or folder '{repo}', and the hub gave no weights for that id. Check the "
+        f"There is no file or folder '{repo}', and the hub gave no weights for {wanted}. Check the "
         "name, your access and the connection. "
         + (f"The hub client said: {cause}" if cause else f"Looked for {listed(_USUAL_FILES)}.")
     ) from cause
