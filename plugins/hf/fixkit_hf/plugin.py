@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,17 @@ def fixkit_load_tokenizer(source: str) -> Any:
     from fixkit_hf.models import load_tokenizer
 
     return load_tokenizer(source)
+
+
+@fixkit.hookimpl
+def fixkit_convert_weights(model: nn.Module, keys: Collection[str]) -> Sequence[Any] | None:
+    """Convert a checkpoint as ``from_pretrained`` would, under any trainer or none."""
+    module = sys.modules.get("transformers.modeling_utils")
+    if module is None or not isinstance(model, module.PreTrainedModel):
+        return None
+    from fixkit_hf.conversion import conversions
+
+    return conversions(model, keys)
 
 
 def _patch_trainer(module: ModuleType) -> None:

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from fixkit.common import meta_replica
+from fixkit.common.checkpoint import LazyTensor
 from fixkit.common.distributed import is_initialized
 from fixkit.common.modules import unwrapped_name
-from fixkit.common.tensors import is_dtensor
+from fixkit.common.tensors import is_dtensor, is_plain
 from fixkit.errors import FixkitError
 from fixkit.faults import Attempt, safety_net
 from fixkit.fixes.init import broadcast, buffers, materialize, rules, shards, state, tied_weights
-from fixkit.fixes.init.checkpoint import LazyTensor
 from fixkit.fixes.init.replica import Replica
 from fixkit.fixes.init.rules import Rules
 from fixkit.fixes.init.state import TensorState
@@ -26,7 +26,6 @@ from fixkit.fixes.init.tensor_refs import (
     Submodule,
     TensorRef,
     by_tensor,
-    is_plain,
     model_device,
     replace_data,
     swap_parameter_data,
