@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
 from fixkit.fixes.loss.chunked.linear import ChunkProjector, LinearInputs, aligned_parts
+from fixkit.fixes.loss.chunked.matmul import add_product, product
 from fixkit.fixes.loss.chunked.positions import add_rows
-from fixkit.fixes.loss.chunked.sizes import block_slice_rows, prefers_logits_grad, row_stride
+from fixkit.fixes.loss.chunked.sizes import prefers_logits_grad, row_stride
 from fixkit.fixes.loss.torch_utils import at_least_fp32
 
 Grads = list[Tensor | None]
@@ -40,8 +39,8 @@ class GradSums:
             part, factor = grad[:, columns], projector.weight[columns]
             if hidden is not None:
                 # On an accelerator, the transposed product's rows would not be aligned.
-                product = (factor.T @ part.T).T if grad.is_cpu else part @ factor
-                add_rows(hidden, projector.positions, product)
+                rows = product(factor.T, part.T).T if grad.is_cpu else product(part, factor)
+                add_rows(hidden, projector.positions, rows)
             if weight is not None:
                 add_product(weight[columns], part.T, projector.inputs)
         if bias is not None:
@@ -83,8 +82,8 @@ class LogitsGrad:
         hidden, weight, _ = self._linear.values()
         wanted = [tensor is not None for tensor in self._linear.differentiable]
         return [
-            grad @ weight.to(grad.dtype) if wanted[0] else None,
-            grad.T @ hidden if wanted[1] else None,
+            product(grad, weight.to(grad.dtype)) if wanted[0] else None,
+            product(grad.T, hidden) if wanted[1] else None,
             grad.sum(0) if wanted[2] else None,
         ]
 
@@ -100,36 +99,3 @@ def keeps_logits_grad(linear: LinearInputs) -> bool:
 def new_accumulator(linear: LinearInputs) -> Accumulator:
     """Return the smaller of the two kinds, at zero."""
     return LogitsGrad(linear) if keeps_logits_grad(linear) else GradSums.zeros(linear)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor, *, widen: bool = True) -> None:
-    """``total += left @ right``, where ``total`` may be wider than the factors.
-
-    No half-precision sum runs across chunks, so the error does not grow with their number.
-
-    Args:
-        widen: Whether a CPU multiplies in the dtype of ``total``. That is slower, and spares the
-            product a rounding.
-    """
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    elif _has_widening_matmul(total.device, left.dtype):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        dtype = total.dtype if widen and total.is_cpu else left.dtype
-        right = right.to(dtype)
-        size = block_slice_rows(max(right.shape) if widen else right.shape[1], total.device)
-        for part, factor in zip(total.split(size), left.split(size), strict=True):
-            part += factor.to(dtype) @ right
-
-
-@functools.cache
-def _has_widening_matmul(device: torch.device, dtype: torch.dtype) -> bool:
-    """Try the matmul with an fp32 result that newer releases of torch have on some devices."""
-    factor = torch.ones(16, 16, dtype=dtype, device=device)
-    total = torch.full((16, 16), 2.0**-12, dtype=torch.float32, device=device)
-    try:
-        torch.addmm(total, factor.T, factor, out_dtype=total.dtype, out=total)
-    except (TypeError, RuntimeError):
-        return False
-    return bool((total == 16 + 2.0**-12).all())

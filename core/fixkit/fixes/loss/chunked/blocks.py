@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from fixkit.common.host_sync import to_host
-from fixkit.fixes.loss.chunked.accumulators import Grads, add_product
+from fixkit.fixes.loss.chunked.accumulators import Grads
 from fixkit.fixes.loss.chunked.linear import HeadSlice, LinearInputs, project
 from fixkit.fixes.loss.chunked.loop import ChunkLoop, FusedOp
+from fixkit.fixes.loss.chunked.matmul import add_product, write_product
 from fixkit.fixes.loss.chunked.positions import (
     Positions,
     add_rows,
@@ -80,10 +81,7 @@ def backpropagate_blocks(losses: Sequence[BlockLoss]) -> Grads:
         for part in parts:
             part.add_labels(total, columns)
         block.copy_(total)
-        if grad_weight.dtype == block.dtype:
-            torch.mm(block.T, inputs, out=grad_weight[columns])
-        else:
-            grad_weight[columns] = block.T @ inputs
+        write_product(grad_weight[columns], block.T, inputs)
         if grad_bias is not None:
             grad_bias[columns] = block.sum(0, dtype=sum_dtype)
     del buffer, block, total, inputs

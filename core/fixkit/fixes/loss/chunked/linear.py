@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fixkit.errors import FixkitError
+from fixkit.fixes.loss.chunked.matmul import write_product
 from fixkit.fixes.loss.chunked.positions import Positions, spans, subset
 from fixkit.fixes.loss.chunked.sizes import (
     aligned_part,
@@ -163,10 +164,7 @@ def project(
 ) -> None:
     """Write the logits of the vocabulary entries ``columns`` into ``out``, in its dtype."""
     factor = weight[columns].to(out.dtype).T
-    if bias is None:
-        torch.mm(inputs, factor, out=out)
-    else:
-        torch.addmm(bias[columns], inputs, factor, out=out)
+    write_product(out, inputs, factor, None if bias is None else bias[columns])
 
 
 def aligned_parts(logits: Tensor) -> list[slice]:
