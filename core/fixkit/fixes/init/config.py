@@ -43,6 +43,9 @@ class InitConfig(Section):
     check_optimizer: bool = True
     """Whether an optimizer that holds replaced parameters is rebound, or stops the run."""
 
+    check_loads: bool = True
+    """Whether a load that did not do what it was meant to, such as match keys, gets a warning."""
+
     @property
     def source(self) -> Any:
         """``weights``, at its ``revision``."""

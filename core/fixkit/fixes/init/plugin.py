@@ -10,6 +10,7 @@ from fixkit.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from fixkit.config.section import Section
+    from fixkit.fixes.init.rules import Rules
     from fixkit.run import Run
 
 
@@ -53,13 +54,24 @@ def fixkit_watch_steps(run: Run) -> None:
 
 @hookimpl
 def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
-    """Make ``load_state_dict`` work on the meta device."""
-    return {"torch": _patch_torch}
+    """Make ``load_state_dict`` work on the meta device, and see which keys a load leaves out."""
+    return {"torch": _patch_torch, "transformers.modeling_utils": _patch_transformers}
 
 
 def _patch_torch(torch: ModuleType) -> None:
-    from fixkit.config.load import load_config
     from fixkit.fixes.init import torch_patches
+
+    torch_patches.install(_default_rules)
+
+
+def _patch_transformers(modeling_utils: ModuleType) -> None:
+    from fixkit.fixes.init import from_pretrained
+
+    from_pretrained.install(modeling_utils, _default_rules)
+
+
+def _default_rules() -> Rules:
+    from fixkit.config.load import load_config
     from fixkit.fixes.init.rules import Rules
 
-    torch_patches.install(lambda: Rules.of(load_config()))
+    return Rules.of(load_config())

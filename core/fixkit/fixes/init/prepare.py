@@ -13,8 +13,18 @@ from fixkit.common.tensors import view_key
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
 from fixkit.faults import no_safety_net, safety_net
-from fixkit.fixes.init import broadcast, materialize, overwrite, rules, shards, state, verify
+from fixkit.fixes.init import (
+    broadcast,
+    materialize,
+    overwrite,
+    rules,
+    shards,
+    state,
+    unmatched,
+    verify,
+)
 from fixkit.fixes.init.buffers import check_buffers, restore_buffers, unset_by_script
+from fixkit.fixes.init.load_options import check_options
 from fixkit.fixes.init.optimizers import check_optimizers
 from fixkit.fixes.init.replica import Replica
 from fixkit.fixes.init.tensor_refs import Submodule, tensor_refs
@@ -37,6 +47,7 @@ def net_unless_loading(run: Run) -> Iterator[None]:
 
 def prepare_model(run: Run) -> None:
     """Load ``init.weights`` once, repair what other loads left, and stop a model with no values."""
+    _check_loads(run, keys=run.training is None)  # No adapter will call for a bare module.
     if run.name and run.config.init.weights is not None:  # They are the main model's.
         return
     if (reason := shards.missing_private_api(run.model)) is not None:
@@ -67,6 +78,7 @@ def prepare_model(run: Run) -> None:
 
 def check_before_training(run: Run) -> None:
     """Raise ``FixkitError`` on every rank if training would start without its weights."""
+    _check_loads(run, keys=not run.resuming)
     if shards.missing_private_api(run.model):  # The report says so already.
         return
     if materialize.is_pending(run.model):
@@ -80,6 +92,12 @@ def check_before_training(run: Run) -> None:
         run.report.add(*verify.check_loaded(run), *overwrite.kept_on_request(run))
     with safety_net(run.report.add, "init", "the check of its loads"):
         run.report.add(*verify.missed_loads(run))
+
+
+def _check_loads(run: Run, keys: bool) -> None:
+    if run.config.init.check_loads:
+        with safety_net(run.report.add, "init", "the check of its loads"):
+            run.report.add(*check_options(run), *unmatched.findings(run.model) if keys else ())
 
 
 def _observe(run: Run, part: Submodule | None) -> None:

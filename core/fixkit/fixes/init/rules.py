@@ -13,19 +13,19 @@ PATCH_MARK = "_fixkit"
 
 @dataclass(frozen=True)
 class Rules:
-    """The mode, and the keys ``init.load_into_meta`` and ``init.repair``."""
+    """The mode, and the keys of ``init`` that bear on them."""
 
     policy: Policy
     load_into_meta: bool
     repair: bool
+    check_loads: bool = True
 
     @classmethod
     def of(cls, config: Any) -> "Rules":
         """Return the rules of a ``Config``."""
         init = config.init
-        return cls(
-            Policy.of(config), init.enabled and init.load_into_meta, init.enabled and init.repair
-        )
+        keys = init.load_into_meta, init.repair, init.check_loads
+        return cls(Policy.of(config), *(init.enabled and key for key in keys))
 
 
 _of_runs: WeakKeyDictionary[nn.Module, Rules] = WeakKeyDictionary()

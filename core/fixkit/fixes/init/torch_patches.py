@@ -17,7 +17,16 @@ from fixkit.common.modules import unwrapped_name
 from fixkit.common.tensors import is_dtensor, is_plain
 from fixkit.errors import FixkitError
 from fixkit.faults import Attempt, safety_net
-from fixkit.fixes.init import broadcast, buffers, materialize, rules, shards, state, tied_weights
+from fixkit.fixes.init import (
+    broadcast,
+    buffers,
+    materialize,
+    rules,
+    shards,
+    state,
+    tied_weights,
+    unmatched,
+)
 from fixkit.fixes.init.replica import Replica
 from fixkit.fixes.init.rules import Rules
 from fixkit.fixes.init.state import TensorState
@@ -54,7 +63,7 @@ def install(default_rules: Callable[[], Rules]) -> None:
         if meta_replica.is_building() or not isinstance(state_dict, Mapping):
             return load()
         helped: Callable[[], Any] | None = None
-        with _net(self, "help with load_state_dict"):
+        with net(self, "help with load_state_dict"):
             refs = [ref for ref in tensor_refs(self) if ref.persistent]
             if assign and caller in _LOADERS:
                 for ref in (ref for ref in refs if ref.name in state_dict):
@@ -62,7 +71,12 @@ def install(default_rules: Callable[[], Rules]) -> None:
             elif _needs_help(self, refs):
                 given = rules.remembered(self) or default_rules()
                 helped = _plan_load(self, load, refs, state_dict, assign, given)
-        return (helped or load)()
+        result = (helped or load)()
+        if getattr(result, "missing_keys", None):
+            with net(self, "the check of load_state_dict"):
+                if (rules.remembered(self) or default_rules()).check_loads:
+                    unmatched.record_state_dict(self, state_dict, result)
+        return result
 
     @functools.wraps(original_to_empty)
     def to_empty(self: nn.Module, *, device: Any, recurse: bool = True) -> nn.Module:
@@ -70,7 +84,7 @@ def install(default_rules: Callable[[], Rules]) -> None:
         if meta_replica.is_building() or materialize.is_overridden(self):
             return empty()
         given = None
-        with _net(self, "help with to_empty"):
+        with net(self, "help with to_empty"):
             refs = tensor_refs(self, recurse)
             loaded = any(map(state.loaded_by_fixkit, refs))
             if loaded or any(ref.tensor.is_meta for ref in refs):
@@ -88,7 +102,8 @@ def install(default_rules: Callable[[], Rules]) -> None:
     nn.Module.to_empty = to_empty  # type: ignore[method-assign, assignment]
 
 
-def _net(model: nn.Module, lost: str) -> contextlib.AbstractContextManager[Attempt]:
+def net(model: nn.Module, lost: str) -> contextlib.AbstractContextManager[Attempt]:
+    """Keep a fault with the model, for the report of the run that will have it."""
     return safety_net(lambda finding: state.add_findings(model, [finding]), "init", lost)
 
 
@@ -127,7 +142,7 @@ def _plan_load(
     missed = {ref for ref in named if into_meta and ref.tensor.is_meta}
 
     def watch() -> Any:
-        with _net(model, "the check of load_state_dict"):
+        with net(model, "the check of load_state_dict"):
             if assign and given.repair:
                 state.remember_ties(refs)
         result = load()
@@ -154,7 +169,7 @@ def _load_and_repair(
     shared = [group for group in groups if len({(r.module, r.attr) for r in group}) > 1]
     with _sharding_full_tensors(refs):
         result = _materialize_and_load(model, load, refs, assign, rebind)
-    with _net(model, "restored ties and buffers"):
+    with net(model, "restored ties and buffers"):
         if given.repair:
             if rebind and any(len(by_tensor(group)) == 1 for group in shared):
                 state.add_findings(model, [tied_weights.kept("changed_result")])
@@ -168,10 +183,10 @@ def _empty_and_watch(
     model: nn.Module, empty: Callable[[], object], refs: Sequence[TensorRef]
 ) -> None:
     """Run ``to_empty``, and only record the ties and buffers that it loses."""
-    with _net(model, "the check of to_empty"):
+    with net(model, "the check of to_empty"):
         state.remember_ties(refs)
     empty()
-    with _net(model, "the check of to_empty"):
+    with net(model, "the check of to_empty"):
         for ref in refs:
             if ref.kind == "non_persistent" and ref.is_plain and not ref.tensor.is_meta:
                 state.stamp(ref, filled=False)
@@ -201,7 +216,7 @@ def _empty_and_refill(
     for ref in refs:
         values = before.pop(ref, None)
         if values is None and not ref.persistent and ref.is_plain:
-            with _net(model, "restored buffers"):
+            with net(model, "restored buffers"):
                 values = replica.buffer_values(ref)
         if values is None:
             if ref.kind != "attribute":

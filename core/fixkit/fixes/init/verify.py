@@ -18,6 +18,7 @@ from fixkit.common.text import listed, plural
 from fixkit.errors import FixkitError
 from fixkit.faults import safety_net
 from fixkit.fixes.init import buffers, rules, shards, state
+from fixkit.fixes.init.load_options import NO_OFFLOAD
 from fixkit.fixes.init.state import TensorState
 from fixkit.fixes.init.tensor_refs import TensorRef, distinct, tensor_refs
 from fixkit.report.finding import Finding
@@ -29,6 +30,7 @@ TOPIC = "arrival"
 META_TOPIC = "on meta"
 _META_LOAD_WARNING = re.compile(r"for (\S+): copying from a non-meta parameter")
 _NO_OP = "A load_state_dict on the meta device reports success and loads nothing."
+_OFFLOADED = f"device_map offloaded layers, and an adapter on them gets no memory. {NO_OFFLOAD}"
 
 
 class _MetaGuard(TransientHook):
@@ -77,7 +79,7 @@ def check_values(run: Run) -> list[Finding]:
     if fsdp and run.resuming:
         done = "Left them for the checkpoint, which will not hold non-persistent buffers."
         return [*findings, Finding("init", "warning", seen, done, "init.weights")]
-    remedy = _meta_remedy(run, on_meta)
+    remedy = _OFFLOADED if offloaded else _meta_remedy(run, on_meta)
     parameters = [ref for ref in refs if ref.kind == "parameter"]
     needed = [ref for ref in parameters if ref.tensor.requires_grad] or parameters
     if needed and all(ref.tensor.is_meta and ref.module not in offloaded for ref in needed):

@@ -79,7 +79,7 @@ def _is_faster_in_fp32(left: Tensor, right: Tensor) -> bool:
 @functools.cache
 def _cpu_emulates(dtype: torch.dtype) -> bool:
     """Whether torch says that this CPU has no instructions for a half-precision ``dtype``."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str | None, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return capabilities.get(_X86_INSTRUCTIONS.get(dtype)) is False
 
 
