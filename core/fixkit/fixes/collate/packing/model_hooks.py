@@ -23,7 +23,12 @@ from fixkit.faults import safety_net
 from fixkit.fixes.collate.fields import IDS, LABELS, MASK, POSITIONS
 from fixkit.fixes.collate.model_info import named_arguments, read_model_info
 from fixkit.fixes.collate.packing.layout import CACHE, Isolation, PackedRows, has_gaps
-from fixkit.fixes.collate.packing.probe import cannot_pack, probe_packing, trains_repeatably
+from fixkit.fixes.collate.packing.probe import (
+    NO_MASK,
+    cannot_pack,
+    probe_packing,
+    trains_repeatably,
+)
 from fixkit.fixes.collate.samples import with_items
 from fixkit.report.finding import Finding, Notify, Status
 from fixkit.report.policy import Policy
@@ -203,7 +208,7 @@ class _Pack(_PackingHook):
         try:
             isolation = probe_packing(module, info, call, device, boundaries=True)
         except FixkitError as error:
-            if self._policy.mode != "fix":  # The run works as it is.
+            if self._policy.mode != "fix" or error.topic == NO_MASK:  # The run works as it is.
                 self.notify(_not_packed(str(error)))
                 return None
             self._notify_once("stopped", str(error))

@@ -22,6 +22,10 @@ _GROUPS = [[0, 1, 2], [3, 4]]
 _LEADERS, _FOLLOWERS = [0, 3], [1, 2, 4]
 _EXACT = 1e-5
 _RECURRENT = ("mamba", "conv", "linear_att", "recurrent")
+_LEAKS = "one sample leaks into the next, as through a recurrent or convolutional layer"
+
+NO_MASK = "no mask"
+"""The error's topic if a model takes no mask over pairs of tokens, as before transformers 4.37."""
 
 
 def attention_kernel(model: nn.Module) -> str:
@@ -106,19 +110,23 @@ def probe_packing(
         except Exception as error:  # Any model may be passed.
             reason = f"it could not be run on token ids alone ({type(error).__name__}: {error})"
             raise cannot_pack(model, reason) from error
-        faults = []
+        faults, refused = [], set()
         for isolation in probe.candidates(boundaries):
             try:
                 faults.append(probe.fault(isolation))
             except torch.cuda.OutOfMemoryError:
                 raise
             except Exception:  # It takes no input of this form.
+                refused.add(isolation.method)
                 continue
             if not faults[-1]:
                 return isolation
-    raise cannot_pack(
-        model, min(faults, default="it takes no mask or positions that separate them")
-    )
+    takes_no_mask = refused >= {PackingMethod.ADDITIVE, PackingMethod.PAIRS}
+    if faults and (set(faults) != {_LEAKS} or not takes_no_mask or looks_recurrent(model)):
+        raise cannot_pack(model, min(faults))
+    refusal = cannot_pack(model, "it takes no mask or positions that separate them")
+    refusal.topic = NO_MASK
+    raise refusal
 
 
 def runs_on_ids(model: nn.Module, info: ModelInfo) -> bool:
@@ -213,7 +221,7 @@ class _PackingProbe(Probe):
             for ids in (self._ids, changed)
         )
         if not _worst(other[_FOLLOWERS], packed[_FOLLOWERS]) <= self._leak:
-            return "one sample leaks into the next, as through a recurrent or convolutional layer"
+            return _LEAKS
         if not self._matches_alone(packed):
             return "a sample's output depends on its place in the row"
         if self._rounding > 10 * _EXACT and self._ignores_positions(isolation.first_position):
