@@ -21,6 +21,7 @@ TARGETS = (2, 5, 9, 20, 3, 17, 4, 4, 12, 2, 19)
 def llama(seed: int = 0, **changes: Any) -> Any:
     torch.manual_seed(seed)
     sizes: Any = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 32}
+    sizes["max_position_embeddings"] = 512  # Old releases keep a rotary table of that length.
     layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
     ids = {"bos_token_id": None, "eos_token_id": EOS, "pad_token_id": PAD}
     return transformers.LlamaForCausalLM(
