@@ -25,10 +25,12 @@ class ChunkOp:
 
     Attributes:
         accepts_strided: Whether it accepts logits that are not contiguous.
+        widens: Whether its first step is to cast the logits to at least fp32.
         extra_inputs: Tensors besides the heads' inputs that require a gradient.
     """
 
     accepts_strided = True
+    widens = False
     extra_inputs: Sequence[Tensor] = ()
 
     def __call__(
@@ -59,6 +61,8 @@ class FusedOp(ChunkOp):
     Given a few statistics of each token's softmax, that gradient can be computed for any block of
     the vocabulary, without the rest.
     """
+
+    widens = True
 
     def __call__(
         self, logits: Sequence[Tensor], positions: Positions, grad_output: Tensor | None
@@ -136,6 +140,8 @@ class ChunkLoop:
         slice_size = self.chunk_size if in_place else slice_rows(widest, first.device)
         column_major = in_place and first.device.type == "cpu" and self.chunk_op.accepts_strided
         results: list[Tensor] = []
+        widens = self.chunk_op.widens and not in_place and grad_output is None
+        widen = _Widener() if widens and first.device.type == "cpu" else list
         with torch.no_grad(), without_autocast(first.device):
             projectors = [
                 ChunkProjector(
@@ -152,7 +158,7 @@ class ChunkLoop:
                     if read is not None:
                         logits_slice.insert(0, read(positions))
                     grad_slice = None if grad_output is None else grad_output[positions]
-                    parts = self.chunk_op(logits_slice, positions, grad_slice)
+                    parts = self.chunk_op(widen(logits_slice), positions, grad_slice)
                     results = results or [
                         p.new_zeros((self.num_tokens, *p.shape[1:])) for p in parts
                     ]
@@ -165,6 +171,21 @@ class ChunkLoop:
         return results or [
             torch.zeros(self.num_tokens, dtype=at_least_fp32(first.dtype), device=first.device)
         ]
+
+
+class _Widener:
+    """Casts slices of logits to fp32 in reused memory. A CPU would fault in new pages for each."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}
+
+    def __call__(self, logits: list[Tensor]) -> list[Tensor]:
+        for index, part in enumerate(logits):
+            if part.dtype != at_least_fp32(part.dtype):
+                if index not in self._buffers:  # The first slice is the longest.
+                    self._buffers[index] = part.new_empty(part.shape, dtype=torch.float32)
+                logits[index] = self._buffers[index][: len(part)].copy_(part)
+        return logits
 
 
 def positions_where(keep: Tensor, device: torch.device | None = None) -> Tensor | None:

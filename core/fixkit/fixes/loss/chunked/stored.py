@@ -163,7 +163,7 @@ class _WithStatistics(ChunkOp):
 
     def __init__(self, fused: FusedOp) -> None:
         self._fused = fused
-        self.accepts_strided = fused.accepts_strided
+        self.accepts_strided, self.widens = fused.accepts_strided, fused.widens
 
     def is_in_place(self, dtypes: Sequence[torch.dtype]) -> bool:
         return self._fused.is_in_place(dtypes)
