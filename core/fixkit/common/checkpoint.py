@@ -287,7 +287,11 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
         metadata = file.metadata() or {}
         for key in file.keys():  # noqa: SIM118
             header = file.get_slice(key)
-            if (dtype := _DTYPES.get(header.get_dtype())) is None:
+            if hasattr(header, "get_dtype"):
+                dtype = _DTYPES.get(header.get_dtype())
+            else:  # safetensors 0.3.1. The tensor is only mapped.
+                dtype = file.get_tensor(key).dtype
+            if dtype is None:
                 raise FixkitError(
                     f"{key} in {path} has the type {header.get_dtype()}, which fixkit cannot read. "
                     "Load this file with the library that wrote it."
