@@ -28,6 +28,13 @@ HF_TESTING = [*TESTING, "peft", "trl", "datasets"]
 NOT_AGAIN = ["-m", "not slow"]
 LITGPT = "tests/no_harm/litgpt_recipes"
 LIGHTNING = ["pytorch-lightning", "jsonargparse[signatures]"]
+# Checks that use what old releases lack. test_any_release.py has what fixkit does there.
+NEED_NEW_TRANSFORMERS = [
+    "(pack and conformance)",
+    "experts",
+    "reentrant",
+    "(short and last and update)",
+]
 
 
 def python(*versions: str) -> str:
@@ -66,8 +73,9 @@ def newest(session: nox.Session, *options: str) -> None:
     extras = ".[hf,lightning,optim]"
     more = ["bitsandbytes", "triton", "ipykernel", "pillow"]
     install(session, "hf", "-e", extras, *HF_TESTING, *LIGHTNING, *more)
-    folders = ["tests/core", "tests/hf", "tests/lightning_plugin", "tests/docs", "tests/no_harm"]
-    pytest(session, "-n2", "--dist=loadfile", *folders, f"--ignore={LITGPT}", *options)
+    elsewhere = ["tests/composer_plugin", "tests/ludwig_plugin", "tests/device", LITGPT]
+    ignored = [f"--ignore={folder}" for folder in elsewhere]
+    pytest(session, "-n2", "--dist=loadfile", "tests", *ignored, *options)
 
 
 @nox.session(python=NEW)
@@ -79,10 +87,51 @@ def hf(session: nox.Session) -> None:
 
 @nox.session(python=NEW)
 def composer(session: nox.Session) -> None:
-    """The Composer plugin, and the HF plugin on the oldest transformers that it supports."""
+    """The Composer plugin, and the HF plugin on the newest transformers that Composer names."""
     install(session, "composer", "-e", ".[hf,composer,optim]", *HF_TESTING)
     pytest(session, "tests/composer_plugin", "--ignore=tests/composer_plugin/foundry")
     pytest(session, "tests/hf", "--ignore=tests/hf/newest_stack", *NOT_AGAIN)
+
+
+@nox.session(python=NEW)
+def composer5(session: nox.Session) -> None:
+    """The Composer plugin with transformers 5, to which `.[hf,composer]` resolves."""
+    install(session, "composer5", "-e", ".[hf,composer]", *TESTING, "peft")
+    files = [f"tests/composer_plugin/test_{name}.py" for name in ("conformance", "trainer_hooks")]
+    # Its Llama cannot be configured to return tuples.
+    pytest(session, *files, *NOT_AGAIN, "-k", "not (metrics_are_unchanged and tuple)")
+
+
+def installed(session: nox.Session) -> set[str]:
+    listing = session.run("uv", "pip", "freeze", external=True, silent=True) or ""
+    return {line for line in listing.splitlines() if "==" in line}
+
+
+def old_transformers(session: nox.Session, day: str) -> None:
+    """Install the packages of one day, then fixkit, which may change none of them, and test it."""
+    pins = Path(f"constraints/{session.name}.txt")
+    session.install("-c", str(pins), "torch", "numpy<2")
+    others = [line for line in pins.read_text().splitlines() if not line.startswith(("#", "torch"))]
+    session.install(f"--exclude-newer={day}", *others, "setuptools")
+    before = installed(session)
+    session.install("-e", ".[hf]")
+    if changed := before - installed(session):
+        session.error(f"Installing fixkit replaced {', '.join(sorted(changed))}.")
+    session.install(*TESTING)
+    files = [f"tests/hf/test_{name}.py" for name in ("any_release", "conformance", "accelerator")]
+    pytest(session, *files, *NOT_AGAIN, "-k", f"not ({' or '.join(NEED_NEW_TRANSFORMERS)})")
+
+
+@nox.session(python=OLD, reuse_venv=False)
+def transformers431(session: nox.Session) -> None:
+    """The HF plugin on transformers 4.31, the oldest that it supports."""
+    old_transformers(session, "2023-08-01")
+
+
+@nox.session(python=OLD, reuse_venv=False)
+def transformers436(session: nox.Session) -> None:
+    """The HF plugin on transformers 4.36."""
+    old_transformers(session, "2024-01-15")
 
 
 @nox.session(python=LUDWIG)

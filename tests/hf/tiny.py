@@ -1,12 +1,21 @@
 """Tiny models, a tokenizer and data for running the real Trainer."""
 
+import inspect
+
 import torch
 import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCAB = 64
+RELEASE = Version(transformers.__version__).release
 UNWEIGHTED = ("loss", "loss.weigh_by_tokens", "accumulation warning")
 CHUNKED = {"loss": {"chunk_tokens": 8}, "report": False}
+_OLD_NAMES = {
+    "use_cpu": "no_cuda",
+    "eval_strategy": "evaluation_strategy",
+    "processing_class": "tokenizer",
+}
 
 
 def llama(seed=0, **changes):
@@ -76,14 +85,23 @@ def settings(**changes):
 
 
 def trainer(model, cls=transformers.Trainer, args=None, **more):
-    arguments = transformers.TrainingArguments(**settings(**args or {}))
-    return cls(model=model, args=arguments, **{"train_dataset": rows(), **more})
+    given = _as_named_in(transformers.TrainingArguments, settings(**args or {}))
+    if RELEASE < (4, 37):  # It refuses this on a CPU. add_cpu_scaler stands in.
+        given.pop("fp16", None)
+    more = _as_named_in(transformers.Trainer, {"train_dataset": rows(), **more})
+    return cls(model=model, args=transformers.TrainingArguments(**given), **more)
+
+
+def _as_named_in(cls, arguments):
+    known = inspect.signature(cls).parameters
+    return {k if k in known else _OLD_NAMES.get(k, k): value for k, value in arguments.items()}
 
 
 def outcome(trained):
     """Return the losses, the gradient norms and the weights of a finished run."""
     steps = [entry for entry in trained.state.log_history if "loss" in entry]
-    curves = [torch.tensor([step[key] for step in steps]) for key in ("loss", "grad_norm")]
+    keys = ("loss", "grad_norm")  # The norm is logged from transformers 4.38.
+    curves = [torch.tensor([step[key] for step in steps if key in step]) for key in keys]
     return *curves, trained.model.state_dict()
 
 
@@ -109,3 +127,5 @@ def add_cpu_scaler(accelerator):
     """A shim: with fp16=True, Accelerate makes a gradient scaler only on an accelerator."""
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     accelerator.native_amp = True
+    if RELEASE < (4, 37):
+        accelerator.state._mixed_precision = "fp16"

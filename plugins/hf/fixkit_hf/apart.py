@@ -18,6 +18,8 @@ from fixkit.adapting import Apart, Method, SplitBatch, Wrapped, can_run_apart, m
 from fixkit_hf import private_api
 from fixkit_hf.overrides import unpatched_method
 
+_INPUTS_FOR_METRICS = ("include_for_metrics", "include_inputs_for_metrics")
+
 
 def can_train_apart(trainer: Any, run: Run, loader: Any) -> bool:
     """Whether this training loader's batches reach ``training_step`` by a way that is known."""
@@ -29,7 +31,11 @@ def can_train_apart(trainer: Any, run: Run, loader: Any) -> bool:
         and getattr(parallelism, "non_data_parallel_size", 1) == 1
         and trainer.args.n_gpu <= 1  # DataParallel.
         and not isinstance(loader, DataLoaderDispatcher)  # It slices each batch for the ranks.
-        and _is_unchanged(trainer, "get_batch_samples")
+        and (
+            _is_unchanged(trainer, "get_batch_samples")
+            if private_api.counts_tokens()
+            else not getattr(trainer.args, "include_num_input_tokens_seen", False)
+        )
     )
 
 
@@ -39,7 +45,7 @@ def can_evaluate_apart(trainer: Any, run: Run, loader: Any) -> bool:
         can_train_apart(trainer, run, loader)
         and trainer.accelerator.num_processes == 1
         and trainer.compute_metrics is None
-        and not trainer.args.include_for_metrics
+        and not any(getattr(trainer.args, name, None) for name in _INPUTS_FOR_METRICS)
         and _is_unchanged(trainer, "evaluation_loop")
     )
 
@@ -87,7 +93,7 @@ class LoaderApart:
                 return step(part)
 
         outcome = self._apart.train(
-            batch, run_part, model, prepare=self._move, owners=[trainer, trainer.state]
+            self._moved(batch), run_part, model, prepare=self._move, owners=[trainer, trainer.state]
         )
         sums: list[Any] = [sum(values) for values in zip(*losses, strict=True)]
         own, whole = sums

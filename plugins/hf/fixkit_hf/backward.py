@@ -11,13 +11,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from transformers.trainer_utils import has_length
+
 from fixkit import Steps
 from fixkit.adapting import Method, Wrapped, skips_sync, without_loss_scale
+from fixkit_hf import private_api
 from fixkit_hf.overrides import unpatched_method
 
 
-def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], Any]) -> Any:
-    """Return ``step()``, which was given ``num_items`` as the update's number of label tokens."""
+def watched_step(
+    trainer: Any, steps: Steps, num_items: Any, earlier: int, step: Callable[[], Any]
+) -> Any:
+    """Return ``step()``, which was given ``num_items`` as the update's number of label tokens.
+
+    ``earlier`` is the number of microbatches since training began.
+    """
     accelerator = trainer.accelerator
     if isinstance(vars(accelerator).get("backward"), Wrapped):
         return step()  # The script has wrapped training_step, and the outer call is watching.
@@ -25,7 +33,8 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
     accelerate_divisor = 1 if is_deepspeed else accelerator.gradient_accumulation_steps
     accumulation_steps = trainer.args.gradient_accumulation_steps
     counts = (getattr(trainer, "current_gradient_accumulation_steps", 1), accumulation_steps)
-    is_averaged = num_items is not None and trainer.args.average_tokens_across_devices
+    averages = getattr(trainer.args, "average_tokens_across_devices", False)
+    is_averaged = num_items is not None and averages
     ranks = _data_parallel_size(trainer) if is_averaged else 1
     is_whole_batch = accumulation_steps == accelerator.num_processes == 1
     passes = 0
@@ -39,7 +48,7 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
         weighted = steps.before_backward(
             own,
             share=scale / accelerate_divisor if passes == 1 else None,
-            last=accelerator.sync_gradients,
+            last=_ends_update(trainer, earlier),
             divisor=num_items if ranks == 1 else num_items / ranks,
             no_sync=skips_sync(trainer.model_wrapped),
         )
@@ -54,7 +63,7 @@ def watched_step(trainer: Any, steps: Steps, num_items: Any, step: Callable[[], 
         steps.before_backward(
             result,
             share=1 / accumulation_steps,
-            last=accelerator.sync_gradients,
+            last=_ends_update(trainer, earlier),
             no_sync=skips_sync(trainer.model_wrapped),
         )
         steps.after_backward()
@@ -66,8 +75,8 @@ def own_weighting(trainer: Any) -> str:
     args, has_ranks = trainer.args, trainer.accelerator.num_processes > 1
     if not has_ranks and args.gradient_accumulation_steps == 1:
         return ""
-    is_default = args.average_tokens_across_devices == type(args).average_tokens_across_devices
-    if has_ranks and not args.average_tokens_across_devices and not is_default:
+    averages_by_default = getattr(type(args), "average_tokens_across_devices", False)
+    if has_ranks and averages_by_default and not args.average_tokens_across_devices:
         return "`average_tokens_across_devices=False`"
     if any(getattr(trainer, size, lambda: 1)() > 1 for size in ("get_cp_size", "get_sp_size")):
         return "context or sequence parallelism"
@@ -80,9 +89,21 @@ def own_weighting(trainer: Any) -> str:
         return ""
     if is_scaled is not None:
         return "`loss_is_scaled_for_ga=False`"
-    if not trainer.model_accepts_loss_kwargs and _class_takes_loss_kwargs(trainer):
+    accepts = getattr(trainer, "model_accepts_loss_kwargs", None)
+    if accepts is not None and not accepts and _class_takes_loss_kwargs(trainer):
         return "`model_accepts_loss_kwargs=False`"
     return ""
+
+
+def _ends_update(trainer: Any, earlier: int) -> bool:
+    """Whether the optimizer steps after this microbatch."""
+    if private_api.counts_tokens():
+        return bool(trainer.accelerator.sync_gradients)
+    # The old loop counts across epochs, and by itself: a step can advance Accelerate's count.
+    size = trainer.args.gradient_accumulation_steps
+    loader = trainer.callback_handler.train_dataloader
+    short_epoch = [len(loader)] if has_length(loader) and 0 < len(loader) <= size else []
+    return any((earlier + 1) % count == 0 for count in (size, *short_epoch))
 
 
 def _class_takes_loss_kwargs(trainer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,14 +43,14 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
     """Return the fields of a ``Run`` that a trainer determines for ``model``."""
     is_current = model is trainer.model  # Not so for one that model_init has just made.
     optimizers = [trainer.optimizer] if is_current and trainer.optimizer is not None else []
-    chosen = trainer.optimizer_cls_and_kwargs
+    chosen = getattr(trainer, "optimizer_cls_and_kwargs", None)
     name = getattr(trainer.args.optim, "value", trainer.args.optim)
     evaluated = trainer.eval_dataset
     evaluated = list(evaluated.values()) if isinstance(evaluated, dict) else [evaluated]
     options = {"eps": trainer.args.adam_epsilon, "fused": name == "adamw_torch_fused"}
-    named = _OPTIMIZERS.get(name, torch.optim.Optimizer), options if "adamw" in name else {}
+    named = _optimizer_class(name), options if "adamw" in name else {}
     optimizer_class, options = chosen or named
-    tokenizer = trainer.processing_class
+    tokenizer = getattr(trainer, "processing_class", vars(trainer).get("tokenizer"))
     if tokenizer is None:
         tokenizer = tokenizer_of(trainer.data_collator, trainer.train_dataset)
     return {
@@ -69,6 +70,12 @@ def of_trainer(trainer: Any, model: nn.Module) -> dict[str, Any]:
         "decided_masks": masks_named_by(type(trainer)),
         "own_loss": _trains_own_loss(trainer, model),
     }
+
+
+def _optimizer_class(name: str) -> Any:
+    if name == "adamw_hf":  # The default of transformers 4.31.
+        return importlib.import_module("transformers.optimization").AdamW
+    return _OPTIMIZERS.get(name, torch.optim.Optimizer)
 
 
 def _trains_own_loss(trainer: Any, model: nn.Module) -> bool:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from fixkit import FixkitError
 
-_LOADS_IN_STORED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
+_RELEASE = Version(transformers.__version__).release
+_LOADS_IN_STORED_DTYPE = _RELEASE >= (5,)
 _TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$")
 
 
@@ -29,16 +33,16 @@ def build_model(
     if dtype is None:
         stored = getattr(config, "dtype", None) if _LOADS_IN_STORED_DTYPE else None
         dtype = stored if isinstance(stored, torch.dtype) else torch.float32
-    # A config can name an attention kernel on the hub, which is code. None means the default.
-    options = {"dtype" if _LOADS_IN_STORED_DTYPE else "torch_dtype": dtype}
+    options: dict[str, Any] = {"dtype" if _LOADS_IN_STORED_DTYPE else "torch_dtype": dtype}
+    if _RELEASE >= (4, 36):  # A config can name an attention kernel on the hub, which is code.
+        options["attn_implementation"] = None
     with _explaining(f"Cannot build the model of {source}"), torch.device("meta"):
-        model = factory.from_config(
-            config, trust_remote_code=False, attn_implementation=None, **options
-        )
-        model.config.get_text_config().use_cache = False
+        model = factory.from_config(config, trust_remote_code=False, **options)
+        getattr(model.config, "get_text_config", lambda: model.config)().use_cache = False
+        if (4, 36) <= _RELEASE < (4, 38):  # The shapes in its mask code depend on the padding.
+            _wrap_forward(model, lambda f, *a, attention_mask=None, **k: f(*a, **k))
         if checkpointing:
-            enable = getattr(model, "activation_checkpointing_enable", None)  # Its newer name.
-            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+            _enable_checkpointing(model)
         built: nn.Module = model if lora_rank is None else _with_lora(model, lora_rank)
     return built.train()
 
@@ -86,11 +90,31 @@ def _factory(config: Any, source: str) -> Any:
     )
 
 
+def _enable_checkpointing(model: Any) -> None:
+    if _RELEASE < (4, 35):  # It is always reentrant, which needs an input with a gradient.
+        model.gradient_checkpointing_enable()
+        _wrap_forward(model.get_input_embeddings(), lambda f, *a, **k: f(*a, **k).requires_grad_())
+        return
+    enable = getattr(model, "activation_checkpointing_enable", None)  # Its newer name.
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
+def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Wrap it in a subclass, since the copy of a model that is traced has no hooks."""
+    kind = type(module)
+    forward = functools.wraps(kind.forward)(lambda *a, **k: wrapper(kind.forward, *a, **k))
+    module.__class__ = type(kind.__name__, (kind,), {"forward": forward})
+
+
 def _with_lora(model: Any, rank: int) -> Any:
     if importlib.util.find_spec("peft") is None:
         raise FixkitError("Adding LoRA needs peft. Run `pip install peft`.")
     peft = importlib.import_module("peft")
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    targets: str | list[str] = "all-linear"
+    if Version(peft.__version__).release < (0, 8):
+        head, kinds = model.get_output_embeddings(), (nn.Linear, Conv1D)
+        targets = [n for n, m in model.named_modules() if isinstance(m, kinds) and m is not head]
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets))
 
 
 @contextlib.contextmanager

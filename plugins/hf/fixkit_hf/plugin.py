@@ -38,7 +38,7 @@ def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
 @fixkit.hookimpl
 def fixkit_list_frameworks() -> Mapping[str, str]:
     """Name the versions that the adapter supports. The lower ends are those of the extra."""
-    return {"transformers": ">=4.53.3,<6", "accelerate": ">=1.6,<2"}
+    return {"transformers": ">=4.31,<6", "accelerate": ">=0.21,<2"}
 
 
 @fixkit.hookimpl(trylast=True)

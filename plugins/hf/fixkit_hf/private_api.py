@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,8 @@ from fixkit import Config, Finding
 from fixkit.adapting import Method
 from fixkit_hf.columns import DropColumns, needed_columns
 
-TESTED = "transformers 4.53.3 and 5.27.1"
-_COLUMN_NAMES = ("_get_dataloader", "_set_signature_columns_if_needed", "_signature_columns")
+TESTED = "transformers 4.31.0, 4.36.2, 4.53.3 and 5.27.1"
+_COLUMN_NAMES = ("_set_signature_columns_if_needed", "_signature_columns")
 TRAINER_NAMES = {
     "_move_model_to_device": (["init"], "loading a meta model inside the constructor"),
     "_load_from_checkpoint": (["precision"], "rereading a checkpoint after a late upcast"),
@@ -32,6 +33,14 @@ def missing(trainer: Any, config: Config) -> list[Finding]:
         for fix in fixes
         if getattr(config, fix).enabled and not hasattr(trainer, name)
     ]
+
+
+@functools.cache
+def counts_tokens() -> bool:
+    """Whether the loop fetches each update's microbatches at once, as it does from 4.46."""
+    from transformers.trainer import Trainer
+
+    return hasattr(Trainer, "get_batch_samples")
 
 
 def before_moving_model(trainer_class: Any, callback: Callable[[Any, nn.Module], None]) -> None:
@@ -54,24 +63,41 @@ def reload_checkpoint(trainer: Any, checkpoint: str | bool) -> None:
         trainer._load_from_checkpoint(folder)
 
 
-def loader_with_columns(trainer: Any, get: Method, /, *args: Any, **kwargs: Any) -> Any:
-    """Wrap ``_get_dataloader``, which drops the columns that ``forward`` does not name."""
+def loader_with_columns(trainer: Any, dataset: Any, get: Callable[[], Any]) -> Any:
+    """Return ``get()``, which drops the columns of ``dataset`` that ``forward`` does not name."""
     if not (trainer.args.remove_unused_columns and all(hasattr(trainer, n) for n in _COLUMN_NAMES)):
-        return get(*args, **kwargs)
+        return get()
+    if not trainer._fixkit.session.config.collate.enabled:  # Only that fix reads them.
+        return get()
     trainer._set_signature_columns_if_needed()
     kept, collator = trainer._signature_columns, trainer.data_collator
-    report, dataset = trainer._fixkit.session.report, args[0] if args else kwargs.get("dataset")
+    report = trainer._fixkit.session.report
     extra = needed_columns(trainer, dataset, kept, report.policy)
     if not extra:
-        return get(*args, **kwargs)
+        return get()
     trainer._signature_columns, trainer.data_collator = (
         [*kept, *extra],
         DropColumns(collator, extra, report.relay()),
     )
     try:
-        return get(*args, **kwargs)
+        return get()
     finally:
         trainer._signature_columns, trainer.data_collator = kept, collator
+
+
+def keeping_columns(
+    trainer: Any, get: Method, dataset: Any, /, *args: Any, **kwargs: Any
+) -> Method:
+    """Return the call of a ``get_*_dataloader``. Until 4.52 each drops the columns itself."""
+    call = functools.partial(get, *args, **kwargs)
+    if (
+        hasattr(trainer, "_get_dataloader")
+        or getattr(get, "__module__", "") != "transformers.trainer"
+    ):
+        return call
+    given = next((each for each in (*args, *kwargs.values()) if each is not None), dataset)
+    dataset = dataset[given] if isinstance(given, str) else given
+    return functools.partial(loader_with_columns, trainer, dataset, call)
 
 
 def inner_loader(loader: object) -> object:

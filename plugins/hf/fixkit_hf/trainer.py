@@ -34,6 +34,7 @@ class _State:
     training: bool = False
     checkpoint: str | bool | None = None
     steps: Steps | None = None
+    microbatches: int = 0
     train_apart: LoaderApart | None = None
     eval_apart: LoaderApart | None = None
 
@@ -75,7 +76,7 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
         run.own_weighting = own_weighting(trainer)
         state.steps = state.session.watch_steps(run)
     num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
-    return watched_step(trainer, state.steps, num_items, call)
+    return watched_step(trainer, state.steps, num_items, state.microbatches, call)
 
 
 def _prediction_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +99,7 @@ def _on_parts(
 
 def _get_batch_samples(trainer: Any, get: Method, /, *args: Any, **kwargs: Any) -> Any:
     apart = trainer._fixkit.train_apart
-    if apart is None or len(args) < 2:
+    if apart is None or len(args) < 2 or not private_api.counts_tokens():
         return get(*args, **kwargs)
     return apart.batch_samples(get, *args, **kwargs)
 
@@ -131,13 +132,13 @@ def _create_optimizer(trainer: Any, create: Method, /, *args: Any, **kwargs: Any
 
 
 def _get_eval_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
-    get = functools.partial(get_loader, *args, **kwargs)
+    get = private_api.keeping_columns(trainer, get_loader, trainer.eval_dataset, *args, **kwargs)
     loader, trainer._fixkit.eval_apart = _wrapped_loader(trainer, get, can_evaluate_apart)
     return loader
 
 
 def _get_test_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
-    get = functools.partial(get_loader, *args, **kwargs)
+    get = private_api.keeping_columns(trainer, get_loader, None, *args, **kwargs)
     return _wrapped_loader(trainer, get, lambda *_: False)[0]
 
 
@@ -145,15 +146,14 @@ def _get_train_loader(trainer: Any, get_loader: Method, /, *args: Any, **kwargs:
     state: _State = trainer._fixkit
     if state.training:  # train() has just copied the tokenizer's ids into the config.
         state.session.fix(_describe(trainer, state, trainer.model, training=True), "tokenizer")
-    get = functools.partial(get_loader, *args, **kwargs)
+    get = private_api.keeping_columns(trainer, get_loader, trainer.train_dataset, *args, **kwargs)
     loader, state.train_apart = _wrapped_loader(trainer, get, can_train_apart, training=True)
     return loader
 
 
 def _keep_columns(trainer: Any, get_loader: Method, /, *args: Any, **kwargs: Any) -> Any:
-    if not trainer._fixkit.session.config.collate.enabled:  # Only that fix reads them.
-        return get_loader(*args, **kwargs)
-    return private_api.loader_with_columns(trainer, get_loader, *args, **kwargs)
+    get = functools.partial(get_loader, *args, **kwargs)
+    return private_api.loader_with_columns(trainer, args[0] if args else kwargs.get("dataset"), get)
 
 
 def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -213,8 +213,13 @@ class StepCallback(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._state.stop_watching()  # The search for a batch size starts over within train().
+        self._state.microbatches = 0
+
+    def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
+        self._state.microbatches += 1
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._state.microbatches += 1
         report = self._state.session.report
         if self._state.steps is not None:
             self._state.steps.after_update()

@@ -15,6 +15,7 @@ TORCH_ADAMS = ("torch.optim.adam.Adam", "torch.optim.adamw.AdamW")
 _DIVIDING = (
     *TORCH_ADAMS,
     COMPOSER_ADAM,
+    "transformers.optimization.AdamW",
     "torch.optim.nadam.NAdam",
     "torch.optim.radam.RAdam",
     "torch.optim.rmsprop.RMSprop",

@@ -1,7 +1,7 @@
 """A tokenizer's vocabulary and special tokens, read without its fallback to UNK."""
 
 import re
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from fixkit.common.text import listed
 
@@ -20,8 +20,6 @@ class Tokenizer(Protocol):
 
     def add_special_tokens(self, special_tokens_dict: dict[str, str], /) -> int: ...
 
-    def apply_chat_template(self, conversation: Any, /, **options: Any) -> Any: ...
-
 
 def find_tokenizer(processor: object) -> Tokenizer | None:
     """Return ``processor`` if it is a tokenizer, or the tokenizer inside a processor."""
@@ -29,6 +27,14 @@ def find_tokenizer(processor: object) -> Tokenizer | None:
         if isinstance(candidate, Tokenizer):
             return candidate
     return None
+
+
+def special_token(tokenizer: object, role: str) -> str | None:
+    """Return the token of a role. Old tokenizers log an error when an unset property is read."""
+    if getattr(tokenizer, "__dict__", {}).get(f"_{role}_token", "") is None:
+        return None
+    token = getattr(tokenizer, f"{role}_token", None)
+    return None if token is None else str(token)
 
 
 class Vocabulary:
@@ -55,8 +61,7 @@ class Vocabulary:
 
     def name(self, role: str) -> str | None:
         """Return the string that is set for a role, whether or not it is in the vocabulary."""
-        token = getattr(self.tokenizer, f"{role}_token", None)
-        return None if token is None else str(token)
+        return special_token(self.tokenizer, role)
 
     def id(self, role: str) -> int | None:
         """Return the id of a role's token, or None if it is unset or not in the vocabulary."""
