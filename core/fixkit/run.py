@@ -54,6 +54,8 @@ class Run:
             loss that it returns is the one trained.
         own_weighting: The user's setting of the trainer that decides how microbatches and ranks are
             weighted, as the report should name it. Empty if there is none.
+        manual_loop: Whether the script divides its own losses, and decides when to step. Each
+            ``Microbatch`` then has the ``share`` 1 or None, and its ``last`` means nothing.
         called_again: The stages whose fixes should do nothing in this call. The adapter calls them
             again once it knows more, such as the optimizers, unless they turn out not to apply.
     """
@@ -84,6 +86,7 @@ class Run:
     own_loss: bool = False
     called_again: Sequence[str] = ()
     own_weighting: str = ""
+    manual_loop: bool = False
 
     @property
     def policy(self) -> Policy:

@@ -151,9 +151,13 @@ class Steps:
         if self._explain is not None:
             self._explain(error)
 
+    def stop(self) -> None:
+        """End the watchers of a run that goes on with others. It prints no summary."""
+        self._finish("close")
+
     def close(self) -> None:
         """Call when training ends, in whatever way. It prints the summary."""
-        self._finish("close")
+        self.stop()
         self._report.close()
 
     def _for_each_watcher(self, event: str, *args: Any) -> None:
