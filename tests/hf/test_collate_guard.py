@@ -323,7 +323,8 @@ def test_labels_that_the_model_cannot_take_are_left_under_observe():
     collator = tf.DataCollatorWithPadding(make_tokenizer(), pad_to_multiple_of=4)
     guard, report = guarded(collator, config={"mode": "observe"})
     assert guard(make_samples()[1:])["labels"].shape == (1, 3)
-    assert outcomes(report) == {("warning", "none", "collate.pad_ragged")}
+    keys = ("collate.pad_ragged", "collate.check_labels")
+    assert outcomes(report) == {("warning", "none", key) for key in keys}
 
 
 class OwnStep(tf.Trainer):

@@ -32,6 +32,12 @@ class CollateConfig(Section):
     require_targets: bool = True
     """Whether a run stops if its training data has no label tokens at all."""
 
+    check_labels: bool = True
+    """Whether the ids and labels of the first batches are checked against the model."""
+
+    expect_eos: bool = True
+    """Whether there is a warning if no sample ends in EOS."""
+
     show_sample: bool = True
     """Whether the report shows a decoded sample, with its trained tokens marked."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from fixkit.common.collators import CollatorWrapper, SplitBatch
 from fixkit.faults import safety_net
 from fixkit.fixes.collate.backup import ALL_LEVELS, Backup
+from fixkit.fixes.collate.labels.first_batches import FirstBatches
 from fixkit.fixes.collate.labels.repair import LabelRepair
 from fixkit.fixes.collate.reporting import TrainerContext, trainer_context
 from fixkit.fixes.collate.rescue import PAD_RAGGED, Rescue, RescueSettings
@@ -25,6 +26,8 @@ class GuardedCall:
     For any other, once the label checks are over too, nothing is left but the call.
     """
 
+    _first: FirstBatches | None = None  # For one that an earlier release pickled.
+
     def __init__(
         self,
         collate_fn: Callable[..., Any],
@@ -32,6 +35,7 @@ class GuardedCall:
         settings: RescueSettings,
         labels: LabelRepair,
         show: ShownSample | None = None,
+        first: FirstBatches | None = None,
     ) -> None:
         self.collate_fn = collate_fn
         self._notify = context.notify
@@ -39,6 +43,7 @@ class GuardedCall:
         self._context = None if settings.policy.observes else context
         self._labels = labels
         self._show = show
+        self._first = first
         self._rescue = Rescue(context, settings)
         self._to_watch = _FIRST_BATCHES
         self._backup_levels = 0
@@ -51,7 +56,12 @@ class GuardedCall:
             samples = _samples_in(args, kwargs)
             if not samples:
                 return self.collate_fn(*args, **kwargs)
+            first = self._first
+            given = () if first is None else list(samples)  # The collator may empty the list.
             batch = self._checked(samples)
+            if first is not None:
+                first(batch, given, masks_eos=self._labels.saw_masked_eos)
+                self._first = None if first.done else first
             show, self._show = self._show, None
             if show is not None:
                 show(batch, self.collate_fn)
@@ -83,7 +93,7 @@ class GuardedCall:
             return self._after_rescue(rescued, samples if backup is None else backup.samples)
         batch = self._labels(batch, samples, snapshot)
         has_reader = self._context is not None and self._context.was_read
-        busy = self._to_watch or self._backup_levels or has_reader
+        busy = self._to_watch or self._backup_levels or has_reader or self._first
         self._only_calls = not busy and self._labels.done
         return batch
 

@@ -60,16 +60,12 @@ def read_model_info(
     tokenizers = [text_tokenizer(found) for found in (*held, tokenizer) if found is not None]
     model = None if model is None else innermost(model)
     forward_args = None if model is None else named_arguments(model)
-    if (
-        model is not None
-        and collate_fn is not None
-        and (inner_model := _inner_model(model)) is not None
-    ):
+    if model is not None and collate_fn is not None and (inner := inner_model(model)) is not None:
         # A module such as a LightningModule, whose step passes the batch to the model inside it.
         forward_args = (
-            forward_args if forward_args and IDS in forward_args else named_arguments(inner_model)
+            forward_args if forward_args and IDS in forward_args else named_arguments(inner)
         )
-        model = inner_model
+        model = inner
     config = getattr(model, "config", None)
     configs = [config, getattr(config, "text_config", None)]
     sources = [*collators, *tokenizers, *configs, getattr(model, "generation_config", None)]
@@ -180,7 +176,7 @@ def named_arguments(model: nn.Module) -> frozenset[str]:
     )
 
 
-def _inner_model(module: nn.Module) -> nn.Module | None:
+def inner_model(module: nn.Module) -> nn.Module | None:
     """Return the transformers model inside a module that is not one, preferably a trainable one."""
     models = [m for m in module.modules() if hasattr(type(m), "get_input_embeddings")]
     models = [model for model in models if hasattr(model, "config")]

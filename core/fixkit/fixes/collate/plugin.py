@@ -48,6 +48,24 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     return PackingWatcher(run.model, run.report.add)
 
 
+@hookimpl(specname="fixkit_watch_steps")
+def fixkit_watch_model_calls(run: Run) -> StepWatcher | None:
+    """Check the labels that a step passes to the model. For its own loss, the guard does."""
+    from fixkit.fixes.collate.labels.model_calls import watch_model_calls
+
+    settings = run.config.collate
+    is_wanted = settings.enabled and settings.check_labels and not run.own_loss
+    return watch_model_calls(run) if is_wanted else None
+
+
+@hookimpl
+def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
+    """Name the id, label or length that the model failed on."""
+    from fixkit.fixes.collate.labels.model_calls import explain
+
+    return explain(error) if run.config.collate.enabled else None
+
+
 @hookimpl
 def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
     """Put a guard around a loader's ``collate_fn``."""
@@ -69,6 +87,7 @@ def fixkit_wrap_collator(run: Run, collate_fn: CollateFn) -> CollateFn:
 
 def _guarded(run: Run, collate_fn: CollateFn) -> CollateFn:
     from fixkit.fixes.collate.guard import Guard, GuardedCall
+    from fixkit.fixes.collate.labels.first_batches import FirstBatches
     from fixkit.fixes.collate.labels.repair import LabelRepair
     from fixkit.fixes.collate.model_info import read_model_info
     from fixkit.fixes.collate.own_loss import read_own_loss
@@ -88,7 +107,8 @@ def _guarded(run: Run, collate_fn: CollateFn) -> CollateFn:
     show = None
     if config.show_sample and run.training is not False:
         show = ShownSample(run.tokenizer, info, notify, training=run.train_data is not None)
-    return Guard(GuardedCall(collate_fn, context, settings, labels, show))
+    first = FirstBatches.of(run, info, notify, collate_fn, own_loss=own_loss is not None)
+    return Guard(GuardedCall(collate_fn, context, settings, labels, show, first))
 
 
 def _pack_if_asked(run: Run) -> None:

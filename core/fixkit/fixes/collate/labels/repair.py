@@ -107,6 +107,11 @@ class LabelRepair:
         """Whether every later batch will be left as it is, and not looked at."""
         return not self._checks and self._empty is None
 
+    @property
+    def saw_masked_eos(self) -> bool:
+        """Whether an EOS was found among the padding."""
+        return any(finding.setting == _EOS for finding in self._sent)
+
     def snapshot(self, samples: Sequence[Any]) -> Any:
         """Return what must be kept of ``samples``, in case the collator pads them in place."""
         if not self._checks:
