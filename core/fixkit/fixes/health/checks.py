@@ -217,14 +217,18 @@ def check_pretrained_loss(model: nn.Module, losses: Sequence[LossValue]) -> list
 
 def reentrant_checkpointing_error(cut: Sequence[str]) -> FixkitError:
     """Return the error for a loss that reentrant checkpointing has left with no gradient."""
-    return findings.error("reentrant checkpointing", f"{_cut(cut)} {_NON_REENTRANT}")
+    return findings.error("reentrant checkpointing", " ".join(reentrant_checkpointing(cut)))
 
 
-def detached_loss_finding() -> Finding:
+def reentrant_checkpointing(cut: Sequence[str]) -> tuple[str, str]:
+    """Return why these parameters get no gradient, and the remedy."""
+    return _cut(cut), _NON_REENTRANT
+
+
+def detached_loss_finding(trainable: Sequence[str]) -> Finding:
     """Explain torch's error that the loss "does not require grad"."""
-    seen = "The loss does not depend on any trainable parameter."
-    causes = "frozen parameters, or reentrant checkpointing after frozen embeddings"
-    return findings.explanation("detached loss", seen, f"{_LOOK_FOR_DETACH}, {causes}.")
+    seen = f"The loss has no graph, though {names(trainable)} can be trained."
+    return findings.explanation("detached loss", seen, f"{_LOOK_FOR_DETACH}.")
 
 
 def _cut(parameters: Sequence[str]) -> str:

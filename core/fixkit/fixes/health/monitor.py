@@ -110,8 +110,6 @@ class HealthWatcher(StepWatcher):
 
     @_until_it_raises
     def on_error(self, error: BaseException) -> None:
-        if self._loss_is_detached and "does not require grad" in str(error):
-            self._run.report.add(checks.detached_loss_finding())
         self._meta.explain(error, self._run.report.add)
         if self._awaits_learning:  # Doubts about a run that was cut short are noise.
             self._end()

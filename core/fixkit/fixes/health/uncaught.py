@@ -41,7 +41,7 @@ def _excepthook(print_error: Any, kind: type, error: BaseException, traceback: A
 
 def _model_of(error: BaseException) -> nn.Module:
     """Return the model that failed, or else the script's largest, or else an empty module."""
-    for modules in (objects_in(error, nn.Module), values_in(error, nn.Module)):
+    for modules in ([*objects_in(error, nn.Module)][::-1], values_in(error, nn.Module)):
         if models := [module for module in modules if list(module.parameters())]:
-            return max(reversed(models), key=lambda model: len(list(model.parameters())))
+            return max(models, key=lambda model: len(list(model.parameters())))
     return nn.Module()
