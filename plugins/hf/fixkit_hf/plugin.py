@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from fixkit import Session
+    from fixkit import Finding, Run, Session
 
 
 @fixkit.hookimpl
@@ -27,6 +27,16 @@ def fixkit_adapt(target: object, session: Session) -> bool | None:
 
     attach(target, session, fix_now=True)
     return True
+
+
+@fixkit.hookimpl
+def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
+    """Find the cause of an error in the ``Trainer`` that it left."""
+    if "transformers.trainer" not in sys.modules or not run.config.health.enabled:
+        return None
+    from fixkit_hf import causes
+
+    return causes.find(error)
 
 
 @fixkit.hookimpl

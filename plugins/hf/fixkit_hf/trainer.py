@@ -18,7 +18,7 @@ from transformers.trainer_callback import TrainerCallback
 
 from fixkit import Finding, Run, Session, Steps
 from fixkit.adapting import Method, SplitBatch, on_meta, postpone, rereading_if_cast, without_guard
-from fixkit_hf import describe, private_api
+from fixkit_hf import describe, evaluation, private_api
 from fixkit_hf.accelerator import leave_to_trainer
 from fixkit_hf.apart import LoaderApart, can_evaluate_apart, can_train_apart, parts_of
 from fixkit_hf.backward import own_weighting, watched_step
@@ -75,6 +75,7 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
         run = _describe(trainer, state, trainer.model, training=True)
         run.own_weighting = own_weighting(trainer)
         state.steps = state.session.watch_steps(run)
+        evaluation.check(trainer, run, batch=args[1] if len(args) > 1 else kwargs.get("inputs"))
     num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
     return watched_step(trainer, state.steps, num_items, state.microbatches, call)
 
@@ -162,6 +163,9 @@ def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> A
         return evaluate(*args, **kwargs)
     try:
         _prepare(trainer, state, trainer.model, training=False)
+        if getattr(evaluate, "__name__", "") == "evaluate":  # predict needs no labels.
+            run = _describe(trainer, state, trainer.model, training=False)
+            evaluation.check(trainer, run, args[0] if args else kwargs.get("eval_dataset"))
         return evaluate(*args, **kwargs)
     except Exception as error:
         _explain(trainer, error)
