@@ -34,7 +34,7 @@ def is_bnb_quantized(tensor: Tensor) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether this is a strided tensor or parameter of torch's own class, on any device."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
+        (type(tensor) in (Tensor, nn.Parameter) or hasattr(type(tensor), "_fixkit_is_dense"))
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
     )
