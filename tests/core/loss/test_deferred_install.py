@@ -63,6 +63,15 @@ class NoLinear(nn.Embedding):
         return hidden @ self.weight.T
 
 
+class Unembed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix = nn.Parameter(torch.randn(HIDDEN, VOCAB))
+
+    def forward(self, hidden):
+        return hidden @ self.matrix
+
+
 def hooked(register):
     head = nn.Linear(HIDDEN, VOCAB)
     register(head)
@@ -90,9 +99,11 @@ HEADS = {
         lambda: hooked(lambda h: h.register_full_backward_pre_hook(lambda m, g: (g[0] * 2,))),
         "not_needed",
     ),
-    "matmul": (lambda: ByMatmul(HIDDEN, VOCAB), "not_needed"),
+    "matmul": (lambda: ByMatmul(HIDDEN, VOCAB), "fixed"),
     "quantised": (lambda: Int8(HIDDEN, VOCAB), "not_needed"),
-    "no linear layer": (lambda: NoLinear(VOCAB, HIDDEN), "warning"),
+    "embedding": (lambda: NoLinear(VOCAB, HIDDEN), "fixed"),
+    "bare parameter": (Unembed, "fixed"),
+    "no weight": (lambda: nn.ZeroPad1d((0, VOCAB - HIDDEN)), "warning"),
 }
 
 
@@ -125,9 +136,8 @@ def test_a_model_that_never_calls_its_head_is_reported():
     assert "Liger" in str(report)
 
 
-def test_a_plain_module_needs_its_head_named():
+def test_a_misspelt_head_is_refused():
     model = TinyLM()
-    assert summary(fixkit.apply(model)) == [("not_needed", "loss.head", "no head")]
     with pytest.raises(fixkit.FixkitError, match=r"'haed'.* such as: head"):
         fixkit.apply(model, {"loss": {"head": "haed"}})
 

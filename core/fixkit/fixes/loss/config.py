@@ -14,7 +14,7 @@ class LossConfig(Section):
     """Tokens in one chunk, honoured exactly. By default it is chosen from device and shape."""
 
     head: str | None = None
-    """Dotted name of the output head. By default it is ``model.get_output_embeddings()``."""
+    """Dotted name of the output head. By default the model declares it, or it is found."""
 
     weigh_by_tokens: bool = True
     """Whether gradient accumulation weights each microbatch and rank by its label tokens."""

@@ -1,6 +1,7 @@
 """Deferred logits: a tensor subclass that holds the head's inputs instead of its result.
 
-``install`` hooks the head, ``intercept`` catches its ``F.linear``, and ``linear`` returns a
+``install`` hooks the head, or the ``candidates`` for it. ``intercept`` catches its ``projection``,
+also on ``slices``; ``weight_watch`` catches one outside any layer. ``linear`` returns a
 ``DeferredLogits`` (``tensor``), which treats an operation in one of four ways:
 
 - One that keeps the vocabulary axis is added to an expression (``record``, ``expression``). This
@@ -14,8 +15,8 @@
 Logits that outlive a backward pass let go of the weight before it is updated (``after_backward``).
 DeepSpeed's hooks are dealt with in ``deepspeed``.
 
-Imports go one way: ``install`` > ``intercept`` > ``linear`` > ``tensor`` > ``losses`` >
-``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``full_gradient`` > ``placeholder``,
-``after_backward`` > ``storage`` > ``expression``, ``small_views`` > ``head`` > ``reporting``,
-``deepspeed``.
+Imports go one way: ``install`` > ``weight_watch`` > ``intercept`` > ``linear`` > ``tensor`` >
+``losses`` > ``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``full_gradient`` >
+``placeholder``, ``after_backward`` > ``storage`` > ``expression``, ``small_views`` > ``head`` >
+``reporting``, ``deepspeed``.
 """

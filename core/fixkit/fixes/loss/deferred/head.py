@@ -159,6 +159,8 @@ class SavedHead(LinearInputs):
         use: LogitsUse,
     ) -> None:
         super().__init__(hidden, weight, bias, hidden.dtype)
+        if weight._base is not None:  # ``weight.T`` is a new object in each call.
+            self.weight_id = id(weight._base)
         self.snapshot = snapshot
         self.use = use
         self.queue = BackwardQueue(self)

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from fixkit.common.hooks import find_hook, remove_hooks
 from fixkit.common.tensors import is_bnb_quantized
 from fixkit.errors import FixkitError
-from fixkit.fixes.loss.deferred.intercept import HeadHook
-from fixkit.fixes.loss.deferred.reporting import HeadReporter, Stage
+from fixkit.fixes.loss.deferred.candidates import (
+    matrix_shapes,
+    vocabulary_layers,
+    vocabulary_sizes,
+    vocabulary_weights,
+    widest_layer,
+)
+from fixkit.fixes.loss.deferred.intercept import HeadHook, SkippedHeadHook
+from fixkit.fixes.loss.deferred.reporting import Evidence, HeadReporter, Stage
+from fixkit.fixes.loss.deferred.weight_watch import WeightWatch, stop_watching
 from fixkit.report.finding import Finding, Notify
 from fixkit.report.policy import Policy
 
@@ -29,7 +39,9 @@ def find_heads(model: nn.Module, name: str | None) -> dict[str, nn.Module]:
     if name is not None:
         # A wrapper, such as PEFT's, puts a prefix before the name that users know.
         return {path: module for path, module in modules.items() if path.endswith(f".{name}")}
-    declared = set(map(id, _declared_heads(model)))  # A torchmetrics module equals anything.
+    declared = {
+        id(head) for _, head in _declared_heads(model)
+    }  # A torchmetrics module equals anything.
     return {path: module for path, module in modules.items() if id(module) in declared}
 
 
@@ -57,82 +69,179 @@ def defer_logits(
 
     ``companion`` is the report's name for a model that is not the run's main one.
     """
-    heads = find_heads(model, head) or find_heads(model, None)
-    if not heads:
-        seen = f"The {companion or 'model'} declares no language-model head, so none is chunked."
-        done = "If it has one, name it in loss.head."
-        topic = f"no head: {companion}" if companion else "no head"
-        notify(Finding("loss", "not_needed", seen, done, "loss.head", topic))
-        return
+    named = find_heads(model, head) if head is not None else {}
+    heads = named or find_heads(model, None)
+    installer = _Installer(model, notify, policy or Policy(), chunk_tokens, companion)
     for path, module in heads.items():
-        name = path.replace("base_model.model.", "") or "The model"
-        name = f"The {companion}'s {name}" if companion else name
-        reporter = HeadReporter(_earlier_name(module, notify, name), notify, policy or Policy())
-        if not _vocab_layers(module) and head is not None and find_heads(model, head):
-            seen = f"loss.head names a {type(module).__name__}, which has no nn.Linear in it."
-            done = "The loss is not chunked. Name the layer that maps onto the vocabulary."
-            notify(Finding("loss", "warning", seen, done, "loss.head", reporter.name))
-        else:
-            _hook_head(module, reporter, chunk_tokens)
+        installer.add_head(path, module, by_user=bool(named))
+    if not named:
+        installer.add_candidates()
+    installer.finish()
 
 
 def deferring_heads(model: nn.Module) -> set[str]:
     """Return the report's names of the heads that are hooked, and not known to train unchunked."""
-    hooks = filter(None, (find_hook(module, HeadHook) for module in model.modules()))
     return {
-        hook.reporter.name
-        for hook in hooks
-        if not (hook.observes or hook.reporter.has_reached(Stage.FULL, with_grad=True))
+        reporter.name
+        for module in model.modules()
+        for reporter in _reporters(module)
+        if not (reporter.policy.observes or reporter.replaces or reporter.is_dismissed)
+        and not reporter.has_reached(Stage.FULL, with_grad=True)
     }
 
 
 def restore_logits(model: nn.Module) -> None:
     """Undo ``defer_logits``."""
     for module in model.modules():
-        remove_hooks(module, HeadHook)
+        _unhook(module)
 
 
-def _declared_heads(module: nn.Module) -> Iterator[nn.Module]:
+@dataclass
+class _Installer:
+    """Hooks the heads of one model, and leaves those that already have these settings."""
+
+    model: nn.Module
+    notify: Notify
+    policy: Policy
+    chunk_tokens: int | None
+    companion: str
+    hooked: set[int] = field(default_factory=set)
+    has_row: bool = False
+
+    @property
+    def no_head_topic(self) -> str:
+        return f"no head: {self.companion}" if self.companion else "no head"
+
+    def add_head(self, path: str, head: nn.Module, *, by_user: bool) -> None:
+        """Hook a head that the user or the model has named."""
+        self.has_row = True
+        reporter, layers = self._reporter(path, head, Evidence.NAMED), _vocab_layers(head)
+        owners = {module: names for module in head.modules() if (names := _own_weights(module))}
+        kind = type(head).__name__
+        if quantised := next(filter(_is_quantised, layers), None):
+            self._skip(head, reporter, f"it is quantised ({type(quantised).__name__})")
+        elif layers or owners:
+            self._hook(reporter, {layer: [] for layer in layers} or owners)
+        elif by_user:
+            seen = f"loss.head names a {kind}, which has no weight matrix in it."
+            done = "The loss is not chunked. Name the layer that maps onto the vocabulary."
+            self.notify(Finding("loss", "warning", seen, done, "loss.head", reporter.name))
+        else:
+            self._skip(head, reporter, f"it is a {kind}, with no floating-point weight matrix")
+
+    def add_candidates(self) -> None:
+        """Hook what may be a head, in the parts of the model that declare none."""
+        everything = list(self.model.modules())
+        declared = {id(m) for owner, _ in _declared_heads(self.model) for m in owner.modules()}
+        paths = {id(m): path for path, m in self.model.named_modules() if id(m) not in declared}
+        layers = [layer for layer in vocabulary_layers(everything) if id(layer) in paths]
+        evidence = Evidence.VOCABULARY
+        if not (layers or declared) and (widest := widest_layer(everything)) is not None:
+            layers, evidence = [widest], Evidence.WIDTH
+        for layer in layers:
+            self.has_row = True
+            reporter = self._reporter(paths[id(layer)], layer, evidence)
+            if _is_quantised(layer):
+                self._skip(layer, reporter, f"it is quantised ({type(layer).__name__})")
+            else:
+                self._hook(reporter, {layer: []})
+        has_layer = bool(layers) and evidence is Evidence.VOCABULARY
+        if not has_layer and hasattr(self.model, "get_output_embeddings"):
+            return  # As a classifier of transformers, it says that it has no head.
+        sizes = vocabulary_sizes(everything)
+        for module in everything:
+            is_covered = isinstance(module, (nn.Linear, nn.Embedding) if has_layer else nn.Linear)
+            if id(module) in paths and not is_covered:
+                self._add_weights(paths[id(module)], module, vocabulary_weights(module, sizes))
+
+    def finish(self) -> None:
+        """Take off the hooks of an earlier config, and say so if there is no head."""
+        for module in self.model.modules():
+            if id(module) not in self.hooked and any(
+                reporter.is_guess and reporter.notify == self.notify
+                for reporter in _reporters(module)
+            ):
+                _unhook(module)
+        if not (
+            self.has_row or any(r.has_run for m in self.model.modules() for r in _reporters(m))
+        ):
+            seen = f"No language-model head was found in the {self.companion or 'model'}."
+            done = "If it has one, name it in loss.head."
+            self.notify(Finding("loss", "not_needed", seen, done, "loss.head", self.no_head_topic))
+
+    def _add_weights(self, path: str, module: nn.Module, names: list[str]) -> None:
+        """Most such weights are only looked up in, so each has no row until it projects."""
+        if names and not isinstance(module, torch.jit.ScriptModule):
+            name = path if names == ["weight"] else f"{path}.{names[0]}".lstrip(".")
+            reporter = self._reporter(name, module, Evidence.VOCABULARY)
+            reporter.replaces = self.no_head_topic
+            self._hook(reporter, {module: names})
+
+    def _reporter(self, path: str, head: nn.Module, evidence: Evidence) -> HeadReporter:
+        name = path.replace("base_model.model.", "") or "The model"
+        name = f"The {self.companion}'s {name}" if self.companion else name
+        # A head keeps its name in the report when its model is put inside another module.
+        earlier = (r.name for m in head.modules() for r in _reporters(m) if r.notify == self.notify)
+        name = next((old for old in earlier if name.endswith(f".{old}")), name)
+        return HeadReporter(name, self.notify, self.policy, evidence)
+
+    def _skip(self, head: nn.Module, reporter: HeadReporter, reason: str) -> None:
+        self.hooked.add(id(head))
+        restore_logits(head)
+        head.register_forward_hook(SkippedHeadHook(reporter))
+        reporter.note(Stage.FULL, reason, with_grad=True)
+
+    def _hook(self, reporter: HeadReporter, modules: Mapping[nn.Module, list[str]]) -> None:
+        """Hook the modules of one head. Each comes with the names of its weights to watch."""
+        self.hooked.update(map(id, modules))
+        if all(self._is_done(module, reporter) for module in modules):
+            return
+        for module, names in modules.items():
+            _unhook(module)
+            hooks = {name: HeadHook(reporter, self.chunk_tokens) for name in names}
+            if _may_project_input(module):
+                hook = hooks.get("weight") or HeadHook(reporter, self.chunk_tokens)
+                module.register_forward_pre_hook(hook)
+            if hooks:
+                module.register_forward_pre_hook(WeightWatch(hooks))
+        if not reporter.replaces:
+            reporter.report()
+
+    def _is_done(self, module: nn.Module, new: HeadReporter) -> bool:
+        return any(
+            (hook.reporter.name, hook.reporter.notify, hook.observes, hook.chunk_tokens)
+            == (new.name, new.notify, new.policy.observes, self.chunk_tokens)
+            and (new.is_guess or not hook.reporter.is_guess)
+            for hook in _head_hooks(module)
+        )
+
+
+def _declared_heads(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yield each outermost module that declares a head, with that head."""
     head = None
     with contextlib.suppress(AttributeError, NotImplementedError):
         head = cast(Any, module).get_output_embeddings()
     if isinstance(head, nn.Module):
-        yield head
+        yield module, head
     else:
         for child in module.children():
             yield from _declared_heads(child)
 
 
-def _earlier_name(head: nn.Module, notify: Notify, name: str) -> str:
-    """A head keeps its name in the report when its model is put inside another module."""
-    hooks = (find_hook(layer, HeadHook) for layer in _vocab_layers(head))
-    earlier = (hook.reporter.name for hook in hooks if hook and hook.reporter.notify == notify)
-    return next((old for old in earlier if name.endswith(f".{old}")), name)
+def _head_hooks(module: nn.Module) -> list[HeadHook]:
+    hook, watch = find_hook(module, HeadHook), find_hook(module, WeightWatch)
+    return [*([hook] if hook else []), *(watch.heads.values() if watch else [])]
 
 
-def _hook_head(head: nn.Module, reporter: HeadReporter, chunk_tokens: int | None) -> None:
-    """Hook the head's layers, unless that is unsupported or done already."""
-    layers = _vocab_layers(head)
-    if not layers:
-        reason = f"it is a {type(head).__name__}, with no nn.Linear in it"
-        reporter.note(Stage.FULL, reason, with_grad=True)
-        return
-    if quantised := next(filter(_is_quantised, layers), None):
-        reporter.note(Stage.FULL, f"it is quantised ({type(quantised).__name__})", with_grad=True)
-        return
+def _reporters(module: nn.Module) -> list[HeadReporter]:
+    hooks = (*_head_hooks(module), find_hook(module, SkippedHeadHook))
+    return [hook.reporter for hook in hooks if hook is not None]
 
-    def is_done(layer: nn.Linear) -> bool:
-        hook = find_hook(layer, HeadHook)
-        return hook is not None and (
-            (hook.reporter.name, hook.reporter.notify, hook.observes, hook.chunk_tokens)
-            == (reporter.name, reporter.notify, reporter.policy.observes, chunk_tokens)
-        )
 
-    if not all(map(is_done, layers)):
-        restore_logits(head)
-        for layer in layers:
-            layer.register_forward_pre_hook(HeadHook(reporter, chunk_tokens))
-        reporter.report()
+def _unhook(module: nn.Module) -> None:
+    remove_hooks(module, HeadHook)
+    remove_hooks(module, SkippedHeadHook)
+    stop_watching(module)
 
 
 def _vocab_layers(head: nn.Module) -> list[nn.Linear]:
@@ -140,6 +249,18 @@ def _vocab_layers(head: nn.Module) -> list[nn.Linear]:
     layers = [module for module in head.modules() if isinstance(module, nn.Linear)]
     widest = max((layer.out_features for layer in layers), default=0)
     return [layer for layer in layers if layer.out_features == widest]
+
+
+def _own_weights(module: nn.Module) -> list[str]:
+    if isinstance(module, nn.Embedding):  # Under FSDP, its weight may not show.
+        return ["weight"]
+    return [] if isinstance(module, nn.Linear) else list(matrix_shapes(module))
+
+
+def _may_project_input(module: nn.Module) -> bool:
+    is_embedding = isinstance(module, nn.Embedding)
+    has_own_forward = type(module).forward is not nn.Embedding.forward
+    return isinstance(module, nn.Linear) or (is_embedding and has_own_forward)
 
 
 def _is_quantised(layer: nn.Linear) -> bool:

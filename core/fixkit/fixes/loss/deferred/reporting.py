@@ -1,7 +1,7 @@
 """One row of the report for each head, which says what became of its logits in training.
 
 The row is ``fixed`` once a backward pass has gone through logits that were not stored. Until
-then it is ``not_needed``, and says why not.
+then it says why not: as a ``warning`` if large logits are computed in full, else as ``not_needed``.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from fixkit.report.policy import Policy
 _CHUNKED_KEY = "loss.chunk_tokens"
 # A ``not_needed`` row yields to others on its key, so one head's success must not share that key.
 _NOT_CHUNKED_KEY = "loss.head"
+_LAYERS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "einsum"}
 
 
 class _CurrentCall(threading.local):
@@ -42,12 +43,21 @@ class Stage(enum.IntEnum):
     FULL = enum.auto()
 
 
+class Evidence(enum.Enum):
+    """Why a layer is taken for a head, before anything is known of where its output goes."""
+
+    NAMED = enum.auto()
+    VOCABULARY = enum.auto()
+    WIDTH = enum.auto()
+
+
 @dataclass(eq=False)
 class LogitsUse:
     """What has been done with the logits of one call of a head.
 
     Attributes:
         takes_grad: Whether the logits require a gradient.
+        step_tokens: The tokens of all calls, if the head is called on slices.
         chunked_by: The first operation that ran on them in chunks.
         is_full: Whether they, or their gradient, had to be computed in full.
         is_backpropagated: Whether a backward pass has reached the head.
@@ -60,6 +70,7 @@ class LogitsUse:
     itemsize: int
     chunk_size: int
     takes_grad: bool
+    step_tokens: int = 0
     chunked_by: str | None = None
     is_full: bool = False
     is_backpropagated: bool = False
@@ -68,7 +79,7 @@ class LogitsUse:
     @property
     def nbytes(self) -> int:
         """The size of the full logits."""
-        return self.tokens * self.width * self.itemsize
+        return self.step_tokens * self.width * self.itemsize
 
     def chunked(self) -> None:
         """The current operation ran on them in chunks."""
@@ -82,7 +93,11 @@ class LogitsUse:
         if not self.is_full:
             self.is_full = True
             self.reporter.retract(self)
-            reason = f"{current_call.name or operation} at {_users_line()} needs the full logits"
+            operation, line = current_call.name or operation, _users_line()
+            is_no_loss = operation in _LAYERS or self.reporter.evidence is Evidence.WIDTH
+            if is_no_loss and self.takes_grad and self.chunked_by is None:
+                self.reporter.dismiss(f"its output goes to {operation} at {line}, not to a loss")
+            reason = f"{operation} at {line} needs the full logits"
             self.reporter.note(Stage.FULL, reason, with_grad=self.takes_grad)
 
     def outlived_backward(self) -> None:
@@ -108,14 +123,21 @@ class HeadReporter:
     """Keeps one head's row true.
 
     Attributes:
+        replaces: The topic of a row that this head's first row makes untrue.
+        is_large: Whether a training step has had more tokens than a chunk of the default size.
         has_failed: Whether fixkit's own code has failed on this head, which is then left alone.
         stores_after_backward: Whether chunked logits have been stored to release the weight.
     """
 
-    def __init__(self, name: str, notify: Notify, policy: Policy) -> None:
+    def __init__(
+        self, name: str, notify: Notify, policy: Policy, evidence: Evidence = Evidence.NAMED
+    ) -> None:
         self.name = name
         self.notify = notify
         self.policy = policy
+        self.evidence = evidence
+        self.replaces = ""
+        self.is_large = False
         self.has_failed = False
         self.stores_after_backward = False
         self._reasons: dict[bool, tuple[Stage, str]] = {}  # With gradients enabled, and without.
@@ -124,6 +146,33 @@ class HeadReporter:
         self._reads_after_backward = False
         self._waiting: LogitsUse | None = None
         self._warning: Finding | None = None
+        self._dismissal = ""
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether only its shape suggested that this is a head."""
+        return self.evidence is not Evidence.NAMED
+
+    @property
+    def is_dismissed(self) -> bool:
+        """Whether that guess has turned out wrong."""
+        return bool(self._dismissal)
+
+    @property
+    def has_run(self) -> bool:
+        """Whether anything is known of a call."""
+        return bool(self._reasons or self._warning)
+
+    def dismiss(self, reason: str) -> None:
+        """A call shows that a guess is no head, unless a loss has run on it in chunks."""
+        if self.is_guess and self._largest is None and not self._dismissal:
+            self._dismissal = reason
+            self.report()
+
+    def missed(self) -> None:
+        """A backward pass has reached a marked input. Its projection should have been seen."""
+        if not self.has_reached(Stage.NO_GAIN, with_grad=True):
+            self.note(Stage.FULL, self._reasons[True][1], with_grad=True)
 
     def has_reached(self, stage: Stage, *, with_grad: bool) -> bool:
         """Whether a reason at ``stage`` would be no news."""
@@ -169,6 +218,9 @@ class HeadReporter:
 
     def report(self) -> None:
         """Replace the head's row."""
+        if replaced := self.replaces:  # With no key in its setting, it yields to the next row.
+            self.replaces = ""
+            self.notify(Finding("loss", "not_needed", "", setting="loss", topic=replaced))
         self.notify(self._warning or self._fixed_row() or self._not_chunked_row())
 
     def describe(self, tokens: int, width: int, itemsize: int, verb: str) -> str:
@@ -179,8 +231,10 @@ class HeadReporter:
     def _fixed_row(self) -> Finding | None:
         if (use := self._largest) is None:
             return None
-        seen = self.describe(use.tokens, use.width, use.itemsize, "would make")
-        done = f"{use.chunked_by} ran on them in chunks of {use.chunk_size:,} tokens."
+        seen = self.describe(use.step_tokens, use.width, use.itemsize, "would make")
+        done = (
+            f"{use.chunked_by} ran on them in chunks of {min(use.chunk_size, use.tokens):,} tokens."
+        )
         if self.stores_after_backward:
             done += (
                 " Those still alive after the backward pass are stored then, in less memory than "
@@ -193,6 +247,14 @@ class HeadReporter:
         )
 
     def _not_chunked_row(self) -> Finding:
+        if self._dismissal:
+            seen = f"{self.name} is not taken for a language-model head: {self._dismissal}."
+            done = "If it is one, name it in loss.head."
+            return Finding("loss", "not_needed", seen, done, _NOT_CHUNKED_KEY, self.name)
+        if self.is_large and self.has_reached(Stage.FULL, with_grad=True):
+            seen = f"{self.name} makes large logits, and is not chunked: {self._reasons[True][1]}."
+            done = "Training is as without fixkit, and saves no memory there."
+            return Finding("loss", "warning", seen, done, _NOT_CHUNKED_KEY, self.name)
         if True in self._reasons:
             seen = f"{self.name} is not chunked in training: {self._reasons[True][1]}."
         else:

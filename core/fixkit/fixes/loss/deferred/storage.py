@@ -133,7 +133,8 @@ class LazyStorage:
         if self.value is None:
             assert self.node is not None
             for head in self.node.saved_heads():
-                if self.num_tokens * self.width > head.use.chunk_size * head.use.width:
+                few_tokens = min(head.use.chunk_size, head.use.tokens - 1)
+                if self.num_tokens * self.width > few_tokens * head.use.width:
                     head.use.materialized(operation)
                     head.release()
         return self.store()
