@@ -1,5 +1,6 @@
 """A hand-written loop under Fabric."""
 
+import contextlib
 import itertools
 import json
 from pathlib import Path
@@ -18,6 +19,7 @@ from fixkit.testing import (
     Outcome,
     assert_same_run,
     assert_same_weights,
+    differ,
     plain_loop,
     samples,
 )
@@ -105,10 +107,29 @@ def test_16_true_with_adam():
     assert train(FixKit(**CHUNKED))
 
 
-def test_accumulation_is_left_to_the_script_with_a_warning():
-    callback = FixKit(**CHUNKED)
-    unpatched, fixed = (loop(make(callbacks=c), Job(accumulate=2)) for c in (None, callback))
-    assert_same_run(fixed, unpatched)
+@pytest.mark.parametrize("scaler", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 4), (4, 2)])
+def test_accumulation_is_token_weighted(sizes, scaler):
+    def train(*callbacks):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
+        plugin.forward_context = contextlib.nullcontext  # The scaler alone, with no rounding.
+        return loop(make(plugins=[plugin] * scaler, callbacks=list(callbacks)), job())
+
+    def job():
+        return Job(batch_size=sizes[0], accumulate=sizes[1])
+
+    right, callback = plain_loop(job()), FixKit(**CHUNKED)
+    assert differ(train(), right)
+    assert_same_weights(train(callback), right)
+    assert callback.report.summary["changed_result"] == ["loss.weigh_by_tokens"]
+    assert not driver.warned_of(callback.report)
+
+
+@pytest.mark.parametrize("mode", ["exact", "observe"])
+def test_the_other_modes_leave_accumulation_with_a_warning(mode):
+    callback = FixKit(mode=mode)
+    unpatched, left = (loop(make(callbacks=c), Job(accumulate=2)) for c in (None, callback))
+    assert_close(left.weights, unpatched.weights, rtol=0, atol=0)
     assert driver.warned_of(callback.report) == {driver.UNWEIGHTED}
 
 

@@ -3,7 +3,7 @@
 from fixkit._moved import add_old_modules
 from fixkit.adapting.apart.runner import Apart, can_run_apart
 from fixkit.adapting.lookup import rereading_if_cast, tokenizer_of
-from fixkit.adapting.manual_loop import Parts, postpone
+from fixkit.adapting.manual_loop import Parts, Passes, postpone
 from fixkit.adapting.patching import Method, Overrides, Wrapped, is_spawning
 from fixkit.common.collators import SplitBatch, without_guard
 from fixkit.common.ddp import skips_sync, uses_join
@@ -20,6 +20,7 @@ __all__ = [
     "Method",
     "Overrides",
     "Parts",
+    "Passes",
     "SplitBatch",
     "TransientHook",
     "Unchanged",

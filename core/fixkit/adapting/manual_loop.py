@@ -8,11 +8,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fixkit.adapting.lookup import tokenizer_of
+from fixkit.common.ddp import skips_sync, uses_join
+from fixkit.common.distributed import is_initialized
+from fixkit.common.hooks import TransientHook
 from fixkit.common.optimizers import holds
 from fixkit.report.finding import Finding, Status
 from fixkit.run import Run
@@ -27,6 +30,35 @@ def postpone(run: Run, *stages: str) -> Run:
     tokenizer = None if "tokenizer" in stages else run.tokenizer
     called_again = tuple(dict.fromkeys([*run.called_again, *stages]))
     return dataclasses.replace(run, called_again=called_again, tokenizer=tokenizer)
+
+
+class Passes(TransientHook):
+    """Describes a script's own backward passes. As a hook of DDP's, it sees which will sync."""
+
+    def __init__(self) -> None:
+        self._no_sync: bool | None = None
+
+    def follow(self, wrapper: nn.Module) -> None:
+        """Hook the DDP wrapper that ``wrapper`` is or holds, if it spans all ranks."""
+        for module in wrapper.modules():
+            is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+            is_new = is_ddp and self not in module._forward_hooks.values()
+            if is_new and module.process_group is distributed.group.WORLD:
+                module.register_forward_hook(self)
+
+    def __call__(self, ddp: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self._no_sync = None if uses_join(ddp) else skips_sync(ddp)
+
+    def next(self, *, is_plain: bool) -> dict[str, Any]:
+        """Return the keyword arguments of ``Steps.before_backward`` for the pass that comes now.
+
+        ``is_plain`` says that one model is trained, and that ``backward`` gets only the loss.
+        """
+        no_sync, self._no_sync = self._no_sync, None
+        is_alone = not is_initialized() or distributed.get_world_size() == 1
+        can_follow = is_plain and (is_alone or no_sync is not None)
+        return {"share": 1.0 if can_follow else None, "no_sync": bool(no_sync)}
 
 
 class Parts:

@@ -14,6 +14,7 @@ from fixkit import Finding, FixkitError, Run, Session, Steps
 from fixkit.adapting import (
     Method,
     Parts,
+    Passes,
     Wrapped,
     is_trainable,
     on_meta,
@@ -33,9 +34,10 @@ class FabricHooks:
     def __init__(self, fabric: Any, requests: list[Request]) -> None:
         self.requests = requests
         self._fabric = fabric
-        self._parts = Parts()
+        self._parts, self._passes = Parts(), Passes()
         self._chosen: Session | None = None
         self._steps: Steps | None = None
+        self._can_weigh = False
         self._early_loaders: list[Wrapped] = []
 
     def __getstate__(self) -> tuple[Any, list[Request]]:
@@ -80,6 +82,7 @@ class FabricHooks:
         self._fix(model, *_STAGES, waiting=["precision"])  # Fabric has yet to cast the model.
         result = setup(module, *args, **kwargs)
         self._parts.set_up.add(model)
+        self._passes.follow(result[0] if isinstance(result, tuple) else result)
         self._fix(model, "init")
         self._wrap_loaders()
         return result
@@ -126,8 +129,8 @@ class FabricHooks:
 
     def _backward(self, backward: Method, /, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         steps = self._watched()
-        # The loop is the user's, and may accumulate in any way: the gradients stay as they are.
-        steps.before_backward(tensor, share=None)
+        is_plain = self._can_weigh and not args and kwargs.keys() <= {"model"}
+        tensor = steps.before_backward(tensor, **self._passes.next(is_plain=is_plain))
         _reporting_errors(steps, backward, tensor, *args, **kwargs)
         steps.after_backward()
 
@@ -176,7 +179,11 @@ class FabricHooks:
             done = "Call fixkit.apply(fabric) before that."
             for fix in ("init", "tokenizer", "precision", "loss", "health"):
                 session.report.add(Finding(fix, "warning", seen, done, fix))
-        steps = session.watch_steps(self._describe(model)) if model is not None else None
+        run = None if model is None else self._describe(model)
+        steps = None if run is None else session.watch_steps(run)
+        # FSDP and DeepSpeed keep accumulated gradients where they cannot be rescaled.
+        is_replicated = run is not None and run.sharding in ("none", "ddp")
+        self._can_weigh = is_replicated and len(self._parts.trained()) == 1
         self._steps = steps or Steps([], session.report)
         return self._steps
 
@@ -214,6 +221,7 @@ class FabricHooks:
             wrapped=wrapped,
             materializes=known["sharding"] == "fsdp" and not wrapped,
             resuming=model in parts.restored,
+            manual_loop=True,
             **known,
         )
 

@@ -96,7 +96,7 @@ def _print_findings(page: Page, fixed: Outcome, verdict: Verdict) -> None:
     section("Other findings" if causes else "Findings", [f for f in findings if f not in causes])
     if not fixed.saw_trainer and not fixed.exit_code:
         page.line()
-        page.paragraph(f"Note: {NO_TRAINER.partition(' It cannot reach')[0]}")
+        page.paragraph(f"Note: {NO_TRAINER.partition(' fixkit run cannot')[0]}")
 
 
 def _can_explain(finding: Finding, verdict: Verdict) -> bool:

@@ -22,9 +22,9 @@ _SI_KERNEL = 0x80
 _PR_SET_PDEATHSIG = 1
 
 NO_TRAINER = (
-    "no trainer was seen in this command. fixkit run knows HF Trainer, Accelerate, Composer, "
-    "Lightning, Fabric and Ludwig; in any other loop, call fixkit.apply(model). It cannot reach a "
-    "Python that is started with -I, -E or -S, or with PYTHONPATH replaced."
+    "no trainer was seen in this command, and no loop that trains a language model. For another "
+    "kind of model, call fixkit.apply(model). fixkit run cannot reach a Python that is started "
+    "with -I, -E or -S, or with PYTHONPATH replaced."
 )
 
 

@@ -13,16 +13,14 @@ may skip. Every decision that changes the number of exchanges is taken from thei
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from fixkit.common.host_sync import PendingRead
 from fixkit.common.token_mean import TokenMeanProof
 from fixkit.faults import safety_net
 from fixkit.fixes.loss import weighting_findings as findings
-from fixkit.fixes.loss.gradients import AccumulatedGrads, inspect_graph
+from fixkit.fixes.loss.gradients import AccumulatedGrads, ScaleGradient, inspect_graph
 from fixkit.fixes.loss.token_counts import SkipReason, Totals, Update, is_one
 from fixkit.report.finding import Notify
 from fixkit.report.policy import Policy
@@ -56,7 +54,7 @@ class TokenWeighting(StepWatcher):
         self._grads, self._notify, self._ranks = grads, notify, ranks
         self._policy = policy or Policy()
         self._proof = None if findings.SETTING in self._policy.forced else TokenMeanProof()
-        self._manual = _ManualAccumulation(grads, notify)
+        self._manual = ManualAccumulation(grads, notify)
         self._update = Update(device=grads.device())
         self._obstacle = obstacle
         self._enabled = True
@@ -97,7 +95,7 @@ class TokenWeighting(StepWatcher):
             update.applied_scale += share * weight
             update.reweighted |= not is_one(weight)
         if not is_one(weight):
-            microbatch.loss = _ScaleGradient.apply(microbatch.loss, weight)  # type: ignore[no-untyped-call]
+            microbatch.loss = ScaleGradient.apply(microbatch.loss, weight)  # type: ignore[no-untyped-call]
 
     def after_backward(self, microbatch: Microbatch) -> None:
         update = self._update
@@ -275,7 +273,7 @@ def _read_divisor(microbatch: Microbatch) -> float | None:
     return float(read.result())
 
 
-class _ManualAccumulation:
+class ManualAccumulation:
     """Warns if a script's own backward passes add up mean losses over unequal counts.
 
     It looks at this rank alone, in the first updates.
@@ -320,16 +318,3 @@ class _ManualAccumulation:
             self._notify(findings.manual(counts))
         if not self._updates_left:
             self._grads.forget()
-
-
-class _ScaleGradient(torch.autograd.Function):
-    """Scales a loss's gradient and keeps its value. The NaN mean of no tokens becomes 0."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, weight: float) -> Tensor:
-        ctx.weight = weight
-        return loss.clone() if weight else torch.zeros_like(loss)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return grad_output * ctx.weight, None

@@ -44,6 +44,12 @@ class AccumulatedGrads:
             for gradient in gradients.values():
                 gradient.mul_(factor)
 
+    def are_clear(self) -> bool:
+        """Whether every gradient is None or, at the cost of a host sync, zero."""
+        gradients = [p.grad for p in self._leaves() if p.grad is not None]
+        found = [(g.coalesce().values() if g.is_sparse else g).any() for g in gradients]
+        return not (found and torch.stack([one.to(found[0].device) for one in found]).any())
+
     def remember(self) -> bool:
         """Note each gradient's version, but keep none alive. False if there is no gradient."""
         if self._sharded:
@@ -72,6 +78,19 @@ class AccumulatedGrads:
     def _leaves(self) -> Iterator[Tensor]:
         others = (other for ref in self._other_leaves if (other := ref()) is not None)
         return itertools.chain(self._parameters(), others)
+
+
+class ScaleGradient(torch.autograd.Function):
+    """Scales a loss's gradient and keeps its value. The NaN mean of no tokens becomes 0."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, weight: float) -> Tensor:
+        ctx.weight = weight
+        return loss.clone() if weight else torch.zeros_like(loss)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output * ctx.weight, None
 
 
 @dataclass

@@ -56,6 +56,7 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
     from fixkit.common.optimizers import optimizer_params
     from fixkit.fixes.loss.grad_accumulation import TokenWeighting
     from fixkit.fixes.loss.gradients import AccumulatedGrads
+    from fixkit.fixes.loss.running_mean import RunningMean
     from fixkit.fixes.loss.token_counts import SkipReason
     from fixkit.fixes.loss.weighting_findings import SETTING, chosen_by_user
 
@@ -70,10 +71,15 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
         return itertools.chain(optimizer_params(optimizers), *(m.parameters() for m in models))
 
     is_distributed = run.sharding != "none" and is_initialized()
+    ranks = distributed.get_world_size() if is_distributed else 1
+    grads = AccumulatedGrads(parameters, sharded=run.sharding == "fsdp")
+    if run.manual_loop and run.sharding in ("none", "ddp"):
+        held = AccumulatedGrads(lambda: optimizer_params(optimizers))
+        return RunningMean(grads, held, run.report.add, ranks, run.policy)
     return TokenWeighting(
-        AccumulatedGrads(parameters, sharded=run.sharding == "fsdp"),
+        grads,
         run.report.add,
-        ranks=distributed.get_world_size() if is_distributed else 1,
+        ranks=ranks,
         policy=run.policy,
         obstacle=SkipReason.DEEPSPEED if run.sharding == "deepspeed" else None,
     )
