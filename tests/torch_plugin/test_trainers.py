@@ -15,7 +15,7 @@ from tests.torch_plugin.driver import enabled, report_of
 def with_trainer(model, optimizer, fixed):
     trainer = transformers.Trainer(
         model,
-        tiny.settings(max_steps=2),
+        transformers.TrainingArguments(**tiny.settings(max_steps=2)),
         samples.stack,
         samples.rows(),
         optimizers=(optimizer, None),

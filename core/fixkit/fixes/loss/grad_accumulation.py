@@ -285,6 +285,7 @@ class ManualAccumulation:
     def __init__(self, grads: AccumulatedGrads, notify: Notify) -> None:
         self._grads, self._notify = grads, notify
         self._passes: list[tuple[float, float, int]] = []  # Label tokens, loss scale, classes.
+        self._versions: list[tuple[int, int]] | None = None
         self._updates_left = _MANUAL_UPDATES_CHECKED
         self.seen = False
 
@@ -299,15 +300,19 @@ class ManualAccumulation:
                 self._updates_left = 0
             elif tokens := float(info.targets):
                 self._passes.append((tokens, tokens * float(info.scale), info.classes))
+                self._versions = self._grads.versions()
         if attempt.failed:
             self._updates_left = 0
 
     def after_backward(self) -> None:
+        before, self._versions = self._versions, None
+        if before is not None and before == self._grads.versions():  # It was another model's.
+            self._passes.pop()
         if self._updates_left:
             self._grads.remember()
 
     def after_update(self) -> None:
-        passes, self._passes = self._passes, []
+        passes, self._passes, self._versions = self._passes, [], None
         if not (self._updates_left and passes):
             return
         self._updates_left -= 1

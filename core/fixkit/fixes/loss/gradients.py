@@ -50,6 +50,11 @@ class AccumulatedGrads:
         found = [(g.coalesce().values() if g.is_sparse else g).any() for g in gradients]
         return not (found and torch.stack([one.to(found[0].device) for one in found]).any())
 
+    def versions(self) -> list[tuple[int, int]] | None:
+        """Return what changes when a backward pass reaches any gradient. None under FSDP."""
+        gradients = (leaf.grad for leaf in self._leaves())
+        return None if self._sharded else [(g._cdata, g._version) for g in gradients if g is not None]
+
     def remember(self) -> bool:
         """Note each gradient's version, but keep none alive. False if there is no gradient."""
         if self._sharded:
