@@ -15,7 +15,7 @@ import fixkit
 from fixkit.testing import Outcome, samples
 from fixkit_torch.patches import Patches
 
-CHUNKED = {"loss": {"chunk_tokens": 8, "head": "lm_head"}}
+CHUNKED = {"loss": {"chunk_tokens": 8}}
 VOCAB = 64
 
 

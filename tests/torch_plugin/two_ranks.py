@@ -57,8 +57,6 @@ def accumulate(job, model, optimizer, backward, no_sync):
                 backward(model(**samples.stack(rows)).loss / job.accumulate)
         optimizer.step()
         optimizer.zero_grad()
-        if RANK == 0:  # A pass that DDP knows nothing of must not wait for the other rank.
-            torch.ones((), requires_grad=True).backward()
 
 
 def in_a_plain_loop(job, skips_sync):
@@ -71,7 +69,9 @@ def in_a_plain_loop(job, skips_sync):
 
 def under_fabric(job, skips_sync):
     callbacks = [] if job.config is None else [FixKit(**job.config)]
-    fabric = lightning.fabric.Fabric("cpu", "ddp", 2, callbacks=callbacks)
+    fabric = lightning.fabric.Fabric(
+        accelerator="cpu", strategy="ddp", devices=2, callbacks=callbacks
+    )
     fabric.launch()
     model, optimizer = fabric.setup(job.model, job.make_optimizer(job.model.parameters()))
     accumulate(
@@ -93,11 +93,24 @@ def ranks_give_the_update_of_one_batch(train):
         assert not warnings(fixed.model)
 
 
+def a_pass_on_one_rank_waits_for_no_other():
+    def loss(ids):
+        if RANK == 0:
+            torch.ones((), requires_grad=True).backward()
+        return replica(ids[RANK::2])
+
+    with enabled({}):
+        replica = DistributedDataParallel(model := LM())
+        fit(loss, torch.optim.SGD(model.parameters(), 0.5))
+    assert not warnings(model)
+
+
 if __name__ == "__main__":
     os.mkdir(f"rank{RANK}")
     os.chdir(f"rank{RANK}")
     distributed.init_process_group("gloo")
     fp16_weights_that_ddp_has_wrapped_stay_in_step()
     a_sharded_model_is_chunked()
+    a_pass_on_one_rank_waits_for_no_other()
     ranks_give_the_update_of_one_batch(in_a_plain_loop)
     ranks_give_the_update_of_one_batch(under_fabric)

@@ -53,7 +53,9 @@ class AccumulatedGrads:
     def versions(self) -> list[tuple[int, int]] | None:
         """Return what changes when a backward pass reaches any gradient. None under FSDP."""
         gradients = (leaf.grad for leaf in self._leaves())
-        return None if self._sharded else [(g._cdata, g._version) for g in gradients if g is not None]
+        return (
+            None if self._sharded else [(g._cdata, g._version) for g in gradients if g is not None]
+        )
 
     def remember(self) -> bool:
         """Note each gradient's version, but keep none alive. False if there is no gradient."""
