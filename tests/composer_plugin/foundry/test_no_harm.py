@@ -1,12 +1,17 @@
 """llm-foundry's own training command gives the same run with fixkit, and no warning."""
 
+import copy
+
 import datasets
 import pytest
+import torch
 from llmfoundry.command_utils import train
+from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 from omegaconf import OmegaConf
 from torch.testing import assert_close
 
-from tests.composer_plugin.driver import outcome_of
+import fixkit
+from tests.composer_plugin.driver import numbers_fixed, outcome_of
 from tests.composer_plugin.foundry.test_foundry import RUN, write_model_and_data
 
 MPT = {
@@ -40,5 +45,20 @@ def test_a_model(monkeypatch, model, microbatch):
     fixed = trained({})
     assert_close(fixed.state.model.state_dict(), expected, rtol=1e-4, atol=1e-5)
     assert not outcome_of(fixed).messages("warning")
+    assert 8 in numbers_fixed(outcome_of(fixed).report, "loss.chunk_tokens")
     observed = trained({"mode": "observe"})
     assert_close(observed.state.model.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_mpt_is_chunked_with_the_same_gradients(tied):
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in MPT.items() if key not in ("name", "loss_fn")}
+    config = MPTConfig(**sizes, vocab_size=64, tie_word_embeddings=tied, logit_scale=0.5)
+    expected, ids = MPTForCausalLM(config), torch.randint(64, (2, 24))
+    model = copy.deepcopy(expected)
+    report = fixkit.apply(model, {"loss": {"chunk_tokens": 8}})
+    for one in (expected, model):
+        one(ids, labels=ids).loss.backward()
+    assert_close(*([p.grad for p in one.parameters()] for one in (model, expected)))
+    assert 8 in numbers_fixed(report, "loss.chunk_tokens")

@@ -87,6 +87,7 @@ MODELS = {
     "nested": lambda: LM(by_layer, out=nn.Sequential(nn.Tanh(), nn.Linear(HIDDEN, VOCAB))),
     "padded": lambda: linear(128),
     "tied": tied,
+    "beside an unused one": lambda: linear(project=by_embedding),
     "beside a value head": lambda: linear(value=nn.Linear(HIDDEN, 1)),
     "with an adapter of bare parameters": lambda: LM(by_layer, out=Adapter()),
     "with no embedding": without_embedding,
@@ -140,7 +141,7 @@ def hooks(model):
 def test_a_head_is_found_and_chunked_from_the_first_step(kind):
     _, report, (largest, full) = compared(MODELS[kind])
     assert largest < full / 2
-    assert statuses(report) == {"fixed"}
+    assert statuses(report) == {"fixed", *["not_needed"] * ("unused" in kind)}
 
 
 @pytest.mark.parametrize("kind", ["padded", "embedding module", "matmul"])
@@ -153,6 +154,12 @@ def test_a_projection_outside_the_forward_pass_is_found():
         return own_loss(by_embedding(model, model.hidden(ids)), ids)
 
     assert summary(compared(MODELS["matmul"], step)[1]) == [("fixed", "loss.chunk_tokens", "wte")]
+
+
+@pytest.mark.parametrize("vocab", [8, 16, 32])
+def test_a_layer_that_feeds_another_is_no_candidate_at_any_width(vocab):
+    model = linear(vocab, vocab=vocab)  # The MLP and the table of positions have 16.
+    assert {finding.topic for finding in loss_findings(fixkit.apply(model))} == {"out"}
 
 
 def test_a_student_is_found_beside_a_teacher_that_declares_its_head():

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.core.loss.support import TinyLM, fix, own_loss, statuses
+from tests.core.loss.support import CHUNK, TinyLM, fix, own_loss, statuses
 
 VOCAB = 38
 
@@ -98,8 +98,12 @@ def whole(tensor):
 
 def train(layout, loss, fixed):
     torch.manual_seed(0)
-    model = Model().double()
-    report = fix(model) if fixed else None
+    if loss in SLICE_SIZES:
+        model, loss = Headless(SLICE_SIZES[loss]).double(), "outside forward"
+        report = fix(model, loss={"chunk_tokens": CHUNK}) if fixed else None
+    else:
+        model = Model().double()
+        report = fix(model) if fixed else None
     model = LAYOUTS[layout](model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     rank = 0 if layout == "tensor-parallel head" else dist.get_rank()
@@ -116,12 +120,31 @@ def train(layout, loss, fixed):
     return record, report and statuses(report)
 
 
+class Headless(Model):
+    """Its head is not named, and is its embedding's weight."""
+
+    def __init__(self, slice_size):
+        super().__init__()
+        del self.head
+        self.slice_size = slice_size
+
+    def forward(self, ids, labels):
+        slices = self.body(self.embed(ids)).tanh().split(self.slice_size, 1)
+        logits = torch.cat([hidden @ self.embed.weight.T for hidden in slices], 1)
+        return {"loss": own_loss(logits, labels), "logits": logits}
+
+
+HEADLESS_LAYOUTS = [name for name in LAYOUTS if "ddp" in name or "root" in name]
+SLICE_SIZES = {"embedding": 100, "embedding, on slices": 2}
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     outcomes = {
         (layout, loss): [train(layout, loss, fixed) for fixed in (False, True)]
         for layout in LAYOUTS
-        for loss in LOSSES
+        for loss in (*LOSSES, *SLICE_SIZES)
+        if loss in LOSSES or layout in HEADLESS_LAYOUTS
     }
     torch.save(outcomes, Path(sys.argv[1], f"{dist.get_rank()}.pt"))
     dist.barrier()

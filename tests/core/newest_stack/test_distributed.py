@@ -28,3 +28,12 @@ def test_two_ranks_get_the_unpatched_losses_and_gradients(outcomes, layout, loss
             assert statuses == {"not_needed"}
         else:
             assert statuses == {"fixed"}
+
+
+@pytest.mark.parametrize("head", ranks.SLICE_SIZES)
+@pytest.mark.parametrize("layout", ranks.HEADLESS_LAYOUTS)
+def test_a_head_that_is_found_is_chunked_on_two_ranks(outcomes, layout, head):
+    for rank in outcomes:
+        (unpatched, _), (fixed, statuses) = rank[layout, head]
+        assert_close(fixed, unpatched, equal_nan=True)
+        assert statuses == {"fixed"}

@@ -131,28 +131,31 @@ class _Installer:
 
     def add_candidates(self) -> None:
         """Hook what may be a head, in the parts of the model that declare none."""
-        everything = list(self.model.modules())
-        declared = {id(m) for owner, _ in _declared_heads(self.model) for m in owner.modules()}
-        paths = {id(m): path for path, m in self.model.named_modules() if id(m) not in declared}
-        layers = [layer for layer in vocabulary_layers(everything) if id(layer) in paths]
-        evidence = Evidence.VOCABULARY
-        if not (layers or declared) and (widest := widest_layer(everything)) is not None:
-            layers, evidence = [widest], Evidence.WIDTH
-        for layer in layers:
+        model, evidence = self.model, Evidence.VOCABULARY
+        declared = {id(m) for owner, _ in _declared_heads(model) for m in owner.modules()}
+        if id(model) in declared:
+            return
+        layers = {
+            p: layer for p, layer in vocabulary_layers(model).items() if id(layer) not in declared
+        }
+        if not (layers or declared):
+            layers, evidence = widest_layer(model), Evidence.WIDTH
+        for path, layer in layers.items():
             self.has_row = True
-            reporter = self._reporter(paths[id(layer)], layer, evidence)
+            reporter = self._reporter(path, layer, evidence)
             if _is_quantised(layer):
                 self._skip(layer, reporter, f"it is quantised ({type(layer).__name__})")
             else:
                 self._hook(reporter, {layer: []})
-        has_layer = bool(layers) and evidence is Evidence.VOCABULARY
-        if not has_layer and hasattr(self.model, "get_output_embeddings"):
-            return  # As a classifier of transformers, it says that it has no head.
-        sizes = vocabulary_sizes(everything)
-        for module in everything:
-            is_covered = isinstance(module, (nn.Linear, nn.Embedding) if has_layer else nn.Linear)
-            if id(module) in paths and not is_covered:
-                self._add_weights(paths[id(module)], module, vocabulary_weights(module, sizes))
+        if not layers and hasattr(model, "get_output_embeddings"):
+            return  # As a classifier of transformers does, it says that it has no head.
+        sizes = vocabulary_sizes(model)
+        tied = {id(weight) for layer in layers.values() for weight in layer.parameters()}
+        for path, module in model.named_modules():
+            if id(module) not in declared and not isinstance(module, nn.Linear):
+                names = vocabulary_weights(module, sizes)
+                names = [name for name in names if id(module._parameters.get(name)) not in tied]
+                self._add_weights(path, module, names)
 
     def finish(self) -> None:
         """Take off the hooks of an earlier config, and say so if there is no head."""

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from fixkit.common.hooks import TransientHook, remove_hooks
 from fixkit.common.modules import is_fsdp_managed
-from fixkit.common.tensors import is_zero3
+from fixkit.common.tensors import is_dense, is_zero3
 from fixkit.fixes.loss.deferred.intercept import HeadHook
 from fixkit.fixes.loss.deferred.projection import CASTS, Projection, as_projection
 from fixkit.fixes.loss.deferred.storage import with_fallback
@@ -42,7 +42,8 @@ class WeightWatch(TransientHook):
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
-        weights = {name: module._parameters.get(name) for name in self.heads}
+        # FSDP1 puts a view of its flat parameter in either place.
+        weights = {n: module._parameters.get(n, vars(module).get(n)) for n in self.heads}
         self._calls += 1
         self._steps += not any(isinstance(weight, _Watched) for weight in weights.values())
         for weight in weights.values():
@@ -57,7 +58,12 @@ class WeightWatch(TransientHook):
                 remove_hooks(module, HeadHook)
         else:
             for name, weight in weights.items():
-                if type(weight) is nn.Parameter and weight.dim() == 2 and not is_zero3(weight):
+                if (
+                    weight is not None
+                    and is_dense(weight)
+                    and weight.dim() == 2
+                    and not is_zero3(weight)
+                ):
                     owner = _Owner(self.heads[name], max(weight.shape), is_fsdp_managed(module))
                     _watch(weight, owner)
 
