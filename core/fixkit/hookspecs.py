@@ -84,6 +84,35 @@ def fixkit_check_health(run: Run) -> StepWatcher | None:
 
 
 @hookspec
+def fixkit_plan_save(run: Run, writer: str) -> None:
+    """Check what the trainer is going to save. Called on every rank as training starts.
+
+    ``writer`` is ``state_dict``, ``safetensors`` for a state dict that goes to that library as it
+    is, or ``adapter`` for PEFT's ``save_pretrained``.
+    """
+
+
+@hookspec(firstresult=True)
+def fixkit_retry_save(
+    run: Run, error: Exception, state_dict: Mapping[str, Any] | None, save: Callable[[Any], object]
+) -> bool | None:
+    """A save has failed on this rank. Return True after ``save(another_state_dict)`` has worked.
+
+    ``state_dict`` is None for the model's own.
+    """
+
+
+@hookspec
+def fixkit_check_saved(run: Run, checkpoint: Any) -> None:
+    """Check a folder that has been written, or a state dict that is about to be."""
+
+
+@hookspec
+def fixkit_check_restored(run: Run, checkpoint: Any) -> None:
+    """Check the model against the folder or state dict that it has just been resumed from."""
+
+
+@hookspec
 def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
     """Return a warning with the cause of ``error`` and its remedy, if the run's objects show it.
 
