@@ -41,6 +41,14 @@ _DTYPES = {
 }
 
 
+class NoTensorsError(FixkitError):
+    """A source that can be read, and holds no tensor."""
+
+
+class DamagedError(FixkitError):
+    """A weight file that is cut short, or whose header does not fit it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class ShardRegion:
     """The values of a tensor that one rank holds.
@@ -212,7 +220,7 @@ def _open_mapping(data: object, origin: str) -> dict[str, LazyTensor]:
     """Return the tensors of a state dict, which may be nested in a training checkpoint."""
     found = model_tensors(data)
     if not found:
-        raise FixkitError(f"There are no tensors in {origin}. Save and pass model.state_dict().")
+        raise NoTensorsError(f"There are no tensors in {origin}. Save and pass model.state_dict().")
     for key, tensor in found.items():
         if tensor.is_meta or not is_plain(tensor):
             problem = "on the meta device and has no values" if tensor.is_meta else "not dense"
@@ -364,4 +372,4 @@ def _flat_view(out: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _damaged(path: Path, error: Exception) -> FixkitError:
-    return FixkitError(f"{path} is truncated or damaged ({error}). Download or save it again.")
+    return DamagedError(f"{path} is truncated or damaged ({error}). Download or save it again.")

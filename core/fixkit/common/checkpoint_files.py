@@ -13,8 +13,8 @@ from pathlib import Path, PureWindowsPath
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_USUAL_FILES = (
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+USUAL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -40,7 +40,7 @@ def is_hub_id(text: str, folder: Path) -> bool:
     """
     return (
         re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", text, re.ASCII) is not None
-        and not text.endswith((*_WEIGHT_SUFFIXES, ".json"))
+        and not text.endswith((*WEIGHT_SUFFIXES, ".json"))
         and not (folder / text.partition("/")[0]).exists()
     )
 
@@ -108,7 +108,7 @@ def _download(repo: str, revision: str | None = None) -> Path:
         )
 
     cause: Exception | None = None
-    for name in _USUAL_FILES:
+    for name in USUAL_FILES:
         try:
             if (path := fetch([name], revision) / name).is_file():
                 if path.suffix == ".json":
@@ -125,15 +125,15 @@ def _download(repo: str, revision: str | None = None) -> Path:
     raise FixkitError(
         f"There is no file or folder '{repo}', and the hub gave no weights for {wanted}. Check the "
         "name, your access and the connection. "
-        + (f"The hub client said: {cause}" if cause else f"Looked for {listed(_USUAL_FILES)}.")
+        + (f"The hub client said: {cause}" if cause else f"Looked for {listed(USUAL_FILES)}.")
     ) from cause
 
 
 def _choose_file(folder: Path) -> Path:
-    for name in _USUAL_FILES:
+    for name in USUAL_FILES:
         if (folder / name).is_file():
             return folder / name
-    for suffixes in (".index.json", ".safetensors", _WEIGHT_SUFFIXES):
+    for suffixes in (".index.json", ".safetensors", WEIGHT_SUFFIXES):
         names = sorted(path.name for path in folder.glob("*") if path.name.endswith(suffixes))
         if len(names) == 1:
             return folder / names[0]

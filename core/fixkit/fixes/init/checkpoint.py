@@ -1,3 +1,0 @@
-"""Moved to ``fixkit.common.checkpoint``."""
-
-from fixkit.common.checkpoint import LazyTensor as LazyTensor
