@@ -41,8 +41,10 @@ def outcomes(report, fix):
 
 def test_each_built_in_fix_offers_its_section_through_the_hook():
     offered = fixkit.Session().plugins.hook.fixkit_add_config()
-    assert sorted(name for sections in offered for name in sections) == sorted(STAGES)
-    assert list(fixkit.Config().model_dump()) == ["mode", "strict", *STAGES, "report"]
+    assert sorted(name for sections in offered for name in sections) == sorted(
+        [*STAGES, "checkpoint"]
+    )
+    assert list(fixkit.Config().model_dump()) == ["mode", "strict", *STAGES, "checkpoint", "report"]
 
 
 def test_turning_a_built_in_fix_off_leaves_another_plugins_hook_running():

@@ -18,7 +18,7 @@ import fixkit
 from tests.hf import tiny
 from tests.processes import run
 
-FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health")
+FIXES = ("init", "tokenizer", "precision", "loss", "collate", "health", "checkpoint")
 
 
 def both(build, config=tiny.CHUNKED):

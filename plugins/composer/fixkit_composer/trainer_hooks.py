@@ -10,7 +10,7 @@ from composer import DataSpec, State
 
 from fixkit import Finding, Run, Session
 from fixkit.adapting import Method, Wrapped, can_run_apart
-from fixkit_composer import describe, private_api
+from fixkit_composer import checkpoints, describe, private_api
 from fixkit_composer.apart import ApartHooks, can_train_apart
 from fixkit_composer.microbatches import extend_data_spec
 from fixkit_composer.step_hooks import StepHooks
@@ -46,6 +46,7 @@ class TrainerHooks:
 
     def before_load(self, state: State) -> None:
         """Load the shards that FSDP has materialized. A checkpoint may overwrite them next."""
+        checkpoints.follow_resumes(self._session, state)
         self._session.fix(self._describe(state), "init")
 
     def after_load(self, state: State) -> None:
@@ -82,6 +83,7 @@ class TrainerHooks:
             self._skip("loss", "gradient accumulation", "The loss is not token-weighted.")
             self._skip("health", "the training loop", "The first steps are not checked.")
             run.report.publish()
+        checkpoints.follow_saves(self._session, state)
 
     def epoch_start(self, state: State) -> None:
         """Wrap a new loader. A callback, such as llm-foundry's curriculum, may have set one."""

@@ -42,7 +42,11 @@ def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
 @fixkit.hookimpl
 def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
     """Attach to every ``Trainer``, and to every ``Accelerator`` of a hand-written loop."""
-    return {"transformers.trainer": _patch_trainer, "accelerate.accelerator": _patch_accelerator}
+    return {
+        "transformers.trainer": _patch_trainer,
+        "accelerate.accelerator": _patch_accelerator,
+        "peft": _patch_peft,
+    }
 
 
 @fixkit.hookimpl
@@ -74,6 +78,15 @@ def fixkit_load_tokenizer(source: str) -> Any:
 
 
 @fixkit.hookimpl
+def fixkit_watch_steps(run: fixkit.Run) -> None:
+    """Follow the saves and merges of a PEFT model, under any trainer."""
+    if "peft" in sys.modules:
+        from fixkit_hf.peft_events import follow
+
+        follow(run)
+
+
+@fixkit.hookimpl
 def fixkit_convert_weights(model: nn.Module, keys: Collection[str]) -> Sequence[Any] | None:
     """Convert a checkpoint as ``from_pretrained`` would, under any trainer or none."""
     module = sys.modules.get("transformers.modeling_utils")
@@ -88,6 +101,12 @@ def _patch_trainer(module: ModuleType) -> None:
     from fixkit_hf.trainer import patch_class
 
     patch_class(module.Trainer)
+
+
+def _patch_peft(module: ModuleType) -> None:
+    from fixkit_hf.peft_events import patch_classes
+
+    patch_classes(module)
 
 
 def _patch_accelerator(module: ModuleType) -> None:

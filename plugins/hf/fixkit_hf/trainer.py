@@ -18,7 +18,7 @@ from transformers.trainer_callback import TrainerCallback
 
 from fixkit import Finding, Run, Session, Steps
 from fixkit.adapting import Method, SplitBatch, on_meta, postpone, rereading_if_cast, without_guard
-from fixkit_hf import describe, evaluation, private_api
+from fixkit_hf import checkpoints, describe, evaluation, private_api
 from fixkit_hf.accelerator import leave_to_trainer
 from fixkit_hf.apart import LoaderApart, can_evaluate_apart, can_train_apart, parts_of
 from fixkit_hf.backward import own_weighting, watched_step
@@ -54,7 +54,10 @@ def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
     try:
         if trainer.model_init is None:
             _prepare(trainer, state, trainer.model, training=True)
-        return train(*args, **kwargs)
+        result = train(*args, **kwargs)
+        if trainer.args.save_strategy == "no":  # No save has seen whether the embeddings grew.
+            checkpoints.plan(trainer)
+        return result
     except Exception as error:
         if state.steps is not None:
             state.steps.on_error(error)
@@ -76,6 +79,7 @@ def _training_step(trainer: Any, step: Method, /, *args: Any, **kwargs: Any) -> 
         run.own_weighting = own_weighting(trainer)
         state.steps = state.session.watch_steps(run)
         evaluation.check(trainer, run, batch=args[1] if len(args) > 1 else kwargs.get("inputs"))
+        checkpoints.plan(trainer)
     num_items = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
     return watched_step(trainer, state.steps, num_items, state.microbatches, call)
 
@@ -176,7 +180,7 @@ def _evaluate(trainer: Any, evaluate: Method, /, *args: Any, **kwargs: Any) -> A
 
 def _save_model(trainer: Any, save: Method, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return save(*args, **kwargs)
+        return checkpoints.save_model(trainer, save, *args, **kwargs)
     except Exception as error:
         _explain(trainer, error)
         raise
@@ -207,6 +211,8 @@ class TrainerHooks(TransparentSubclass):
     evaluate = WrappedMethod(_evaluate)
     predict = WrappedMethod(_evaluate)
     save_model = WrappedMethod(_save_model)
+    _save = WrappedMethod(checkpoints.write_files)
+    _load_from_checkpoint = WrappedMethod(checkpoints.load_checkpoint)
 
 
 class StepCallback(TrainerCallback):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fixkit import Finding, FixkitError, Report, Session
 from fixkit.adapting import Method, Wrapped, is_spawning
-from fixkit_lightning import checkpoints, describe, private_api, spawn
+from fixkit_lightning import checkpoints, describe, private_api, saved_weights, spawn
 from fixkit_lightning.choice import Request, Requester, choose, is_among, requests_among
 from fixkit_lightning.fabric import attach_late
 from fixkit_lightning.packages import callback_classes, is_a
@@ -43,11 +43,13 @@ class FixKit(_Callback, Requester):
         loss: Any = None,
         collate: Any = None,
         health: Any = None,
+        checkpoint: Any = None,
         report: Any = None,
         **sections: Any,
     ) -> None:
         sections.update(init=init, tokenizer=tokenizer, precision=precision, loss=loss)
         sections.update(collate=collate, health=health, report=report, mode=mode, strict=strict)
+        sections.update(checkpoint=checkpoint)
         config = {name: value for name, value in sections.items() if value is not None}
         self._request = Request(Session(config or None), is_callback=True)
 
@@ -76,7 +78,7 @@ class FixKit(_Callback, Requester):
         session = choose(requests, parent.request)
         for callback in callbacks:
             callback._used = session
-        checkpoints.keep_clean(trainer.strategy)
+        checkpoints.keep_clean(trainer.strategy, saved_weights.on_save(session, trainer.strategy))
         keeps_weights = self._parent is not None and parent.has_loaded(session)
         TrainerHooks(trainer, session, requests, keeps_weights=keeps_weights)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -13,13 +14,16 @@ from fixkit_lightning.choice import Requester
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
-def keep_clean(strategy: Any) -> None:
-    """Filter every checkpoint of this strategy, those saved after the run too."""
-    Wrapped(strategy, "save_checkpoint", _save)
+def keep_clean(strategy: Any, on_save: Method) -> None:
+    """Filter every checkpoint of this strategy, those saved after the run too, and pass it on."""
+    Wrapped(strategy, "save_checkpoint", functools.partial(_save, on_save))
 
 
-def _save(save: Method, /, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+def _save(
+    on_save: Method, save: Method, /, checkpoint: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
     checkpoint.update({key: _cleaned(checkpoint[key]) for key in _KEYS if key in checkpoint})
+    on_save(checkpoint)
     return save(checkpoint, *args, **kwargs)
 
 

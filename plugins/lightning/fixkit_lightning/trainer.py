@@ -15,7 +15,7 @@ import torch
 
 from fixkit import Run, Session
 from fixkit.adapting import Method, Wrapped, postpone, rereading_if_cast, tokenizer_of
-from fixkit_lightning import describe, private_api
+from fixkit_lightning import describe, private_api, saved_weights
 from fixkit_lightning.apart import ApartHooks
 from fixkit_lightning.choice import Request, share_findings
 from fixkit_lightning.spawn import SyncParentModel
@@ -76,7 +76,11 @@ class TrainerHooks:
     def _load_model_state_dict(self, load: Method, /, *args: Any, **kwargs: Any) -> Any:
         if not self._set_up:
             self._reload = functools.partial(load, *args, **kwargs)
-        return load(*args, **kwargs)
+        result = load(*args, **kwargs)
+        if self._fitting:
+            checkpoint = args[0] if args else kwargs["checkpoint"]
+            saved_weights.restored(self._session, self._trainer.strategy, checkpoint)
+        return result
 
     def _setup(self, setup: Method, /, *args: Any, **kwargs: Any) -> None:
         self._prepare()
@@ -119,6 +123,7 @@ class TrainerHooks:
         # The Tuner's trials, which set the callbacks aside, diverge or overflow on purpose.
         if any(mine is theirs for mine in self._callbacks for theirs in self._trainer.callbacks):
             steps = self._session.watch_steps(self._describe())
+            saved_weights.plan(self._session, self._trainer)
             self._step_hooks = StepHooks(
                 self._trainer, steps, self._session, self._set_precision, self._apart.training_step
             )

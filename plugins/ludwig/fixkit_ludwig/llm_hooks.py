@@ -13,6 +13,7 @@ from torch import Tensor
 from fixkit import FixkitError, Session
 from fixkit.adapting import safety_net
 from fixkit_ludwig import (
+    checkpoints,
     findings,
     fixed_upstream,
     generation,
@@ -43,6 +44,7 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         state.fix_base_model(self, training=True)
         super().prepare_for_training()
         state.fix_for_training(self)
+        checkpoints.plan(self)
         state.is_trained = state.is_trained or not peft_adapters.are_configured(self.config_obj)
         state.tuning_batch_size = True
 
@@ -102,6 +104,7 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
                 self.generation.eos_token_id = eos_ids
         super().save(save_path)
         state.save_record(save_path)
+        checkpoints.saved(self, save_path)
         if eos_ids is not None and self.model.generation_config is self.generation:
             state.session.report.add(state.gate.decide(findings.EOS_IDS_LOST))
 
@@ -110,7 +113,9 @@ class LLMHooks(Overrides, LLM):  # type: ignore[misc]
         orphans = loading.orphaned_scales(self, state_dict) if session.config.init.enabled else ()
         if orphans and modes.may(session, findings.ORPHANED_SCALES):
             state_dict = {key: value for key, value in state_dict.items() if key not in orphans}
-        return super().load_state_dict(state_dict, *args, **kwargs)
+        result = super().load_state_dict(state_dict, *args, **kwargs)
+        checkpoints.restored(self, state_dict)
+        return result
 
     def forward(self, inputs: Any, mask: Tensor | None = None) -> Any:
         if self.output_feature_type != "text":  # Such a model only generates.
