@@ -36,6 +36,7 @@ class Run:
         training: Whether the model will be trained. None for a bare module, where only its mode
             and ``requires_grad`` can tell.
         scaler: Whether a gradient scaler will unscale the gradients. None if unknown.
+        device: The device that the trainer will move the model to. None if it stays where it is.
         autocast: The dtype that the trainer autocasts to, if any.
         optimizers: The optimizers that already exist.
         optimizer_class: The class of the optimizer that the trainer will build, if it is known.
@@ -71,6 +72,7 @@ class Run:
     decided_masks: Sequence[str] = ()
     training: bool | None = None
     scaler: bool | None = None
+    device: torch.device | None = None
     autocast: torch.dtype | None = None
     optimizers: Sequence[torch.optim.Optimizer] = ()
     optimizer_class: type | None = None

@@ -28,6 +28,7 @@ def of_strategy(strategy: Any, precision: Any) -> dict[str, Any]:
     scaler = getattr(precision, "scaler", None)
     return {
         "scaler": scaler is not None and scaler.is_enabled(),
+        "device": strategy.root_device,
         "autocast": _AUTOCAST.get(precision.precision),
         "sharding": sharding_of(strategy),
         "rank": strategy.global_rank,
