@@ -32,6 +32,7 @@ def of_accelerator(accelerator: Any, optimizers: Iterable[Any]) -> dict[str, Any
     unsharded = "ddp" if accelerator.num_processes > 1 else "none"
     return {
         "scaler": accelerator.scaler is not None and accelerator.scaler.is_enabled(),
+        "device": accelerator.device,
         "autocast": _AUTOCAST.get(accelerator.mixed_precision) if accelerator.native_amp else None,
         "optimizers": [unwrap_optimizer(optimizer) for optimizer in optimizers],
         "sharding": _SHARDING.get(accelerator.distributed_type.value, unsharded),

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from fixkit.errors import is_out_of_memory
 from fixkit.report.finding import Effect
 
 COMPOSER_ADAM = "composer.optim.decoupled_weight_decay.DecoupledAdamW"
@@ -58,6 +59,32 @@ class Scaling:
 
 
 BF16_REQUEST = Need("changed_result", "in which small updates are lost")
+
+
+def bf16_need(device: torch.device) -> Need | None:
+    """Return why bf16 parameters need fp32 under a gradient scaler on this device, if they do.
+
+    CUDA has no kernel to unscale bf16, and a CPU has. Even a fused optimizer's scaler calls it.
+    """
+    if device.type == "meta" or _unscales(torch.bfloat16, device):
+        return None
+    if not _unscales(torch.float32, device):  # This scaler is not torch's.
+        return None
+    cause = f"which fp16's gradient scaler cannot unscale on {device.type}; bf16 needs no scaler"
+    return Need("rescued", cause)
+
+
+def _unscales(dtype: torch.dtype, device: torch.device) -> bool:
+    gradient, found_inf, scale = (
+        torch.ones(1, dtype=kind, device=device) for kind in (dtype, torch.float32, torch.float32)
+    )
+    try:
+        torch._amp_foreach_non_finite_check_and_unscale_([gradient], found_inf, scale)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True
 
 
 def need_of(kind: type | None, options: Mapping[str, Any], scaling: Scaling) -> Need | None:

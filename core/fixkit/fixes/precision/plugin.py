@@ -96,7 +96,13 @@ def fixkit_watch_overflow(run: Run) -> StepWatcher | None:
 
 def _selections(run: Run) -> list[Selection]:
     from fixkit.fixes.precision.need import Scaling
-    from fixkit.fixes.precision.selection import Selection, not_needed, select, select_bf16
+    from fixkit.fixes.precision.selection import (
+        Selection,
+        not_needed,
+        select,
+        select_bf16,
+        select_scaled_bf16,
+    )
 
     settings = run.config.precision
     if run.training is False:
@@ -111,6 +117,10 @@ def _selections(run: Run) -> list[Selection]:
             forced=_UPCAST in run.policy.forced,
             companions=[model for _, model in run.companions],
         )
+    # Under FSDP the trainer may make fp32 weights itself, as Accelerate does.
+    is_scaled = settings.upcast and run.scaler and run.sharding != "fsdp"
+    if is_scaled and (bf16 := select_scaled_bf16(run.model, run.optimizers, run.device)):
+        return [fp16, bf16]
     if settings.bf16_updates != "fp32":
         return [fp16]
     return [fp16, select_bf16(run.model, run.optimizers)]

@@ -1,5 +1,6 @@
 """Selects the trainable 16-bit parameters that need fp32."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from fixkit.common.optimizers import optimizer_params, unwrap_optimizer
 from fixkit.common.tensors import is_bnb_quantized
 from fixkit.fixes.precision.mixed_dtype import HALF_DTYPES, dtype_name
-from fixkit.fixes.precision.need import BF16_REQUEST, Need, Scaling, need_of
+from fixkit.fixes.precision.need import BF16_REQUEST, Need, Scaling, bf16_need, need_of
 from fixkit.report.finding import Finding
 
 
@@ -44,7 +45,7 @@ class Selection:
     @property
     def setting(self) -> str:
         """The config key that asks for this upcast."""
-        return "precision" if torch.float16 in self.dtypes else "precision.bf16_updates"
+        return "precision.bf16_updates" if self.need is BF16_REQUEST else "precision"
 
     def change(self) -> Finding:
         """Return the finding that the upcast gets, but for what it has done."""
@@ -100,6 +101,15 @@ def select(
         return Selection([], [not_needed("No optimizer holds the fp16 parameters.", "not held")])
     seen = "There is no gradient scaler, and the optimizer is not known to fail on fp16 weights."
     return Selection([], [not_needed(seen, "sgd")])
+
+
+def select_scaled_bf16(
+    model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device | None
+) -> Selection | None:
+    """Select the trained bf16 parameters if a scaler on ``device``, or on theirs, refuses them."""
+    selection = select_bf16(model, optimizers)
+    need = bf16_need(device or selection.parameters[0].device) if selection.parameters else None
+    return None if need is None else dataclasses.replace(selection, need=need)
 
 
 def select_bf16(model: nn.Module, optimizers: Sequence[Optimizer]) -> Selection:

@@ -181,7 +181,7 @@ def _cast_all_to_fp32(tensors: Sequence[Tensor]) -> int:
             _cast_tied(group, dtype)  # Exact: the values came from that dtype.
         advice = "load the model in bf16"
         if torch.float16 not in dtypes:
-            advice = "set precision.bf16_updates to stochastic"
+            advice = "keep bf16, with no gradient scaler and precision.bf16_updates: stochastic"
         raise FixkitError(
             f"Making the trainable parameters fp32 takes {format_bytes(added_bytes)} more, and "
             f"failed: {str(error).splitlines()[0]} Train fewer parameters, or {advice}."
