@@ -118,7 +118,7 @@ def old_transformers(session: nox.Session, day: str) -> None:
     if changed := before - installed(session):
         session.error(f"Installing fixkit replaced {', '.join(sorted(changed))}.")
     session.install(*TESTING)
-    files = [f"tests/hf/test_{name}.py" for name in ("any_release", "conformance", "accelerator")]
+    files = [f"tests/hf/test_{name}.py" for name in ("any_release", "early_pad", "conformance")]
     pytest(session, *files, *NOT_AGAIN, "-k", f"not ({' or '.join(NEED_NEW_TRANSFORMERS)})")
 
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from fixkit.common.collator_code import compares_with_pad_id, needs_pad_id
-from fixkit.fixes.tokenizer.change import Change, fixed, warning
+from fixkit.fixes.tokenizer.change import fixed, warning
+from fixkit.fixes.tokenizer.early_pad import EarlyPad
 from fixkit.fixes.tokenizer.embeddings import frozen_untrained
 from fixkit.fixes.tokenizer.growth import ASK, Growth
 from fixkit.fixes.tokenizer.missing_pad import PADDING_METHOD, ConfigPad, PadOnDemand
@@ -22,7 +23,7 @@ from fixkit.fixes.tokenizer.normalize import (
     Options,
     untrained_warning,
 )
-from fixkit.fixes.tokenizer.special_tokens import choose_pad, end_of_turn_id, fill_pad
+from fixkit.fixes.tokenizer.special_tokens import choose_pad, end_of_turn_id, use_as_pad
 from fixkit.fixes.tokenizer.usage import TokenData
 from fixkit.report.finding import Finding, Notify
 from fixkit.steps import StepWatcher
@@ -123,12 +124,19 @@ class RunFix:
                 advice = f"Add it with add_special_tokens, or set `tokenizer.{_FILL}: true`."
                 yield warning(seen, advice, _FILL, f"missing {role}")
         tokenizer, text_ids = vocabulary.tokenizer, self.normalizer.text_ids()
+        early = EarlyPad.of(tokenizer)
+        if early is not None:
+            self.normalizer.remember_pad()
         if vocabulary.name("pad") is not None or not hasattr(type(tokenizer), PADDING_METHOD):
             return
-        change = fill_pad(vocabulary, model, text_ids)
+        # A collator may mask by the pad id, so it must be the one that the data is padded with.
+        used = [early.number] if early is not None else sorted(self._data.padding())
         number = choose_pad(vocabulary, model, text_ids)
-        if number is None or not isinstance(change, Change):
+        if len(used) == 1 and vocabulary.is_control_token(used[0]):
+            number = used[0]
+        if number is None:
             return
+        change = use_as_pad(vocabulary, model, number)
         seen = "The run pads, and the tokenizer had no pad token."
         finding = self._policy.decide(fixed(seen, change.done, _FILL, "rescued"), "set one")
         notify = self._run.report.relay()

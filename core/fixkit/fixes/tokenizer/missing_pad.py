@@ -115,7 +115,7 @@ class ConfigPad:
         """Start watching, if the model may need it. This replaces an earlier watch."""
         ConfigPad.stop(model)
         lacks = model.config is not None and not ids_in(model.config, "pad")
-        if _pools_by_pad(model) or (model.is_encoder_decoder and lacks):
+        if pools_by_pad(model) or (model.is_encoder_decoder and lacks):
             _handles[model.module] = ConfigPad(model, tokenizer, policy, notify)._handle
 
     @staticmethod
@@ -129,7 +129,7 @@ class ConfigPad:
         with safety_net(self._notify, "tokenizer", "the check of the pad id") as attempt:
             if own := ids_in(self._model.config, "pad"):
                 self._passes += 1
-                if _pools_by_pad(self._model):
+                if pools_by_pad(self._model):
                     self._compare(own[0], _padding_in(ids, mask))
             elif self._model.is_encoder_decoder:
                 if kwargs.get("labels") is not None and kwargs.get("decoder_input_ids") is None:
@@ -163,7 +163,8 @@ class ConfigPad:
             self._model.config.pad_token_id = pad
 
 
-def _pools_by_pad(model: TextModel) -> bool:
+def pools_by_pad(model: TextModel) -> bool:
+    """Whether it is a classifier that finds a sample's last token by its config's pad id."""
     if model.head is not None or model.is_encoder_decoder or model.config is None:
         return False
     forward = inspect.unwrap(type(model.module).forward)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from fixkit.faults import safety_net
@@ -9,7 +10,9 @@ from fixkit.hookspecs import CollateFn, hookimpl
 from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
     from contextlib import AbstractContextManager
+    from types import ModuleType
 
     from fixkit.config.section import Section
     from fixkit.fixes.tokenizer.in_run import RunFix
@@ -30,6 +33,12 @@ def fixkit_add_config() -> dict[str, type[Section]]:
 @hookimpl
 def fixkit_validate(run: Run) -> None:
     """Stop a run whose embeddings were asked to grow for a token that it needs, and cannot."""
+    from fixkit.fixes.tokenizer.early_pad import in_a_run
+    from fixkit.fixes.tokenizer.vocabulary import find_tokenizer
+
+    with _safety_net(run):
+        if (tokenizer := find_tokenizer(run.tokenizer)) is not None:
+            in_a_run.add(tokenizer)
     keys = {*run.needs, *run.policy.forced}
     if run.config.tokenizer.enabled and keys & {_GROW, "tokenizer.add_pad_token"}:
         with _safety_net(run):
@@ -85,6 +94,40 @@ def fixkit_watch_steps(run: Run) -> StepWatcher | None:
             if waiting is not None or growth is not None:
                 return LateChanges(run, waiting, growth)
     return None
+
+
+@hookimpl(specname="fixkit_watch_steps")
+def fixkit_watch_padding(run: Run) -> StepWatcher | None:
+    """Report a pad token that was set for preprocessing, and check the labels made with it."""
+    from fixkit.fixes.tokenizer.early_pad import EarlyPad, PaddingCheck
+    from fixkit.fixes.tokenizer.missing_pad import pools_by_pad
+    from fixkit.fixes.tokenizer.model import describe, find_models
+    from fixkit.fixes.tokenizer.vocabulary import find_tokenizer
+
+    with _safety_net(run):
+        if (pad := EarlyPad.of(find_tokenizer(run.tokenizer))) is not None:
+            run.report.add(pad.finding)
+            models = (describe(module, 0) for module in find_models(run.model))
+            return PaddingCheck(run, pad, next((m for m in models if m and pools_by_pad(m)), None))
+    return None
+
+
+@hookimpl
+def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
+    """Give a tokenizer a pad token when a script pads its data before a trainer exists."""
+    return {"transformers.tokenization_utils_base": _patch_tokenizers}
+
+
+def _patch_tokenizers(module: ModuleType) -> None:
+    from fixkit.config.load import load_config
+    from fixkit.fixes.tokenizer.early_pad import patch_class
+    from fixkit.report.terminal import print_findings
+
+    def show(finding: Finding) -> None:  # The script may never start a run.
+        if load_config().report.enabled and os.environ.get("LOCAL_RANK", "0") == "0":
+            print_findings([finding], title="fixkit")
+
+    patch_class(module.PreTrainedTokenizerBase, load_config, show)
 
 
 def _fix_of(run: Run) -> RunFix | None:

@@ -1,6 +1,7 @@
 """Sets missing EOS, BOS, UNK and pad tokens, and finds the special tokens of a chat template."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -55,16 +56,24 @@ def fill_pad(
     if (number := choose_pad(vocabulary, model, text_ids)) is None:
         seen = f"{_problem(vocabulary, 'pad')} No existing special token can be used."
         return warning(seen, "Turn this setting on to add one.", "add_pad_token")
+    return use_as_pad(vocabulary, model, number)
+
+
+def use_as_pad(vocabulary: Vocabulary, model: TextModel | None, number: int) -> Change:
+    """Return the change that makes an existing token the pad token."""
     is_eos = number in (vocabulary.id("eos"), *(model.ids("eos") if model else ()))
     note = " It is also EOS, so mask padding by position, not by id." if is_eos else ""
     return _assign(vocabulary, "pad", number, note)
 
 
-def choose_pad(vocabulary: Vocabulary, model: TextModel | None, text_ids: set[int]) -> int | None:
-    """Find a pad token among the existing ones, preferably one that never occurs in text."""
+def choose_pad(
+    vocabulary: Vocabulary, model: TextModel | None, text_ids: set[int], below: float = math.inf
+) -> int | None:
+    """Find a pad token among the ids ``below`` a limit, preferably one that is never in text."""
     own = model.ids("pad") if model else []
     candidates = [*own, *_named_pads(vocabulary), *map(vocabulary.id, ("unk", "eos", "bos"))]
     usable = [n for n in candidates if n is not None and vocabulary.is_control_token(n)]
+    usable = [n for n in usable if n < below]
     if not usable and (eos := vocabulary.id("eos")) is not None:
         usable = [eos]
     # Labels are often masked by the pad id, and EOS is the worst token to lose that way.

@@ -32,6 +32,15 @@ class TokenData:
         firsts = (next(_column(data, "input_ids"), None) for data in self._stored)
         return self._all_stored and all(first is not None for first in firsts)
 
+    def padding(self) -> set[int]:
+        """Return the ids that ``attention_mask`` hides in the first samples."""
+        found: set[int] = set()
+        for data in self._stored:
+            ids, mask = (next(_column(data, n), None) for n in ("input_ids", "attention_mask"))
+            if ids is not None and mask is not None and ids.shape == mask.shape:
+                found.update(np.unique(ids[mask == 0]).tolist())
+        return found
+
     def lacks(self, numbers: Collection[int], chunks: int) -> bool:
         """Whether all ``input_ids`` fit in that many chunks, and have none of ``numbers``."""
         is_small = all(len(data) <= chunks * _CHUNK for data in self._stored)
