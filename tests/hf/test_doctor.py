@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from fixkit.commands.cli import app
 from fixkit.commands.doctor import shared_memory
-from tests.hf import tiny
+from tests.hf import chats, tiny
 
 TEMPLATE = (
     "{% for turn in messages %}"
@@ -22,10 +22,10 @@ def _no_segments(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path)
 
 
-def doctor(model):
+def doctor(*arguments, code=0):
     runner = CliRunner(env={"COLUMNS": "80"})
-    result = runner.invoke(app, ["doctor", model], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    result = runner.invoke(app, ["doctor", *arguments], catch_exceptions=False)
+    assert result.exit_code == code, result.output
     return result.output
 
 
@@ -82,6 +82,39 @@ def test_an_encoder_decoder_has_its_labels_on_a_line_of_their_own():
     text = doctor("./model")
     assert "\n  |What|is|2|+|2?|\n  |It|is|4.|" in text
     assert trained_tokens(text)[:3] == ["It", "is", "4."]
+
+
+def with_data(tmp_path, rows, code=0):
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 64, "vocab_size": chats.VOCAB}
+    transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=1).save_pretrained("model")
+    chats.tokenizer().save_pretrained("model")
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return doctor("./model", "--data", "rows.jsonl", code=code).split("\nData ")[1]
+
+
+def test_a_sample_of_the_data_is_shown_with_its_trained_tokens(tmp_path):
+    text = with_data(tmp_path, [{"instruction": "q", "output": "yes"}, {"text": "ab"}])
+    assert "No problem was found" in text
+    assert "".join(trained_tokens(text)) == "yes<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("row", "words", "code"),
+    [
+        ({"text": "x" * 400}, "Line 1 and 7 more: It has 401 tokens", 0),
+        ({"input_ids": [9] * 70, "labels": [9] * 70}, "only 64 positions", 1),
+        ({"input_ids": [9, 999], "labels": [9, 9]}, "the id 999", 1),
+        ({"input_ids": [9, 1, 0, 0, 0, 0], "labels": [9, 1, 0, 0, 0, 0]}, "are padding", 0),
+        ({"messages": chats.chat("q", "a"), "tools": [{"name": "add"}]}, "'tools'", 0),
+    ],
+)
+def test_the_label_checks_run_on_the_data(tmp_path, row, words, code):
+    assert words in " ".join(with_data(tmp_path, [row] * 8, code).split())
+
+
+def test_ids_without_an_eos_are_named(tmp_path):
+    rows = [{"input_ids": list(range(9, 14 + n))} for n in range(8)]
+    assert "No sample ends in EOS" in with_data(tmp_path, rows)
 
 
 @pytest.mark.slow

@@ -130,11 +130,15 @@ def plan(
 def doctor(
     model: Annotated[Optional[str], typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
     config: _ConfigFile = None,
+    data: Annotated[
+        Optional[Path],
+        typer.Option(metavar="FILE", help="Check a JSON, JSONL or CSV file.", readable=False),
+    ] = None,
 ) -> None:
-    """Check the installation and the config, and show what the fixes would do to a model."""
+    """Check the installation, the config and your data, and show what the fixes would do."""
     from fixkit.commands.doctor.environment import run_doctor
 
-    if not run_doctor(model, config):
+    if not run_doctor(model, config, data):
         raise typer.Exit(1)
 
 

@@ -81,6 +81,11 @@ class ChatTemplate:
         return self._render_call({"key": _VALUE}) or self._render_call(_ARGUMENTS)
 
     @cached_property
+    def writes_tool_calls(self) -> bool:
+        """Whether the template writes a message's ``tool_calls``."""
+        return bool(self.example_tool_call())
+
+    @cached_property
     def _takes_arguments_as_json(self) -> bool:
         """Whether a call's arguments must be JSON text. Most templates would quote that again."""
         as_dict = self._render_call({"key": _VALUE})

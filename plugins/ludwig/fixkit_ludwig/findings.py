@@ -197,6 +197,20 @@ LONG_PROMPT = _fixed(
     "Such a prompt loses its start, and the response is trained.",
     "cut the prompt's start, and train the response",
 )
+BLANK_IN_PROMPT = _fixed(
+    "collate",
+    "blank in prompt",
+    "Ludwig writes a blank cell into the prompt template as the word 'nan' or 'None'.",
+    "It is left empty.",
+    "leave it empty",
+)
+WORD_IN_PROMPT = _fixed(
+    "collate",
+    "missing word in prompt",
+    "Ludwig writes a cell such as 'None' or 'N/A' into the prompt template as the word 'nan'.",
+    "It keeps its text.",
+    "keep its text",
+)
 CUT_TO_TRAINING_LENGTH = _fixed(
     "collate",
     "longer than in training",
@@ -260,7 +274,7 @@ ON_RAY = _warning(
 PROMPT_TOPICS = frozenset(
     finding.topic
     for finding in (BEFORE_BOS, DOUBLE_BOS, EOS_IN_PROMPT, EMPTY_PROMPT, PAD_IN_PROMPT)
-)
+) | {BLANK_IN_PROMPT.topic, WORD_IN_PROMPT.topic}
 """The changes to a prompt, on which training and prediction must agree."""
 
 DROPPED_GRADIENTS = _fixed(

@@ -20,12 +20,13 @@ from transformers import AutoConfig
 from fixkit import Finding, Session
 from fixkit.adapting import safety_net
 from fixkit_ludwig import findings, fixed_upstream, modes
+from fixkit_ludwig.cells import KEEP_WORDS, patched_cells
 from fixkit_ludwig.patching import ScopedPatch
 from fixkit_ludwig.token_ids import LEADING_PAD, AddedIds, Ids
 
 Function = Callable[..., Any]
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 """Part of the cache key. Raise it when the stored ids change their meaning."""
 
 _FILLS = ("fill_value", "computed_fill_value")
@@ -58,7 +59,11 @@ def patched_preprocessing(
                 _restore_fills(feature["preprocessing"], feature, session)
     add = functools.partial(_add_feature_data, model, session, base_model)
     get = functools.partial(_get_dataset_cache, session, base_model)
-    with _add_data.apply(TextFeatureMixin, add), _get_cache.apply(_cache_class(model), get):
+    with (
+        _add_data.apply(TextFeatureMixin, add),
+        _get_cache.apply(_cache_class(model), get),
+        patched_cells(model, session, lambda: _gate(session, base_model())),
+    ):
         yield
 
 
@@ -91,6 +96,7 @@ def _get_dataset_cache(
         features = (*settings["input_features"], *settings["output_features"])
         columns = [feature["column"] for feature in features]
         switches = [config.tokenizer.enabled, config.collate.enabled]
+        switches.append(KEEP_WORDS in session.report.policy.forced)
         parts = [cache.checksum, _CACHE_VERSION, base_model().digest, files[1:], columns, switches]
         cache.checksum = _digest(parts)
     return cache

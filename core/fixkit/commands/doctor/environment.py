@@ -31,7 +31,7 @@ from fixkit.plugins import NOT_INSTALLED, Entry, find_plugins
 _TORCH = {"torch": ">=2.3"}
 
 
-def run_doctor(model: str | None, config_file: Path | None) -> bool:
+def run_doctor(model: str | None, config_file: Path | None, data: Path | None = None) -> bool:
     """Print every section. Return False if something was found that would stop a run."""
     page = Page()
     manager, entries = find_plugins()
@@ -47,11 +47,15 @@ def run_doctor(model: str | None, config_file: Path | None) -> bool:
             with quietly():
                 from fixkit.commands.doctor.model import show_model
 
-                healthy &= show_model(page, model, config)
+                healthy &= show_model(page, model, config, data)
         except FixkitError as error:
             page.heading(f"Model {model}")
             page.paragraph(str(error), "red", label="  ")
             return False
+    elif data is not None:
+        from fixkit.commands.doctor.data import show_data
+
+        healthy &= show_data(page, data, None, None)
     return healthy and config is not None
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from fixkit.commands.doctor.data import show_data
+from fixkit.commands.doctor.tokens import MARK, show_sample
 from fixkit.commands.meta_model import build_model
 from fixkit.commands.page import Page
 from fixkit.config.schema import Config
@@ -32,12 +35,10 @@ _TURNS = (
     ("user", "And doubled?"),
     ("assistant", "That makes 8."),
 )
-_IGNORE_INDEX = -100
-_MARK = "^"
 
 
-def show_model(page: Page, source: str, config: Config | None) -> bool:
-    """Print each fix's findings, and an example. Return False if a fix would stop the run."""
+def show_model(page: Page, source: str, config: Config | None, data: Path | None = None) -> bool:
+    """Print each fix's findings, and the data or an example. Return False if a run would stop."""
     session = Session(config or Config())
     session.report = Report(ReportConfig(enabled=False))  # It must not write report.path.
     model = build_model(session.plugins, source)
@@ -67,7 +68,10 @@ def show_model(page: Page, source: str, config: Config | None) -> bool:
     title = "What the fixes would do, with every weight trained by AdamW"
     print_findings(findings, title=title, stderr=False)
     stopped = {finding.fix for finding in findings if finding.status == "stopped"}
-    if tokenizer is not None and "tokenizer" not in stopped:
+    tokenizer = None if "tokenizer" in stopped else tokenizer
+    if data is not None:
+        return show_data(page, data, tokenizer, model) and not stopped
+    if tokenizer is not None:
         _show_example(page, tokenizer, model)
     return not stopped
 
@@ -109,7 +113,7 @@ def _predicted_findings(run: Run) -> Iterator[Finding]:
         seen = "Adam's moments would be in 8 bits."
         yield _optimizer_change(run, seen, OPTIMIZER_STATE)
 
-    seen = "It acts only on a batch that cannot be stacked, or whose EOS is masked as padding."
+    seen = "It would check the labels of the first batches, and rescue one that cannot be stacked."
     yield Finding("collate", "not_needed", seen)
     seen = "It would check in the first steps that weights, gradients and loss are healthy."
     yield Finding("health", "not_needed", seen)
@@ -135,10 +139,10 @@ def _show_example(page: Page, tokenizer: Any, model: nn.Module) -> None:
     sample: dict[str, Any]
     has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     if getattr(tokenizer, "chat_template", None) and not has_encoder:
-        page.heading(f"A conversation through fixkit.Collator ({_MARK} marks a trained token)")
+        page.heading(f"A conversation through fixkit.Collator ({MARK} marks a trained token)")
         sample = {"messages": [{"role": role, "content": text} for role, text in _TURNS]}
     else:
-        page.heading(f"A prompt and its completion ({_MARK} marks a trained token)")
+        page.heading(f"A prompt and its completion ({MARK} marks a trained token)")
         note = "The first line goes to the encoder, and the second is the decoder's labels."
         page.paragraph(note if has_encoder else "The tokenizer has no chat template.", label="  ")
         sample = {"prompt": _TURNS[0][1], "completion": f" {_TURNS[1][1]}"}
@@ -150,40 +154,7 @@ def _show_example(page: Page, tokenizer: Any, model: nn.Module) -> None:
         kind = "" if isinstance(error, FixkitError) else f"{type(error).__name__}: "
         page.paragraph(f"{kind}{error}", "yellow", label="  ")
         return
-    ids, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
-    trained = [label != _IGNORE_INDEX for label in labels]
-    sequences = [(ids, [False] * len(ids)), (labels, trained)] if has_encoder else [(ids, trained)]
-    for token_ids, marked in sequences:
-        _show_tokens(page, [_text_of(tokenizer, token_id) for token_id in token_ids], marked)
-    count = sum(len(token_ids) for token_ids, _ in sequences)
-    page.paragraph(f"{sum(trained)} of {count} tokens are trained.", label="  ")
+    show_sample(page, tokenizer, batch, has_encoder=has_encoder)
     for note in (str(warning.message) for warning in caught):
         if note.startswith("fixkit: "):
             page.paragraph(note.removeprefix("fixkit: "), "yellow", label="  ")
-
-
-def _text_of(tokenizer: Any, token_id: int) -> str:
-    """Return a token's text, or its entry in the vocabulary if it is only part of a character."""
-    text = tokenizer.decode([token_id], clean_up_tokenization_spaces=False)
-    return str(text if text and "\ufffd" not in text else tokenizer.convert_ids_to_tokens(token_id))
-
-
-def _show_tokens(page: Page, tokens: list[str], trained: list[bool]) -> None:
-    """Print the tokens between bars, with a line of marks below: a log file has no colours."""
-    lines: list[list[tuple[str, bool]]] = [[]]
-    for token, is_trained in zip(tokens, trained, strict=True):
-        text = page.shown(token)
-        used = sum(page.cells(earlier) + 1 for earlier, _ in lines[-1])
-        if lines[-1] and 4 + used + page.cells(text) > page.width:
-            lines.append([])
-        lines[-1].append((text, is_trained))
-        if token.endswith("\n"):
-            lines.append([])
-    for line in filter(None, lines):
-        pieces = [("  |", "dim")]
-        for text, is_trained in line:
-            pieces += [(text, "bold green" if is_trained else ""), ("|", "dim")]
-        page.line(*pieces)
-        marks = " ".join((_MARK if flag else " ") * page.cells(text) for text, flag in line)
-        if marks.strip():
-            page.line((f"   {marks}", "green"))

@@ -10,7 +10,7 @@ from fixkit.errors import FixkitError
 from fixkit.fixes.collate.chat.batch import encoded_columns, text_samples, with_text
 from fixkit.fixes.collate.chat.encode import Encoder, StopTokens
 from fixkit.fixes.collate.columns import Columns, as_samples, has_token_lists, top_columns
-from fixkit.fixes.collate.fields import IDS, LABELS, LOSS_MASKS, TEXT_COLUMNS
+from fixkit.fixes.collate.fields import ALPACA_COLUMNS, IDS, LABELS, LOSS_MASKS, TEXT_COLUMNS
 from fixkit.fixes.collate.labels.bos import doubled_bos_in_columns, without_first_token
 from fixkit.fixes.collate.labels.loss_masks import with_labels
 from fixkit.fixes.collate.limits import check_samples
@@ -32,8 +32,8 @@ from fixkit.fixes.collate.truncation import (
 class Collator(RenamedAttributes):
     """Pads samples into a dict of tensors, with the right pad value and a mask for each field.
 
-    Samples with ``messages``, a ``prompt`` and a ``completion``, or ``text`` are tokenized first,
-    and get labels for the assistant's turns, the completion or the whole text.
+    Samples with ``messages``, a ``prompt`` and a ``completion``, ``text``, or an ``instruction``
+    and an ``output`` are tokenized first, and get labels for the answers or the whole text.
 
     Args:
         tokenizer: Tokenizes text, and gives the pad id and the side to pad on. It needs no pad
@@ -55,7 +55,7 @@ class Collator(RenamedAttributes):
         mask_columns: The columns that hold loss masks. A trainer must not drop them either.
     """
 
-    text_columns: tuple[str, ...] = TEXT_COLUMNS
+    text_columns: tuple[str, ...] = (*TEXT_COLUMNS, *ALPACA_COLUMNS)
     mask_columns: tuple[str, ...] = LOSS_MASKS
 
     def __init__(

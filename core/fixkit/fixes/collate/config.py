@@ -38,6 +38,9 @@ class CollateConfig(Section):
     expect_eos: bool = True
     """Whether there is a warning if no sample ends in EOS."""
 
+    keep_na_words: bool = True
+    """Written as ``true``, an answer such as "None" in Ludwig's CSV is text, and not missing."""
+
     show_sample: bool = True
     """Whether the report shows a decoded sample, with its trained tokens marked."""
 

@@ -15,6 +15,7 @@ TEXT_COLUMNS = (
     *CONVERSATIONS,
     *("prompt", "completion", "text", "system", "tools", "chat_template_kwargs"),
 )
+ALPACA_COLUMNS = ("instruction", "input", "context", "output", "response", "history")
 LOSS_MASKS = ("assistant_masks", "assistant_mask", "completion_mask", "completion_masks")
 """Columns that hold 1 for each token to train on, and 0 for the others."""
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from fixkit.common.chat_template import ASSISTANT, Message, TurnFormat, common_prefix, text_of
 from fixkit.errors import FixkitError
+from fixkit.fixes.collate.chat.tool_calls import tool_names
 
 Span = tuple[int, int]
 
@@ -60,6 +61,18 @@ class AssistantSpans:
         inline = before.rpartition("<think>")[2] if found else ""
         reasoning = message.get("reasoning_content") or message.get("thinking") or inline
         return isinstance(reasoning, str) and self.text.find(reasoning.strip(), start) < 0
+
+    def drops_tools(self) -> bool:
+        """Whether the text is the same without the tools, and no system message lists them."""
+        if not self._tools:
+            return False
+        system = "".join(text_of(m) for m in self._messages if m["role"] == "system")
+        if system and (names := tool_names(self._tools)) and all(name in system for name in names):
+            return False
+        try:
+            return self._template.render(self._messages) == self.text
+        except FixkitError:  # It needs them.
+            return False
 
     def leaves_out(self, number: int) -> bool:
         """Whether the template is seen to drop the text of a message."""

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fixkit.errors import FixkitError
+from fixkit.fixes.collate.chat.alpaca import INSTRUCTION
 from fixkit.fixes.collate.chat.encode import Encoder, TextSample, source_of
 from fixkit.fixes.collate.chat.messages import is_conversation
 from fixkit.fixes.collate.columns import Columns, top_columns
-from fixkit.fixes.collate.fields import IDS, LABELS, TEXT_COLUMNS, Role, field_role
+from fixkit.fixes.collate.fields import ALPACA_COLUMNS, IDS, LABELS, TEXT_COLUMNS, Role, field_role
 from fixkit.fixes.collate.model_info import ModelInfo
 from fixkit.fixes.collate.padding import PaddingRules, pad_columns
 from fixkit.fixes.collate.samples import is_numeric, is_sequence, members
@@ -26,7 +27,7 @@ def text_samples(items: Sequence[Any], info: ModelInfo) -> list[TextSample] | No
     """Return the samples as mappings if they hold text and no token ids."""
     if not info.accepts(IDS):
         return None
-    samples = [_as_mapping(sample) for sample in items]
+    samples = [as_mapping(sample) for sample in items]
     if any(
         field_role(key) is Role.TOKENS and is_sequence(sample[key])
         for sample in samples
@@ -38,15 +39,17 @@ def text_samples(items: Sequence[Any], info: ModelInfo) -> list[TextSample] | No
         return None
     if None in sources:
         raise FixkitError(
-            f"Sample {sources.index(None)} has no 'messages', 'prompt' and 'completion', or "
-            "'text', unlike others in its batch. Give it one of them, or drop it."
+            f"Sample {sources.index(None)} has no 'messages', 'prompt' and 'completion', "
+            "'instruction' and 'output', or 'text', unlike others in its batch. Give it one of "
+            "them, or drop it."
         )
     # Text beside an array, such as an image, is a caption for the user's own code to read.
     arrays = any(is_sequence(value) and is_numeric(value) for value in samples[0].values())
     return None if arrays and set(sources) == {"text"} else samples
 
 
-def _as_mapping(sample: Any) -> TextSample:
+def as_mapping(sample: Any) -> TextSample:
+    """Return a sample's columns. A bare string or conversation gets its usual name."""
     if isinstance(sample, str):
         return {"text": sample}
     named = members(sample)
@@ -57,10 +60,11 @@ def _as_mapping(sample: Any) -> TextSample:
 
 def encoded_columns(samples: list[TextSample], encode: Encoder) -> Columns:
     """Return the tokens of ``samples``, and the columns that hold numbers in all of them."""
+    read = (*TEXT_COLUMNS, *(ALPACA_COLUMNS if source_of(samples[0]) == INSTRUCTION else ()))
     kept = [
         key
         for key in samples[0]
-        if key not in TEXT_COLUMNS and all(is_numeric(sample.get(key)) for sample in samples)
+        if key not in read and all(is_numeric(sample.get(key)) for sample in samples)
     ]
     encoded = []
     for number, sample in enumerate(samples):

@@ -11,8 +11,15 @@ from torch import nn
 
 from fixkit.common.chat_template import ASSISTANT, ChatTemplate, Message, TurnFormat
 from fixkit.errors import FixkitError
+from fixkit.fixes.collate.chat import alpaca
 from fixkit.fixes.collate.chat.assistant_spans import AssistantSpans, Span
-from fixkit.fixes.collate.chat.messages import is_conversation, read_json, read_messages
+from fixkit.fixes.collate.chat.messages import (
+    is_conversation,
+    is_sharegpt,
+    read_json,
+    read_messages,
+)
+from fixkit.fixes.collate.chat.tool_calls import as_schemas, with_tool_calls
 from fixkit.fixes.collate.fields import CONVERSATIONS, IDS, IGNORE, LABELS
 from fixkit.fixes.collate.model_info import ModelInfo, innermost, text_tokenizer
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
@@ -31,7 +38,9 @@ def source_of(sample: TextSample) -> str | None:
     pair = sample.get("prompt"), sample.get("completion")
     if all(isinstance(half, str) or is_conversation(half) for half in pair):
         return "completion"
-    return "text" if isinstance(sample.get("text"), str) else None
+    if isinstance(sample.get("text"), str):  # Beside Alpaca's columns, it is the user's rendering.
+        return "text"
+    return alpaca.INSTRUCTION if alpaca.is_alpaca(sample) else None
 
 
 class Encoder(RenamedAttributes):
@@ -62,14 +71,19 @@ class Encoder(RenamedAttributes):
         own_labels = any(sample.get(name) is not None for name in (LABELS, "label"))
         if key == "text":
             tokens = self._text(sample[key], own_labels)
+        elif key == alpaca.INSTRUCTION:
+            tokens = self._alpaca(sample)
         elif key != "completion":
-            tokens = self._conversation(sample, read_messages(sample[key], key), 0)
+            messages = read_messages(sample[key], key)
+            if is_sharegpt(sample[key]):
+                sample = {**sample, "tools": as_schemas(read_json(sample.get("tools"), "tools"))}
+            tokens = self._conversation(sample, messages, 0)
         elif isinstance(sample["prompt"], str) and isinstance(sample[key], str):
             tokens = self._pair(sample["prompt"], sample[key])
         else:
-            prompt = _as_messages(sample, "prompt", "user")
+            prompt = as_messages(sample, "prompt", "user")
             tokens = self._conversation(
-                sample, prompt + _as_messages(sample, key, ASSISTANT), len(prompt)
+                sample, prompt + as_messages(sample, key, ASSISTANT), len(prompt)
             )
         if own_labels or self._info.encoder_only:
             tokens.pop(LABELS, None)
@@ -83,6 +97,13 @@ class Encoder(RenamedAttributes):
         if own_labels or self._info.encoder_only or self._info.encoder_decoder:
             return {IDS: tokens[IDS]}
         return self._ended(tokens, text)
+
+    def _alpaca(self, sample: TextSample) -> Tokens:
+        holders = (self._tokenizer, self._processor)
+        has_template = any(getattr(holder, "chat_template", None) for holder in holders)
+        if has_template and not self._info.encoder_decoder:
+            return self._conversation(sample, alpaca.alpaca_messages(sample), 0)
+        return self._pair(*alpaca.alpaca_pair(sample))
 
     def _pair(self, prompt: str, completion: str) -> Tokens:
         if self._info.encoder_decoder:
@@ -104,9 +125,9 @@ class Encoder(RenamedAttributes):
         if isinstance(system, str) and system and messages[0]["role"] != "system":
             messages, first = [{"role": "system", "content": system}, *messages], first + 1
         turn_format = self._turn_format(sample)
-        turns = AssistantSpans(
-            turn_format, messages, read_json(sample.get("tools"), "tools") or None
-        )
+        messages = with_tool_calls(messages, turn_format.template, self._reporter)
+        tools = read_json(sample.get("tools"), "tools") or None
+        turns = AssistantSpans(turn_format, messages, tools)
         trained = [
             number
             for number, message in enumerate(messages)
@@ -135,6 +156,8 @@ class Encoder(RenamedAttributes):
             for number, message in enumerate(messages)
             if message["role"] != ASSISTANT and turns.leaves_out(number)
         ]
+        if turns.drops_tools():
+            dropped.append("the list of 'tools'")
         if last_answer is not None and turns.drops_reasoning(len(messages) - 1, last_answer):
             dropped.append("the reasoning of the last answer")
         for what in dict.fromkeys(dropped):
@@ -219,7 +242,8 @@ class Encoder(RenamedAttributes):
         return tokens
 
 
-def _as_messages(sample: TextSample, key: str, role: str) -> list[Message]:
+def as_messages(sample: TextSample, key: str, role: str) -> list[Message]:
+    """Return a prompt or a completion as messages. A string becomes one with this ``role``."""
     value = sample[key]
     return (
         [{"role": role, "content": value}] if isinstance(value, str) else read_messages(value, key)

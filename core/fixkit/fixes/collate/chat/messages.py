@@ -9,11 +9,15 @@ import numpy as np
 from fixkit.common.chat_template import ASSISTANT, Message
 from fixkit.errors import FixkitError
 
+CALL_ROLE = "function_call"
+"""The role of ShareGPT's turn that holds the assistant's tool calls as JSON text."""
+
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "bot", "model", "function_call"), ASSISTANT),
+    **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "bot", "model"), ASSISTANT),
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
     "system": "system",
+    CALL_ROLE: CALL_ROLE,
 }
 
 
@@ -34,6 +38,12 @@ def read_messages(value: Any, key: str) -> list[Message]:
     if not isinstance(value, list) or not value:
         raise FixkitError(f"{key!r} holds no list of messages. Give it one, or drop the sample.")
     return [_message(item, f"Message {n} of {key!r}", stored) for n, item in enumerate(value)]
+
+
+def is_sharegpt(value: Any) -> bool:
+    """Whether a conversation's messages have ``from`` and ``value``."""
+    first = (json.loads(value) if isinstance(value, str) else value)[0]
+    return first.get("from") is not None
 
 
 def read_json(value: Any, key: str) -> Any:
@@ -64,6 +74,12 @@ def _message(item: Any, where: str, stored: bool) -> Message:
     elif "content" not in item and "value" not in item:
         raise FixkitError(f"{where} has no 'content'. Put its text under that key.")
     content = message.pop("content" if "content" in message else "value", "")
+    is_data = isinstance(content, Mapping) or (
+        isinstance(content, list) and "value" in item and not all(map(_is_part, content))
+    )
+    if is_data and _ROLES.get(role.lower()) in (CALL_ROLE, "tool"):
+        content = without_none(content) if stored and role.lower() == CALL_ROLE else content
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
         content = [_part(part, where) for part in content] or ""
     elif not isinstance(content, str):
@@ -71,6 +87,10 @@ def _message(item: Any, where: str, stored: bool) -> Message:
             raise FixkitError(f"{where} holds a {type(content).__name__}. Give it text.")
         content = json.dumps(content, ensure_ascii=False, default=str)
     return {**message, "role": _ROLES.get(role.lower(), role), "content": content}
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part.get("text") if isinstance(part, Mapping) else part, str)
 
 
 def _part(part: Any, where: str) -> dict[str, str]:
