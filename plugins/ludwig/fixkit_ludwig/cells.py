@@ -8,7 +8,7 @@ import string
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pandas as pd
+import pandas as pd  # type: ignore[import-untyped]
 from ludwig.data import preprocessing
 from ludwig.utils.data_utils import get_sanitized_feature_name
 

@@ -63,7 +63,7 @@ def read_expected(model: nn.Module, tokenizer: Any = None) -> Expected | None:
     if task in ("tags", "classes"):
         is_single = getattr(config, "problem_type", None) in (None, "single_label_classification")
         classes = config.num_labels if is_single and config.num_labels > 1 else None
-    added = getattr(text_tokenizer(tokenizer), "get_added_vocab", dict)().values()
+    added: dict[str, int] = getattr(text_tokenizer(tokenizer), "get_added_vocab", dict)()
     return Expected(
         name=kind.__name__,
         task=task,
@@ -71,7 +71,7 @@ def read_expected(model: nn.Module, tokenizer: Any = None) -> Expected | None:
         vocab_size=vocab_size,
         classes=classes,
         positions=_positions(model, config) if is_text else None,
-        other_ids=frozenset(n for n in added if n >= (vocab_size or classes or 0)),
+        other_ids=frozenset(n for n in added.values() if n >= (vocab_size or classes or 0)),
     )
 
 

@@ -14,7 +14,7 @@ from fixkit.fixes.collate.labels import no_eos, problems
 from fixkit.fixes.collate.labels.eos import Sample
 from fixkit.fixes.collate.labels.expected import Expected, read_expected
 from fixkit.fixes.collate.model_info import ModelInfo, innermost, nested_collators
-from fixkit.fixes.collate.samples import as_matrix, is_integer
+from fixkit.fixes.collate.samples import as_matrix, is_integer, is_sequence
 from fixkit.report.finding import Finding, Notify
 
 if TYPE_CHECKING:
@@ -157,8 +157,8 @@ def _too_long_in(data: Any, model: Expected) -> Finding | None:
 def _lengths(data: Any) -> Iterator[Any]:
     if not is_table(data):
         for index in range(len(data)):
-            ids = data[index].get(IDS) if isinstance(data[index], Mapping) else None
-            yield len(ids) if isinstance(ids, list) or getattr(ids, "ndim", 0) else 0
+            ids: Any = data[index].get(IDS) if isinstance(data[index], Mapping) else None
+            yield len(ids) if is_sequence(ids) else 0
     elif IDS in data.column_names:
         for table in data.with_format("arrow", columns=[IDS]).iter(1024):
             for chunk in table[IDS].chunks:

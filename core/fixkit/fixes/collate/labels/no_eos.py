@@ -36,7 +36,7 @@ class EosCheck:
 
     def __init__(self, info: ModelInfo, tokenizer: Any, datasets: Iterable[Any] = ()) -> None:
         tokenizer = text_tokenizer(tokenizer)
-        added = getattr(tokenizer, "get_added_vocab", dict)()
+        added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
         others = {info.pad_id, *(getattr(tokenizer, f"{r}_token_id", None) for r in ("bos", "unk"))}
         special = {number for token, number in added.items() if token.strip()} - others
         self._ends = special | info.eos_ids
