@@ -29,8 +29,9 @@ def explain(
         return
     with _keeping_the_error():
         run, findings = describe(), []
-        for plugin in [impl.plugin for impl in plugins.hook.fixkit_explain_error.get_hookimpls()]:
-            others = plugins.get_plugins() - {plugin}
+        # One at a time, in pluggy's order, so that one that fails does not hide the rest.
+        for impl in reversed(plugins.hook.fixkit_explain_error.get_hookimpls()):
+            others = plugins.get_plugins() - {impl.plugin}
             with _keeping_the_error():
                 hook = plugins.subset_hook_caller("fixkit_explain_error", others)
                 findings += hook(run=run, error=error)

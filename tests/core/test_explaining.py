@@ -48,6 +48,10 @@ def test_the_cause_is_on_the_error_once_and_in_the_file(strict, tmp_path):
     assert CAUSE.message in [row["message"] for row in json.loads(path.read_text())["findings"]]
 
 
+def test_strict_lets_the_script_try_again():
+    explained(ValueError("no bread"), Explainer(), strict=True).enforce()
+
+
 def test_under_observe_only_the_report_has_it():
     error = ValueError("no bread")
     assert CAUSE in explained(error, Explainer(), mode="observe").findings

@@ -37,6 +37,7 @@ class Report:
     _sample_is_trained = False
     has_steps = False
     _summary_shown = ""
+    _causes: frozenset[Finding] = frozenset()
 
     def __init__(self, settings: ReportConfig | None = None) -> None:
         self.settings = settings or ReportConfig()
@@ -63,7 +64,8 @@ class Report:
             self._enforce_unless_failing()
 
     def add_causes(self, *findings: Finding) -> None:
-        """Record and publish why the run is failing. ``strict`` does not replace its error."""
+        """Record and publish why the run is failing. ``strict`` does not stop it for them."""
+        self._causes |= set(findings) - set(self._findings)
         self._record(findings)
         if self._shown is None:
             self.collect()
@@ -84,7 +86,9 @@ class Report:
         """Under ``strict``, stop the run if there is a warning."""
         if not self.policy.strict:
             return
-        if warnings := [f for f in self.findings if f.status == "warning"]:
+        if warnings := [
+            f for f in self.findings if f.status == "warning" and f not in self._causes
+        ]:
             found = " ".join(f"{f.message} [{f.setting or f.fix}]" for f in warnings)
             seen, done = "`strict` is on, and there is a warning.", "Resolve it, or turn that off."
             self._record([Finding(warnings[0].fix, "stopped", seen, done, "strict", "strict")])
