@@ -65,6 +65,8 @@ def fatal_problems(batch: Mapping[str, Any], model: Expected) -> Iterator[Findin
         yield too_long("A row of a batch" if mask is None else "A sample", length, model)
     if labels is None or not model.task or batch.get(SHIFT_LABELS) is not None:
         return
+    if model.task == "classes" and labels.ndim == 2 and labels.shape[1] > 1:
+        return  # Their shape is at fault, and not their values.
     predicted = labels[..., 1:] if model.task == "causal" and labels.ndim else labels
     has_classes = model.task in ("tags", "classes")
     allowed = {IGNORE, *(() if has_classes else model.other_ids)}
