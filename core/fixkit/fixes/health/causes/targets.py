@@ -121,13 +121,14 @@ def label_range(error: BaseException, model: nn.Module, datasets: Iterable[Any])
     if not values or 0 <= min(values) <= max(values) < classes:
         return None
     low, high = min(values), max(values)
-    seen = f"The labels run from {low} to {high}, and the model has {classes} classes"
+    span = f"run from {low} to {high}" if low < high else f"include {high}"
+    seen = f"The labels {span}, and the model has {classes} classes"
     if low > 0 and high - low == classes - 1:
         done = f"Subtract {low} from each label."
     elif low < 0:
         done = f"Number the classes from 0, and give {ignored} where there is no label."
     else:
-        done = f"Give the model {high + 1} outputs (num_labels={high + 1})."
+        done = f"Give the model at least {high + 1} outputs (num_labels)."
     return warning("label range", f"{seen}, 0 to {classes - 1}.", done)
 
 
