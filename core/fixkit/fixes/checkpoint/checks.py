@@ -39,7 +39,9 @@ def before_training(run: Run, writer: str, find: FindConversions) -> Iterator[Fi
         parts = pretrained_models(holder).values()
         sizes = [vocabulary_sizes(part) for part in parts if part.config._name_or_path]
         may_be_resized = any(pair is None or pair[0] != pair[1] for pair in sizes)
-        absent = left_out_of_adapter(holder, weights, may_be_resized)
+        lost = _trained_or_new(
+            run, weights, left_out_of_adapter(holder, weights, may_be_resized), find
+        )
     else:
         if run.sharding in ("fsdp", "deepspeed") or has_shards(run.model):
             return  # Its state dict is a collective.
@@ -53,11 +55,10 @@ def before_training(run: Run, writer: str, find: FindConversions) -> Iterator[Fi
         if ties and run.config.checkpoint.copy_tied:
             yield run.policy.decide(tied.rescue(ties), tied.WOULD)
         try:
-            absent = list(filter(contents.of_state_dict(state, weights).lacks, weights))
+            lost = _lost(run, weights, contents.of_state_dict(state, weights), find)
         except FixkitError:  # Its keys fit in several ways.
             return
     subject = "The saved adapter" if writer == "adapter" else "A checkpoint"
-    lost = _lost(run, weights, absent, find)
     fine = _fine(f"{subject} will hold every trained tensor.", "")  # It replaces no warning.
     yield _left_out(f"{subject} will lack", lost, writer == "adapter") or fine
 
@@ -67,7 +68,7 @@ def after_save(run: Run, checkpoint: Checkpoint, find: FindConversions) -> list[
     weights = weights_of(run.model, run.optimizers)
     if (held := _open(run, checkpoint, weights, find)) is None:
         return []
-    lost = _lost(run, weights, filter(held.lacks, _needed(run, held)), find)
+    lost = _lost(run, weights, held, find)
     origin = _name(checkpoint)
     fine = _fine(f"{origin} holds every trained tensor.", "contents")
     return [_left_out(f"{origin} lacks", lost, held.is_adapter) or fine]
@@ -91,7 +92,7 @@ def after_resume(run: Run, checkpoint: Checkpoint, find: FindConversions) -> lis
             "the model first, with from_pretrained or fixkit.load_weights, and then resume."
         )
         found.append(_warning(seen, done, "restored"))
-    if lost := _lost(run, weights, filter(held.lacks, _needed(run, held)), find):
+    if lost := _lost(run, weights, held, find):
         seen = f"{origin} lacks {_names(lost)}, so resuming has not restored them."
         done = f"They keep the values that the model was built with. {_IGNORE}"
         found.append(_warning(seen, done, "not in the checkpoint"))
@@ -106,7 +107,7 @@ def resized(run: Run) -> Iterator[Finding]:
         if old != new:
             seen = (
                 f"The embeddings were resized from {old:,} to {new:,} tokens, so the saved adapter "
-                "will not load on its base model as that is stored."
+                "will not load on its base model as that is stored, or will lack tokens there."
             )
             done = (
                 f"Load it with `base.resize_token_embeddings({new}); "
@@ -137,17 +138,20 @@ def _open(
     return None
 
 
-def _needed(run: Run, held: contents.Contents) -> list[Weight]:
-    """Return the weights to look for. A model may name some that it computes, and never saves."""
-    computed = {
+def _lost(
+    run: Run, weights: Sequence[Weight], held: contents.Contents, find: FindConversions
+) -> list[Weight]:
+    """Return the weights that are trained or new, and not in the checkpoint under any name."""
+    computed = {  # A model may name some that it computes, and never saves.
         prefix + name
         for prefix, part in pretrained_models(run.model).items()
         for name in getattr(part, "_keys_to_ignore_on_save", None) or ()
     }
-    return [weight for weight in held.expected if computed.isdisjoint(weight.names)]
+    absent = [w for w in held.expected if held.lacks(w) and computed.isdisjoint(w.names)]
+    return [w for w in _trained_or_new(run, weights, absent, find) if not held.has_values_of(w)]
 
 
-def _lost(
+def _trained_or_new(
     run: Run, weights: Sequence[Weight], absent: Iterable[Weight], find: FindConversions
 ) -> list[Weight]:
     """Return those of the absent weights that cannot be had from the base model."""

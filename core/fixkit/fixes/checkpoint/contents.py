@@ -55,13 +55,11 @@ class Contents:
             self.found.setdefault(names[name], []).append(stored[key])
 
     def lacks(self, weight: Weight) -> bool:
-        """Whether no tensor of the checkpoint can be this weight, whole."""
+        """Whether the checkpoint has less than the whole weight under its names."""
         tensor = weight.tensor
         # Saved without being gathered, a sharded tensor is a slice, or empty.
         size = max(full_numel(tensor), is_sharded(tensor))
-        if any(math.prod(stored.shape) >= size for stored in self.found.get(weight, ())):
-            return False
-        return not self.has_values_of(weight)
+        return all(math.prod(stored.shape) < size for stored in self.found.get(weight, ()))
 
     def has_values_of(self, weight: Weight) -> bool:
         """Whether a tensor under some other name may be this weight."""

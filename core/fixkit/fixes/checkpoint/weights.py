@@ -12,7 +12,7 @@ from fixkit.common.modules import WRAPPED_CHILDREN
 from fixkit.common.optimizers import optimizer_params
 from fixkit.common.tensors import is_plain, is_sharded
 
-_WRAPPED_BY_PEFT = ("base_model", "model", "base_layer", "original_module")
+_WRAPPED_BY_PEFT = ("model", "base_layer", "original_module")
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
@@ -114,13 +114,15 @@ def _walk(
     module: nn.Module, prefix: str, in_base: bool
 ) -> Iterator[tuple[str, torch.Tensor, bool]]:
     is_peft = any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+    is_top = hasattr(type(module), "get_base_model")  # A script may have hung a head on it.
     for name, tensor in module._parameters.items():
         if tensor is not None and name != "_flat_param":
             # PEFT's first releases subclass the layer that they adapt.
-            added = is_peft and name not in ("weight", "bias")
+            added = is_peft and not is_top and name not in ("weight", "bias")
             yield prefix + name, tensor, in_base and not added
     for name, child in module._modules.items():
         is_replaced = name == "original_module" and module._modules.get("modules_to_save")
         if child is not None and not is_replaced:
             path = prefix if name in WRAPPED_CHILDREN else f"{prefix}{name}."
-            yield from _walk(child, path, name in _WRAPPED_BY_PEFT if is_peft else in_base)
+            wraps = name != "prompt_encoder" if is_top else name in _WRAPPED_BY_PEFT
+            yield from _walk(child, path, wraps if is_peft else in_base)
