@@ -90,7 +90,8 @@ class Explainer:
         return fixkit.Finding("oven", "warning", f"It takes {run.model.in_features}.", "Give that.")
 
 model = torch.nn.Linear(3, 2)
-fixkit.Session({"strict": True, "report": {"path": "r.json"}}, plugins=[Explainer()]).adopt(model)
+config = {"strict": True, "health": False, "report": {"path": "r.json"}}
+fixkit.Session(config, plugins=[Explainer()]).adopt(model)
 model(torch.ones(4))
 """
 
