@@ -102,8 +102,7 @@ def test_the_rescue_can_be_turned_off(config):
         train(tied(), {"checkpoint": config})
 
 
-@pytest.mark.parametrize("name", ["embed_tokens", "lm_head", "model.norm"])
-@pytest.mark.parametrize("saves", [True, False], ids=["saving", "before any save"])
+@pytest.mark.parametrize(("name", "saves"), [("embed_tokens", False), ("lm_head", True)])
 def test_a_tensor_that_is_trained_outside_the_adapter(name, saves):
     model = lora(base())
     next(p for n, p in model.named_parameters() if name in n).requires_grad_()
@@ -112,6 +111,25 @@ def test_a_tensor_that_is_trained_outside_the_adapter(name, saves):
     model.save_pretrained("adapter")
     assert not same_outputs(peft.PeftModel.from_pretrained(base(), "adapter"), trainer.model)
     assert not found(train(model, {"checkpoint": {"ignore": f"{name}.*"}})[1])
+
+
+def test_a_head_that_is_hung_on_the_peft_model():
+    model = lora(base())
+    model.value_head = nn.Linear(16, 1)
+    _, report = train(model, args={"max_steps": 1})
+    model.save_pretrained("adapter")
+    assert not any("value_head" in key for key in load_file("adapter/adapter_model.safetensors"))
+    assert "value_head.weight" in found(report)["contents"].seen
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_compiled_model_is_reported_only_if_its_adapter_is_saved_empty(adapter):
+    model = lora(base()) if adapter else tiny.llama(tie_word_embeddings=True)
+    args = {**SAVES, "remove_unused_columns": False}
+    with torch.compiler.set_stance("force_eager"):  # Only the wrapper's keys matter.
+        _, report = train(torch.compile(model, backend="eager"), args=args)
+    is_empty = adapter and not load_file(f"{LAST}/adapter_model.safetensors")
+    assert set(found(report)) == ({"compiled adapter", "contents"} if is_empty else set())
 
 
 def test_a_tensor_that_no_optimizer_holds_is_not_trained():

@@ -6,15 +6,26 @@ would never be called.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from fixkit import Run, Session
+from fixkit import Finding, Run, Session
 from fixkit.adapting import Method, unwrap_model
 from fixkit_hf import describe, peft_events
 from fixkit_hf.overrides import unpatched_method
+
+_EMPTY_ADAPTER = Finding(
+    "checkpoint",
+    "warning",
+    "The trainer's saves will lack the adapter: torch.compile prefixes each key with _orig_mod, "
+    "and PEFT then finds none of its tensors.",
+    "Give the trainer the model uncompiled, and set torch_compile=True in its arguments.",
+    "checkpoint",
+    "compiled adapter",
+)
 
 
 def plan(trainer: Any) -> None:
@@ -25,6 +36,9 @@ def plan(trainer: Any) -> None:
     model, args, peft = unwrap_model(trainer.model), trainer.args, sys.modules.get("peft")
     if (peft and isinstance(model, peft.PeftModel)) or vars(model).get("_hf_peft_config_loaded"):
         writer = "adapter"  # Also for the save_model that follows training.
+        if "_orig_mod" in trainer.model._modules and _saves_empty_adapter(trainer, model):
+            trainer._fixkit.session.report.add(_EMPTY_ADAPTER)
+            return
     elif args.save_strategy == "no":
         return
     elif isinstance(model, PreTrainedModel) or not getattr(args, "save_safetensors", True):
@@ -65,6 +79,21 @@ def load_checkpoint(trainer: Any, load: Method, /, *args: Any, **kwargs: Any) ->
     if (folder := args[0] if args else kwargs.get("resume_from_checkpoint")) is not None:
         _hooks(trainer).fixkit_check_restored(run=_describe(trainer), checkpoint=folder)
     return result
+
+
+def _saves_empty_adapter(trainer: Any, model: Any) -> bool:
+    """Ask PEFT what it finds under the keys of the compiled model, which the trainer hands it."""
+    select = sys.modules["peft"].get_peft_model_state_dict
+    can_ask = "save_embedding_layers" in inspect.signature(select).parameters
+    if not (can_ask and trainer._fixkit.session.config.checkpoint.enabled):
+        return False
+    if _describe(trainer).sharding not in ("none", "ddp"):  # PEFT would gather the shards.
+        return False
+    state = dict(trainer.model.named_parameters(remove_duplicate=False))
+    try:
+        return not select(model, state, next(iter(model.peft_config)), save_embedding_layers=False)
+    except KeyError:  # As it will in the save, for modules_to_save.
+        return True
 
 
 def _hooks(trainer: Any) -> Any:
