@@ -136,6 +136,30 @@ def two_models_one_after_the_other():
     return models
 
 
+def sparse_and_lazy_layers():
+    table, model = nn.Embedding(300, 4, sparse=True), nn.Sequential()
+    model.extend([table, nn.LazyLinear(1)])
+    optimizers = torch.optim.SparseAdam(table.parameters()), torch.optim.SGD(model[1].parameters())
+    fit(lambda ids: model(ids).square().mean(), *optimizers)
+    return [model]
+
+
+def text_gan():
+    generator = nn.Sequential(nn.Embedding(300, 4), nn.Linear(4, 300))
+    critic = nn.Sequential(nn.Linear(300, 1))
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (generator, critic)]
+    for step in range(12):
+        fake = F.gumbel_softmax(generator(batch(step)))
+        if step > 3:  # The critic gets a head start.
+            optimizers[0].zero_grad()
+            (-critic(fake).mean()).backward()
+            optimizers[0].step()
+        optimizers[1].zero_grad()
+        critic(fake.detach()).mean().backward()
+        optimizers[1].step()
+    return generator, critic
+
+
 def distillation_with_dropout():
     student, teacher = samples.llama(attention_dropout=0.1), samples.llama(seed=1).eval()
     optimizer = torch.optim.SGD(student.parameters(), 0.1)
@@ -174,6 +198,8 @@ def test_what_trains_no_language_model_is_not_touched(script, capsys):
         steps_in_the_backward_pass,
         two_models_in_turn,
         two_models_one_after_the_other,
+        sparse_and_lazy_layers,
+        text_gan,
         distillation_with_dropout,
     ],
 )

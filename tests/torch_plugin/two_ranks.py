@@ -17,10 +17,11 @@ from tests.torch_plugin.driver import CHUNKED, LM, batch, enabled, fit, statuses
 RANK = int(os.environ["RANK"])
 
 
-def fp16_weights_that_ddp_has_wrapped_stay_in_step():
+def fp16_weights_that_ddp_has_wrapped_stay_in_step(wrap):
     def train(config, model):
+        torch.compiler.reset()
         with enabled(config):
-            replica = DistributedDataParallel(model)
+            replica = wrap(model)
             optimizer = torch.optim.SGD(replica.parameters(), 0.5)
             if RANK == 0:
                 with torch.no_grad():
@@ -109,7 +110,12 @@ if __name__ == "__main__":
     os.mkdir(f"rank{RANK}")
     os.chdir(f"rank{RANK}")
     distributed.init_process_group("gloo")
-    fp16_weights_that_ddp_has_wrapped_stay_in_step()
+    for wrap in (
+        DistributedDataParallel,
+        lambda model: DistributedDataParallel(torch.compile(model, backend="eager")),
+        lambda model: torch.compile(DistributedDataParallel(model), backend="eager"),
+    ):
+        fp16_weights_that_ddp_has_wrapped_stay_in_step(wrap)
     a_sharded_model_is_chunked()
     a_pass_on_one_rank_waits_for_no_other()
     ranks_give_the_update_of_one_batch(in_a_plain_loop)

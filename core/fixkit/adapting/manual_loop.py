@@ -41,8 +41,9 @@ class Passes(TransientHook):
     def follow(self, wrapper: nn.Module) -> None:
         """Hook the DDP wrapper that ``wrapper`` is or holds, if it spans all ranks."""
         for module in wrapper.modules():
-            is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-            is_new = is_ddp and self not in module._forward_hooks.values()
+            if not isinstance(module, nn.parallel.DistributedDataParallel):
+                continue
+            is_new = self not in module._forward_hooks.values()
             if is_new and module.process_group is distributed.group.WORLD:
                 module.register_forward_hook(self)
 

@@ -49,7 +49,7 @@ def remove_loop(loop: Any) -> None:
 def note_applied(target: Any) -> None:
     """Record a module that the script has passed to ``fixkit.apply``."""
     if callable(getattr(target, "modules", None)):
-        _applied.update(target.modules())
+        _applied.update(m for m in target.modules() if next(m.parameters(), None) is not None)
 
 
 def note_run(run: Run) -> None:
@@ -57,14 +57,14 @@ def note_run(run: Run) -> None:
     is_bare = run.training is None and run.model in _applied
     if is_bare or any(loop.is_fixing for loop in loops()):
         return
-    _claimed.update(run.model.modules())
+    _claimed.update(module for module in run.model.modules() if module._parameters)
     for loop in [loop for loop in loops() if is_claimed(loop.model)]:
         loop.hand_over()
 
 
 def is_claimed(model: nn.Module) -> bool:
     """Whether another adapter has this model, or any part of it that has parameters."""
-    return any(module in _claimed and module._parameters for module in model.modules())
+    return any(module._parameters and module in _claimed for module in model.modules())
 
 
 def is_in_a_trainer() -> bool:

@@ -30,6 +30,12 @@ def unwrapped(ddp: Any) -> Iterator[bool]:
             ddp.__setstate__(state)  # As unpickling does. It sends nothing.
 
 
+def rank() -> int:
+    """Return this process's global rank."""
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_rank() if is_distributed else 0
+
+
 def broadcast_parameters(ddp: Any) -> None:
     """Give every rank the first one's values, as DDP's constructor did."""
     source = distributed.get_global_rank(ddp.process_group, 0)

@@ -26,6 +26,7 @@ class FirstCall(TransientHook):
         if id(module) not in self._handles:
             handle = module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
             self._handles[id(module)] = handle
+            settle_hook_order(module)
 
     def is_on(self, module: object) -> bool:
         """Whether it was put on this very module, and not on one that it is a copy of."""
@@ -54,6 +55,13 @@ class FirstCall(TransientHook):
             elif (result := hook(module, args)) is not None:
                 args = result if isinstance(result, tuple) else (result,)
         return args, kwargs
+
+
+def settle_hook_order(module: nn.Module) -> None:
+    """Insert the pre-hooks again. torch 2.7's compiler fails on one that was moved to the front."""
+    hooks = list(module._forward_pre_hooks.items())
+    module._forward_pre_hooks.clear()
+    module._forward_pre_hooks.update(hooks)
 
 
 def has_other_weights(model: nn.Module) -> bool:

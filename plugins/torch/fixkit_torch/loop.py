@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit.adapting import Passes, holds, on_meta, postpone, tokenizer_of
+from fixkit.adapting import Passes, holds, on_meta, postpone, safety_net, tokenizer_of, unwrap_model
 from fixkit_torch import claims, ddp
-from fixkit_torch.first_call import FirstCall, has_other_weights
+from fixkit_torch.first_call import FirstCall, has_other_weights, settle_hook_order
 from fixkit_torch.objects import Objects, entry_points
 
 
@@ -51,7 +51,7 @@ class Loop:
         self._tokenizer: Any = None
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_evaluated = self._has_trained = self._has_gradients = self._in_backward = False
-        self._last_stepped, self._has_stepped = 0, False
+        self._last_stepped, self._has_stepped, self._rank = 0, False, 0
         self._passes, self._is_replicated = Passes(), False
         claims.add_loop(self)
 
@@ -87,17 +87,20 @@ class Loop:
         if steps is not None and error is not None:
             steps.on_error(error)
         self._end()
-        if steps is not None:
+        if steps is not None and self._rank == 0:  # By now the process group may be gone.
             steps.close()
 
-    def on_wrapped(self, wrapper: nn.Module, child: object) -> None:
+    def on_wrapped(self, wrapper: nn.Module, child: Any) -> None:
         """A module has got a child. If it wraps the model, the forward pass will start there."""
+        is_ddp = isinstance(wrapper, DistributedDataParallel) and child is not None
+        if is_ddp and unwrap_model(child) is self.model:
+            self.wait()  # The model may have been tried out before.
         if self._first_call.is_on(child):
             self._first_call.put_on(wrapper)
 
     def on_loader(self, loader: Any) -> None:
         """A loader is about to be read."""
-        if loader in self._loaders or not self._may_fix():
+        if loader in self._loaders or claims.is_in_a_trainer() or not self._may_fix():
             return
         self._loaders.add(loader)
         tokenizer = tokenizer_of(loader) if self._tokenizer is None else None
@@ -105,7 +108,8 @@ class Loop:
         with self._fixing() as session:
             if tokenizer is not None:
                 self._tokenizer = tokenizer
-            run = self._describe(session)
+            if (run := self._describe_or_end(session)) is None:
+                return
             if tokenizer is not None or Session.of(self.model) is None:
                 session.fix(postpone(run, "init", "precision"))
             session.wrap_loader(run, loader, training=is_training)
@@ -115,9 +119,12 @@ class Loop:
         trains = torch.is_grad_enabled()
         if self.steps is not None or (self._has_evaluated and not trains) or not self._may_fix():
             return
+        if claims.is_in_a_trainer():
+            return self.hand_over()
         self._has_evaluated = True
         with self._fixing() as session:
-            run = self._describe(session)
+            if (run := self._describe_or_end(session)) is None:
+                return
             waiting = [] if self._may_load(run) else ["init"]
             session.fix(postpone(run, *waiting, "precision"))
             if trains:  # Weights that are only evaluated keep their dtype.
@@ -127,7 +134,8 @@ class Loop:
 
     def on_compile(self) -> None:
         """A compiled call runs no hook, and is traced with the hooks and dtypes that it finds."""
-        if not self._has_trained or self is claims.loops()[-1]:
+        is_current = not self._has_trained or self is claims.loops()[-1]
+        if is_current and not claims.is_in_a_trainer():
             self.on_forward()
 
     def before_backward(self, loss: Any, *, is_plain: bool) -> Any:
@@ -170,8 +178,6 @@ class Loop:
     def _may_fix(self) -> bool:
         if any(loop.is_fixing for loop in claims.loops()):  # A fix is trying the model out.
             return False
-        if claims.is_in_a_trainer():
-            self.hand_over()
         return bool(self.optimizers) and not has_other_weights(self.model)
 
     @contextlib.contextmanager
@@ -193,13 +199,16 @@ class Loop:
                 session.fix(dataclasses.replace(run, wrapped=not is_unwrapped), "precision")
             if run.config.init.enabled and run.config.init.initialize:  # Each has its own seed.
                 ddp.broadcast_parameters(replica)
+        for module in self.model.modules():
+            if len(module._forward_pre_hooks) > 1:
+                settle_hook_order(module)
         if replica is not None:
             self._passes.follow(replica)
         self._is_replicated = run.sharding in ("none", "ddp")
         if not self._loaders:
             seen = "The loop has read no DataLoader so far."
             session.report.add(Finding("collate", "not_needed", seen, setting="collate"))
-        self._has_trained, self._has_gradients = True, False
+        self._has_trained, self._has_gradients, self._rank = True, False, run.rank
         self.steps = session.watch_steps(run)
 
     def _end(self) -> None:
@@ -236,6 +245,13 @@ class Loop:
         wrappers = self._objects.wrappers(self.model)
         return next((one for one in wrappers if isinstance(one, DistributedDataParallel)), None)
 
+    def _describe_or_end(self, session: Session) -> Run | None:
+        with safety_net(session.report.add, "plugins", "the fixes for this loop"):
+            return self._describe(session)
+        self._end()
+        session.report.publish()
+        return None
+
     def _describe(self, session: Session) -> Run:
         model, optimizers, is_ddp = self.model, self.optimizers, self._ddp() is not None
         others = [other for other in self._objects.language_models() if self._is_teacher(other)]
@@ -253,7 +269,7 @@ class Loop:
             sharding="ddp" if is_ddp else "none",
             wrapped=is_ddp,
             manual_loop=True,
-            rank=torch.distributed.get_rank() if _is_distributed() else 0,
+            rank=ddp.rank(),
         )
 
     def _is_teacher(self, other: nn.Module) -> bool:
@@ -267,10 +283,6 @@ def _is_resumed(optimizer: Optimizer) -> bool:
     """Whether it has the state of earlier steps. Adagrad has some from the start."""
     states = (state for state in optimizer.state.values() if isinstance(state, dict))
     return any(state and state.get("step", 1) for state in states)
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _autocast_dtype(model: nn.Module) -> torch.dtype | None:

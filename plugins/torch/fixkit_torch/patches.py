@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import fixkit
 from fixkit.adapting import TransientHook, holds, safety_net
-from fixkit_torch import claims
+from fixkit_torch import claims, ddp
 from fixkit_torch.objects import Objects
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Patches:
         self._session: Session | None = None
         self._unscaled: Any = WeakIdKeyDictionary()
         self._kind: object = None
-        self._reports = 0
+        self._reports = self._rank = 0
 
     def install(self) -> None:
         """Patch torch, and take in the objects that exist already."""
@@ -114,6 +114,7 @@ class Patches:
         is_repeat = self._reports > _MOST_REPORTS
         if last is None or not is_repeat or last.report.summary["needs_attention"]:
             last = self._session = fixkit.Session()
+        self._rank = ddp.rank()
         return last
 
     def _follow_steps(self) -> None:
@@ -122,7 +123,7 @@ class Patches:
         self._follows_steps = True
         for owner, name, wrapper in (
             (DataLoader, "__iter__", _iterate),
-            (type(torch._dynamo.callback_handler), "run_start_callbacks", _compile),
+            (torch._dynamo.callback.CompilationCallbackHandler, "run_start_callbacks", _compile),
             (torch.autograd, "backward", self._backward),
             (torch.amp.GradScaler, "update", _update_scaler),
             (torch.jit._recursive, "create_script_module", _script),
@@ -175,8 +176,9 @@ class Patches:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         for loop in claims.loops():
             loop.close(error)
-        if self._session is not None and self._session not in claims.handed_over:
-            self._session.report.close()  # Its model may be gone by now.
+        last = None if self._rank else self._session
+        if last is not None and last not in claims.handed_over:
+            last.report.close()  # Its model may be gone by now.
 
     def _after(self, owner: Any, name: str, handler: Callable[..., None]) -> None:
         def wrapper(function: Any, /, *args: Any, **kwargs: Any) -> Any:

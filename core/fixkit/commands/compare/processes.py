@@ -27,6 +27,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # These free the run's shared memory once the others have gone, and then exit.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+# torch.compile starts its workers, and its test of the CPU, with a PYTHONPATH of its own.
+_COMPILERS = ("/torch/_inductor/", "cdll.LoadLibrary(")
 
 
 @dataclass
@@ -161,6 +163,8 @@ def _refuse_unguarded(scratch: Scratch, processes: list[psutil.Process]) -> None
                 continue
             words, parent = process.cmdline(), process.parent()
             if parent is None or words == parent.cmdline():  # A fork that is about to exec.
+                continue
+            if any(mark in word for mark in _COMPILERS for word in words):
                 continue
             has_torch = any("libtorch" in region.path for region in process.memory_maps())
             if has_torch and not scratch.has_checked_in(process.pid):

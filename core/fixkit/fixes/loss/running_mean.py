@@ -60,6 +60,7 @@ class RunningMean(StepWatcher):
         self._has_changed = self._makes_full_means = False
         self._reasons: set[SkipReason] = set()
         self._share = 0.0
+        self._totals: Totals | None = None
         self._reset()
 
     def before_backward(self, microbatch: Microbatch) -> None:
@@ -100,7 +101,7 @@ class RunningMean(StepWatcher):
 
     def _reset(self) -> None:
         self._update = Update(device=self._grads.device())
-        self._totals: Totals | None = None
+        self._totals = None
         self._divisor = 0.0  # What the summed losses in the gradients have been divided by.
         self._inflation = 1.0  # Their total loss scale, over the script's.
         self._first_call: tuple[bool, Any] = (False, None)
