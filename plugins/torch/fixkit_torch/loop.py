@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit.adapting import Passes, holds, on_meta, postpone, safety_net, tokenizer_of, unwrap_model
+from fixkit.adapting import Passes, holds, on_meta, postpone, safety_net, tokenizer_of
 from fixkit_torch import claims, ddp
 from fixkit_torch.first_call import FirstCall, has_other_weights, settle_hook_order
 from fixkit_torch.objects import Objects, entry_points
@@ -93,7 +93,7 @@ class Loop:
     def on_wrapped(self, wrapper: nn.Module, child: Any) -> None:
         """A module has got a child. If it wraps the model, the forward pass will start there."""
         is_ddp = isinstance(wrapper, DistributedDataParallel) and child is not None
-        if is_ddp and unwrap_model(child) is self.model:
+        if is_ddp and any(module is self.model for module in child.modules()):
             self.wait()  # The model may have been tried out before.
         if self._first_call.is_on(child):
             self._first_call.put_on(wrapper)
