@@ -1,14 +1,18 @@
 """Faults of Composer's Trainer without fixkit, each on a CPU with a tiny model.
 
-python in_composer.py [FAULT...]
+python in_composer.py [--patched] [FAULT...]
 
 It needs composer and transformers, and downloads nothing. Each function returns whether its fault
 is present, and what happened.
+With --patched, each runs with its own patch, patches/composer_FAULT.py, and no other.
 """
 
+import argparse
+import contextlib
+import importlib.util
 import os
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -70,9 +74,9 @@ def precision() -> Result:
 
 def init() -> Result:
     """Under FSDP, weights that are loaded on the meta device are lost, and it trains."""
-    checkpoint = {name: 2 * value for name, value in llama().state_dict().items()}
+    checkpoint = {f"model.{name}": 2 * value for name, value in llama().state_dict().items()}
     with torch.device("meta"):
-        model = llama()
+        model = HuggingFaceModel(llama())
     matched = model.load_state_dict(checkpoint)
     model.param_init_fn = lambda module: None  # So as not to overwrite what was loaded.
     to_empty = nn.Module.to_empty
@@ -84,7 +88,7 @@ def init() -> Result:
     fsdp = ParallelismConfig(fsdp2=FSDP2Config(mixed_precision="FULL"))
     with mock.patch.object(nn.Module, "to_empty", on_cpu), mock.patch.dict(os.environ):
         try:
-            fit(HuggingFaceModel(model), [sample(8)] * 2, lr=0.0, parallelism_config=fsdp)
+            fit(model, [sample(8)] * 2, lr=0.0, parallelism_config=fsdp)
             loaded = [checkpoint[k].equal(v.full_tensor()) for k, v in model.named_parameters()]
         finally:
             if dist.is_initialized():
@@ -186,12 +190,28 @@ FAULTS = {
 }
 
 
+@contextlib.contextmanager
+def patched(name: str) -> Iterator[None]:
+    """Keep one fault's patch on inside the block."""
+    file = Path(__file__).resolve().parent / "patches" / f"composer_{name}.py"
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec.loader.exec_module(patch := importlib.util.module_from_spec(spec))
+    with contextlib.ExitStack() as stack:
+        for override in patch.PATCHES:
+            stack.enter_context(override)
+        yield
+
+
 def main() -> None:
-    names = sys.argv[1:] or list(FAULTS)
-    if unknown := [name for name in names if name not in FAULTS]:
-        sys.exit(f"No fault is called {unknown[0]}. Choose from: {', '.join(FAULTS)}.")
-    for name in names:
-        present, seen = FAULTS[name]()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("faults", nargs="*", help=f"any of {', '.join(FAULTS)}; by default all")
+    parser.add_argument("--patched", action="store_true", help="run each with its patch")
+    options = parser.parse_intermixed_args()
+    if unknown := [name for name in options.faults if name not in FAULTS]:
+        parser.error(f"No fault is called {unknown[0]}. Choose from: {', '.join(FAULTS)}.")
+    for name in options.faults or FAULTS:
+        with patched(name) if options.patched else contextlib.nullcontext():
+            present, seen = FAULTS[name]()
         print(f"{name}: {'PRESENT' if present else 'absent'}. {seen}")
 
 

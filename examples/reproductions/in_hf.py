@@ -1,16 +1,19 @@
 """Faults of the transformers Trainer without fixkit, each on a CPU with a tiny model.
 
-python in_hf.py [FAULT...]
+python in_hf.py [--patched] [FAULT...]
 
 It needs transformers and accelerate, and downloads nothing. Each function returns whether its fault
 is present, and what happened.
+With --patched, each runs with its own patch, patches/hf_FAULT.py, and no other.
 """
 
+import argparse
 import contextlib
+import importlib.util
 import io
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -163,12 +166,28 @@ def raises(text: str, run: Callable[[], object]) -> Result:
 FAULTS = {f.__name__: f for f in (loss, precision, init, tokenizer, collate, accumulation, health)}
 
 
+@contextlib.contextmanager
+def patched(name: str) -> Iterator[None]:
+    """Keep one fault's patch on inside the block."""
+    file = Path(__file__).resolve().parent / "patches" / f"hf_{name}.py"
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec.loader.exec_module(patch := importlib.util.module_from_spec(spec))
+    with contextlib.ExitStack() as stack:
+        for override in patch.PATCHES:
+            stack.enter_context(override)
+        yield
+
+
 def main() -> None:
-    names = sys.argv[1:] or list(FAULTS)
-    if unknown := [name for name in names if name not in FAULTS]:
-        sys.exit(f"No fault is called {unknown[0]}. Choose from: {', '.join(FAULTS)}.")
-    for name in names:
-        present, seen = FAULTS[name]()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("faults", nargs="*", help=f"any of {', '.join(FAULTS)}; by default all")
+    parser.add_argument("--patched", action="store_true", help="run each with its patch")
+    options = parser.parse_intermixed_args()
+    if unknown := [name for name in options.faults if name not in FAULTS]:
+        parser.error(f"No fault is called {unknown[0]}. Choose from: {', '.join(FAULTS)}.")
+    for name in options.faults or FAULTS:
+        with patched(name) if options.patched else contextlib.nullcontext():
+            present, seen = FAULTS[name]()
         print(f"{name}: {'PRESENT' if present else 'absent'}. {seen}")
 
 
