@@ -1,6 +1,6 @@
 """Composer: under accumulate_train_batch_on_tokens=True, count only the tokens that have a label.
 
-A DataSpec that counts tokens itself is left alone.
+A DataSpec that gives a count of "loss_generating" tokens itself is left alone.
 
 Left to fixkit: the default, which weights microbatches by their samples; batches with no "labels".
 """
@@ -15,9 +15,9 @@ unpatched = Trainer._train_microbatches
 
 def _train_microbatches(self, microbatches, *args, **kwargs):
     spec = self._train_data_spec
-    is_default = spec._get_num_tokens_in_batch == spec._default_get_num_tokens_in_batch
     has_labels = all(isinstance(batch, Mapping) and "labels" in batch for batch in microbatches)
-    if not (self.accumulate_train_batch_on_tokens and is_default and has_labels):
+    on_tokens = self.accumulate_train_batch_on_tokens and has_labels
+    if not on_tokens or isinstance(spec._get_num_tokens_in_batch(microbatches[0]), dict):
         return unpatched(self, microbatches, *args, **kwargs)
     count = spec.get_num_tokens_in_batch
     shift = int(getattr(self._original_model, "shift_labels", False))

@@ -1,9 +1,8 @@
 """transformers: where compute_loss returns a microbatch's mean, weight it by its label tokens.
 
-It takes the loss for a mean over the labels that are not -100. For a mean over samples, set
-loss_is_scaled_for_ga or scale the loss yourself.
+It acts where model_accepts_loss_kwargs is False, and takes the loss for a mean over the labels.
 
-Left to fixkit: proving that the loss is such a mean, batches with no "labels", context parallelism.
+Left to fixkit: proving that it is one; a loss that accepts num_items_in_batch and ignores it.
 """
 
 from unittest import mock
