@@ -8,7 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from fixkit import Session, Steps
-from fixkit.adapting import Method, Wrapped, optimizer_params, skips_sync, uses_join
+from fixkit.adapting import (
+    Method,
+    Wrapped,
+    optimizer_params,
+    skips_sync,
+    uses_join,
+    without_loss_scale,
+)
 from fixkit_lightning import describe, private_api
 
 
@@ -92,6 +99,7 @@ class StepHooks:
         if own is None:
             self.steps.before_backward(loss, share=None, last=True)
         else:
+            own = _before_division(loss, own, self._trainer.accumulate_grad_batches)
             new = self.steps.before_backward(
                 own,
                 share=self._loss_scale(),
@@ -136,3 +144,11 @@ class StepHooks:
 
     def _count_groups(self) -> int:
         return sum(len(optimizer.param_groups) for optimizer in self._trainer.optimizers)
+
+
+def _before_division(loss: Tensor, own: Tensor, steps: int) -> Tensor:
+    """Return the step's ``own`` loss, with any weight that the loop gave it besides 1 / steps."""
+    if loss.grad_fn is None or own.grad_fn is None or loss is own:
+        return own
+    is_divided = steps == 1 or without_loss_scale(loss, [steps])[1] != 1
+    return own if is_divided and loss.grad_fn.next_functions[0][0] is own.grad_fn else loss * steps

@@ -21,6 +21,7 @@ from fixkit.common.token_mean import TokenMeanProof
 from fixkit.faults import safety_net
 from fixkit.fixes.loss import weighting_findings as findings
 from fixkit.fixes.loss.gradients import AccumulatedGrads, ScaleGradient, inspect_graph
+from fixkit.fixes.loss.scale_check import LossScaleCheck
 from fixkit.fixes.loss.token_counts import SkipReason, Totals, Update, is_one
 from fixkit.report.finding import Notify
 from fixkit.report.policy import Policy
@@ -55,12 +56,14 @@ class TokenWeighting(StepWatcher):
         self._policy = policy or Policy()
         self._proof = None if findings.SETTING in self._policy.forced else TokenMeanProof()
         self._manual = ManualAccumulation(grads, notify)
+        self._scale_check = LossScaleCheck()
         self._update = Update(device=grads.device())
         self._obstacle = obstacle
         self._enabled = True
         self._acts = obstacle is None and self._policy.allows("changed_result")
         self._graph_inspected = obstacle is not None
         self._previous_tokens = 0.0
+        self._unweighted = 0.0, False  # The update's state, had the last weight been 1.
         self._reported_scale: float | None = None  # Not None once an update has been changed.
 
     def begin_window(self, tokens: int | None) -> None:
@@ -83,6 +86,8 @@ class TokenWeighting(StepWatcher):
             trainer_divisor = self._count(microbatch, share)
         if attempt.failed:
             update.skip_reasons.add(SkipReason.FAULT)
+        if self._scale_check.has_failed:
+            update.skip_reasons.add(SkipReason.ALREADY_WEIGHTED)
         if self._acts:
             self._choose_divisor(microbatch, trainer_divisor)
         if microbatch.loss is None:
@@ -90,17 +95,27 @@ class TokenWeighting(StepWatcher):
         weight = 1.0
         if self._acts and not update.skip_reasons:
             weight = trainer_divisor and trainer_divisor / update.provisional_divisor
+        self._unweighted = update.applied_scale + share, update.reweighted
         if trainer_divisor or update.skip_reasons:
             update.replaced_scale += share
             update.applied_scale += share * weight
             update.reweighted |= not is_one(weight)
         if not is_one(weight):
             microbatch.loss = ScaleGradient.apply(microbatch.loss, weight)  # type: ignore[no-untyped-call]
+        if trainer_divisor and weight:
+            # Several ranks have agreed on their weights, and must end the weighting together.
+            undo = 1 / weight if self._ranks == 1 else 1.0
+            self._scale_check.watch(microbatch.loss, share, update.label_tokens[-1], undo)
 
     def after_backward(self, microbatch: Microbatch) -> None:
         update = self._update
         if not self._enabled:
             return
+        if self._scale_check.has_failed and SkipReason.ALREADY_WEIGHTED not in update.skip_reasons:
+            update.skip_reasons.add(SkipReason.ALREADY_WEIGHTED)
+            if self._ranks == 1:
+                update.applied_scale, update.reweighted = self._unweighted
+                update.final_totals = None
         if microbatch.share is None:
             self._manual.after_backward()
         elif microbatch.last:
@@ -117,6 +132,7 @@ class TokenWeighting(StepWatcher):
 
     def _reset(self) -> None:
         self._update = Update(device=self._update.device)
+        self._scale_check.reset()
         self._grads.forget()
 
     def _count(self, microbatch: Microbatch, share: float) -> float:

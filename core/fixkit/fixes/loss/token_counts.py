@@ -19,7 +19,7 @@ class SkipReason(enum.Enum):
     FAULT = "fixkit could not read the step's loss"
     OTHER_LOSS = "the step's loss is not a plain mean cross-entropy, or its graph cannot be read"
     SEVERAL_TASKS = "the cross-entropies of an update are over different numbers of classes"
-    ALREADY_WEIGHTED = "the trainer divides summed losses by its own count of label tokens"
+    ALREADY_WEIGHTED = "the trainer gives the microbatches weights of its own"
     DEEPSPEED = "DeepSpeed keeps the gradients to itself"
     MANUAL = "the script decides when gradients are accumulated, synchronised or cleared"
     AUX_LOSS = "a layer, such as a router, adds a loss of its own during the backward pass"
