@@ -21,7 +21,7 @@ from fixkit_composer.algorithm import FixKit, fixkits_in, share_session
 def patch_classes() -> None:
     """Patch Composer's classes for the rest of this process."""
     _call_before_init(Trainer, before_trainer)
-    _call_before_init(HuggingFaceModel, before_hugging_face_model)
+    _retry_refused_vocabulary(HuggingFaceModel)
     for method in ("__init__", "predict", "save_checkpoint"):  # TrainerHooks has fit and eval.
         wrapt.wrap_function_wrapper(Trainer, method, _explain_errors)
 
@@ -39,27 +39,41 @@ def before_trainer(arguments: dict[str, Any]) -> None:
         session.fix(session.describe(model, rank=dist.get_global_rank()), "init")
 
 
-def before_hugging_face_model(arguments: dict[str, Any]) -> None:
-    """Resize the embeddings for added tokens, which the constructor would refuse."""
-    model, tokenizer = arguments["model"], arguments.get("tokenizer")
-    if tokenizer is None or arguments.get("allow_embedding_resizing"):
-        return
-    if getattr(model.config, "vocab_size", len(tokenizer)) < len(tokenizer):
-        session = Session.of(model) or Session()
-        # init.weights must be loaded now, since it will not fit the resized embeddings. With
-        # nothing to load, the init fix waits for the trainer, which knows more about the run.
-        is_teacher = not on_meta(model) and not is_trainable(model)
-        loads_now = session.config.init.weights is not None and not is_teacher
-        run = session.describe(
-            model,
-            tokenizer=tokenizer,
-            needs=["tokenizer.grow_embeddings"],
-            rank=dist.get_global_rank(),
-            called_again=[] if loads_now else ["init"],
-        )
-        run.config = _for_inner_model(run.config)
-        session.fix(run, "init", "tokenizer")
-        session.adopt(arguments["self"])
+def _retry_refused_vocabulary(cls: Any) -> None:
+    """The constructor goes first, since it may resize the embeddings itself."""
+    signature = inspect.signature(cls.__init__)
+
+    def wrapper(init: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        arguments = signature.bind(instance, *args, **kwargs).arguments
+        model, tokenizer = arguments["model"], arguments.get("tokenizer")
+        try:
+            return init(*args, **kwargs)
+        except ValueError:
+            size = 0 if tokenizer is None else len(tokenizer)
+            if getattr(model.config, "vocab_size", size) >= size:
+                raise
+        _grow_embeddings(instance, model, tokenizer)
+        return init(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(cls, "__init__", wrapper)
+
+
+def _grow_embeddings(instance: Any, model: Any, tokenizer: Any) -> None:
+    session = Session.of(model) or Session()
+    # init.weights must be loaded now, since it will not fit the resized embeddings. With
+    # nothing to load, the init fix waits for the trainer, which knows more about the run.
+    is_teacher = not on_meta(model) and not is_trainable(model)
+    loads_now = session.config.init.weights is not None and not is_teacher
+    run = session.describe(
+        model,
+        tokenizer=tokenizer,
+        needs=["tokenizer.grow_embeddings"],
+        rank=dist.get_global_rank(),
+        called_again=[] if loads_now else ["init"],
+    )
+    run.config = _for_inner_model(run.config)
+    session.fix(run, "init", "tokenizer")
+    session.adopt(instance)
 
 
 def _explain_errors(method: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
