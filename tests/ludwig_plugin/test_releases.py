@@ -59,9 +59,6 @@ def test_a_fault_that_ludwig_has_fixed_is_not_reported(base, monkeypatch):
 
     assert not fixed_upstream.obsolete_findings()
     monkeypatch.setattr(llm_utils, "remove_left_padding", needing_no_bos)
-    monkeypatch.setattr(
-        fixed_upstream, "obsolete_findings", fixed_upstream.obsolete_findings.__wrapped__
-    )
     model, report = tiny.build(tiny.config(base("falcon")))
     tiny.train(model)
     assert "no BOS" not in {finding.topic for finding in report.findings}

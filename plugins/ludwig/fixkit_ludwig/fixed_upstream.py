@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from fixkit_ludwig.token_ids import Ids, special_ids
 _PAD, _BOS, _EOS, _WORD = 1, 2, 3, 4
 
 
-@functools.cache
 def obsolete_findings() -> frozenset[Finding]:
     """Return the findings that describe a fault which this Ludwig no longer has."""
     keeps_pad = _keeps([_WORD, _PAD, _WORD])

@@ -244,7 +244,9 @@ def _outputs(llm: Any, logits: Tensor, labels: Tensor) -> dict[str, Any]:
     labels = F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORE_INDEX)
     labels = labels.to(logits.device)
     outputs: dict[str, Any] = {"logits": logits}
-    if not settings.enabled or not metrics.can_chunk(feature):
+    # A trainer with a fused loss of its own has the model return hidden states.
+    is_fused = logits.shape[-1] != getattr(llm.model.config, "vocab_size", logits.shape[-1])
+    if is_fused or not settings.enabled or not metrics.can_chunk(feature):
         outputs = dict(feature.predictions({f"{name}::logits": logits}, name))
     elif step is None or step.updates_metrics:
         outputs["predictions"], outputs["scores"] = metrics.scores(
