@@ -105,6 +105,12 @@ SILENT = {
     "seq2seq padding": ("padding is trained", tiny.t5, padded, None),
     "discarded": ("labels are discarded", tiny.llama, prompted, causal_collator),
     "no eos": ("no eos", tiny.llama, lambda i: {"input_ids": text(i, eos=False)}, causal_collator),
+    "no eos before the padding": (
+        "no eos",
+        tiny.llama,
+        lambda i: {"input_ids": text(i, 6, eos=False) + [PAD] * 9},
+        causal_collator,
+    ),
     "seq2seq eos": ("no eos", tiny.t5, lambda i: copied(text(i, eos=False)), keeping_collator),
 }
 

@@ -147,7 +147,7 @@ def explain(error: BaseException) -> Finding | None:
     for frame in reversed(frames_of(error)):
         is_theirs = str(frame.f_globals.get("__name__")).startswith("transformers.models.")
         given = frame.f_locals if is_theirs and frame.f_code.co_name == "forward" else {}
-        if IDS in given and (expected := read_expected(given["self"])) is not None:
+        if {IDS, "self"} <= given.keys() and (expected := read_expected(given["self"])) is not None:
             shifted = given.get("kwargs", {}).get(problems.SHIFT_LABELS)
             return _cause({**given, problems.SHIFT_LABELS: shifted}, expected)
     return None

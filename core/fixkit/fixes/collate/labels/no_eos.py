@@ -11,12 +11,12 @@ from fixkit.common.datasets import is_stored
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, MASK
 from fixkit.fixes.collate.labels.shift import label_shift
 from fixkit.fixes.collate.model_info import ModelInfo, text_tokenizer
-from fixkit.fixes.collate.samples import as_matrix, as_tensor
+from fixkit.fixes.collate.samples import as_matrix, as_tensor, members
 from fixkit.report.finding import Finding
 
 SETTING = "collate.expect_eos"
 SAMPLES = 8
-"""How many samples without an EOS get a warning."""
+"""How many samples without an EOS get a warning. Half do, if more were read ahead."""
 
 _READ_AHEAD = 256
 _NEAR = 2
@@ -26,7 +26,7 @@ _NEAR = 2
 class EosCheck:
     """Counts the first training samples, until one ends in EOS or in another special token.
 
-    Samples of one length are pieces of a longer text, which need no EOS. It pickles.
+    Unpadded samples of one length are pieces of a longer text, which need no EOS. It pickles.
 
     Args:
         info: What is known of the model.
@@ -37,13 +37,15 @@ class EosCheck:
     def __init__(self, info: ModelInfo, tokenizer: Any, datasets: Iterable[Any] = ()) -> None:
         tokenizer = text_tokenizer(tokenizer)
         added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
-        others = {info.pad_id, *(getattr(tokenizer, f"{r}_token_id", None) for r in ("bos", "unk"))}
+        others = {getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "unk")}
         special = {number for token, number in added.items() if token.strip()} - others
         self._ends = special | info.eos_ids
         self._info = info
         self._lengths: list[int] = []
+        self._longest = 0
         stored = [data for data in datasets if is_stored(data)]
-        self._needed = min([SAMPLES, *map(len, stored[:1])])
+        has_ids = [len(data) and IDS in (members(data[0]) or ()) for data in stored]
+        self._needed = SAMPLES // 2 if any(has_ids) else SAMPLES
         is_generated = not (info.masked_lm or info.encoder_only)
         self.done = not is_generated or getattr(tokenizer, "eos_token_id", None) is None
         self.done = self.done or any(map(self._has_eos, stored))
@@ -54,10 +56,13 @@ class EosCheck:
         if lengths is None:
             self.done = True
             return None
-        if len(lengths) == 1 or len(set(lengths)) > 1:
+        width = batch[LABELS].shape[1]
+        is_padded = any(4 * length < 3 * width for length in lengths)
+        if is_padded or len(lengths) == 1 or len(set(lengths)) > 1:
             self._lengths += lengths
+            self._longest = max(self._longest, *lengths, width * is_padded)
         count = len(self._lengths)
-        shorter = count - self._lengths.count(max(self._lengths, default=0))
+        shorter = count - self._lengths.count(self._longest)
         if count < self._needed or shorter < max(3, count / 4):
             return None
         self.done = True
@@ -75,12 +80,13 @@ class EosCheck:
             ids, mask = labels, labels != IGNORE
         if ids is None or labels is None or ids.shape != labels.shape:
             return None
-        if mask is None or mask.shape != ids.shape:
-            mask = (ids != self._info.pad_id) | (self._info.pad_id in self._ends)
+        pad = self._info.pad_id  # Where it is trained, it separates documents.
+        is_text = (ids != pad) | (labels == pad) | (pad in self._info.eos_ids)
+        mask = is_text if mask is None or mask.shape != ids.shape else is_text & (mask != 0)
         if label_shift(ids, labels, mask) is None:
             return None
         lengths = []
-        for tokens, own, real in zip(ids, labels, mask != 0, strict=True):
+        for tokens, own, real in zip(ids, labels, mask, strict=True):
             tokens, own = tokens[real], own[real]
             trained = torch.nonzero(own[1:] != IGNORE).flatten() + 1  # The first may be a BOS.
             if len(trained) <= _NEAR:  # It names a class, or its answer was cut off.
