@@ -36,6 +36,7 @@ def checkpoints_resume_with_and_without_fixkit(train: Train, sharding: str) -> N
         first = train(job(saver, steps=2, save_to=f"{name}-{sharding}"))
         resumed = train(job(resumer, seed=9, steps=4, resume_from=first.checkpoint))
         assert_same_weights(resumed, right)
+        assert not (first if saver else resumed).topics("checkpoint", "warning")
 
 
 CHECKS = (
