@@ -179,9 +179,9 @@ def test_a_named_head_replaces_the_search():
 @pytest.mark.parametrize("kind", ["padded", "embedding module", "matmul"])
 def test_applying_again_changes_nothing_and_turning_off_undoes_it(kind):
     model, report, _ = compared(MODELS[kind])
-    before = summary(report), hooks(model.wte)
+    before = summary(report)
     fixkit.apply(model)
-    assert summary(report) == before[0]
+    assert summary(report) == before
     model(IDS)
     fixkit.apply(model, {"loss": False})
     assert not hooks(model)
@@ -288,6 +288,21 @@ def test_checkpointed_slices_are_left_as_they_are():
         return sum(checkpoint(loss, *pair, use_reentrant=False) for pair in pairs)
 
     assert statuses(compared(linear, step)[1]) == {"not_needed"}
+
+
+def test_compiled_slices_keep_their_graph_and_get_a_warning():
+    model, step = linear(WIDE, vocab=WIDE), summed(split, size=70)
+    report = fixkit.apply(model)
+    torch.compiler.reset()
+    torch.compile(step, backend="eager", fullgraph=True)(model, LONG_IDS[:, :140]).backward()
+    assert statuses(report) == {"warning"}
+
+
+def test_a_checkpoint_of_a_watched_weight_holds_ordinary_tensors():
+    model = frozen()
+    fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}})
+    whole(model, IDS).backward()
+    assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
 
 
 class Detour(nn.Linear):

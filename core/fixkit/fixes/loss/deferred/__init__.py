@@ -15,8 +15,8 @@ also on ``slices``; ``weight_watch`` catches one outside any layer. ``linear`` r
 Logits that outlive a backward pass let go of the weight before it is updated (``after_backward``).
 DeepSpeed's hooks are dealt with in ``deepspeed``.
 
-Imports go one way: ``install`` > ``weight_watch`` > ``intercept`` > ``linear`` > ``tensor`` >
-``losses`` > ``reductions``, ``record`` > ``evaluate``, ``patterns`` > ``full_gradient`` >
-``placeholder``, ``after_backward`` > ``storage`` > ``expression``, ``small_views`` > ``head`` >
-``reporting``, ``deepspeed``.
+Imports go one way: ``install`` > ``weight_watch`` > ``intercept`` > ``tracing``, ``linear`` >
+``tensor`` > ``losses`` > ``reductions``, ``record`` > ``evaluate``, ``patterns`` >
+``full_gradient`` > ``placeholder``, ``after_backward`` > ``storage`` > ``expression``,
+``small_views`` > ``head`` > ``reporting``, ``deepspeed``.
 """

@@ -169,7 +169,7 @@ class _Installer:
             self.has_row or any(r.has_run for m in self.model.modules() for r in _reporters(m))
         ):
             seen = f"No language-model head was found in the {self.companion or 'model'}."
-            done = "If it has one, name it in loss.head."
+            done = "If it has one, name it in loss.head. Under torch.compile it must be a layer."
             self.notify(Finding("loss", "not_needed", seen, done, "loss.head", self.no_head_topic))
 
     def _add_weights(self, path: str, module: nn.Module, names: list[str]) -> None:
@@ -202,11 +202,11 @@ class _Installer:
         for module, names in modules.items():
             _unhook(module)
             hooks = {name: HeadHook(reporter, self.chunk_tokens) for name in names}
-            if _may_project_input(module):
+            if marks_input := _may_project_input(module):
                 hook = hooks.get("weight") or HeadHook(reporter, self.chunk_tokens)
                 module.register_forward_pre_hook(hook)
             if hooks:
-                module.register_forward_pre_hook(WeightWatch(hooks))
+                module.register_forward_pre_hook(WeightWatch(hooks, is_only_hook=not marks_input))
         if not reporter.replaces:
             reporter.report()
 

@@ -7,7 +7,6 @@ whose ``__torch_function__`` gets that call.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from fixkit.common.modules import is_fsdp_managed
 from fixkit.common.tensors import is_dtensor, is_zero3
 from fixkit.fixes.loss.chunked.linear import matmul_dtype
 from fixkit.fixes.loss.chunked.sizes import chunk_rows, chunking_saves_memory
+from fixkit.fixes.loss.deferred import tracing
 from fixkit.fixes.loss.deferred.deepspeed import (
     has_plain_forward,
     has_replaced_linear,
@@ -35,9 +35,6 @@ from fixkit.fixes.loss.deferred.reporting import Evidence, HeadReporter, LogitsU
 from fixkit.fixes.loss.deferred.slices import SliceCounter
 from fixkit.fixes.loss.deferred.storage import checkpoint_region, with_fallback
 from fixkit.fixes.loss.torch_utils import has_dense_data, uncompiled
-
-_reporters: weakref.WeakValueDictionary[str, HeadReporter] = weakref.WeakValueDictionary()
-"""By key, since a function that runs while ``torch.compile`` traces takes only constants."""
 
 _MAX_WEIGHT_VERSIONS = 3
 _TOO_SMALL = "the logits are too small to gain from chunks"
@@ -59,9 +56,8 @@ class HeadHook(TransientHook):
         self.history = WeightHistory()
         self.slices = SliceCounter()
         self.marks_input = False
-        self.key = str(id(reporter))
+        self.key = tracing.key_of(reporter)
         self._ran_in_checkpoint = False
-        _reporters[self.key] = reporter
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         with_grad, hidden = torch.is_grad_enabled(), args[0] if args else None
@@ -71,21 +67,11 @@ class HeadHook(TransientHook):
         ):
             return None
         if not isinstance(hidden, Tensor):
-            _note(self.key, Stage.FULL.value, "it is given its input by keyword", with_grad)
+            tracing.note(self.key, Stage.FULL.value, "it is given its input by keyword", with_grad)
             return None
-        if not torch.compiler.is_compiling():
-            return self._mark(layer, args)
-        default_size = chunk_rows(width, hidden.device)
-        if hidden.numel() <= (self.chunk_tokens or default_size) * hidden_size or width < 2:
-            _note(self.key, Stage.TOO_SMALL.value, _TOO_SMALL, with_grad)
+        if torch.compiler.is_compiling() and not self._is_worth_a_break(hidden, width, hidden_size):
             return None
-        if with_grad and hidden.numel() > default_size * hidden_size:
-            _note_large(self.key)
-        return (
-            self._mark(layer, args)
-            if _may_break_graph(self.key, with_grad, hidden.is_cpu)
-            else None
-        )
+        return self._mark(layer, args)
 
     def defer(self, projection: Projection, *, weight_is_freed: bool) -> Tensor | None:
         """Return the deferred logits of a projection outside any layer, or None to compute them."""
@@ -102,6 +88,21 @@ class HeadHook(TransientHook):
             call.observe(hidden, weight)
             return None
         return call.deferred(*projection)
+
+    def _is_worth_a_break(self, hidden: Tensor, width: int, hidden_size: int) -> bool:
+        """Runs while ``torch.compile`` traces. A break at each slice would cost too much."""
+        with_grad, default_size = torch.is_grad_enabled(), chunk_rows(width, hidden.device)
+        calls = tracing.count_call(self.key) if with_grad else 1
+        size = (self.chunk_tokens or default_size) * hidden_size
+        if with_grad and calls * hidden.numel() > default_size * hidden_size:
+            tracing.note_large(self.key)
+        if calls * hidden.numel() <= size or width < 2:
+            tracing.note(self.key, Stage.TOO_SMALL.value, _TOO_SMALL, with_grad)
+        elif hidden.numel() <= size:
+            tracing.note(self.key, Stage.FULL.value, "it is compiled, and called on slices", True)
+        else:
+            return bool(tracing.may_break_graph(self.key, with_grad, hidden.is_cpu))
+        return False
 
     @uncompiled
     def _mark(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -137,7 +138,8 @@ class HeadHook(TransientHook):
             if with_grad and hidden.dim() < 3 and self.reporter.evidence is Evidence.WIDTH:
                 self.reporter.dismiss("it has one small output for each sample")
             return None
-        self.reporter.is_large |= with_grad and tokens > default_size
+        if with_grad and tokens > default_size and not hidden.is_meta:
+            self.reporter.is_large = True
         if not is_long:
             self.reporter.note(Stage.FULL, "it is called on a few tokens at a time", with_grad=True)
             return None
@@ -149,14 +151,13 @@ class SkippedHeadHook(TransientHook):
 
     def __init__(self, reporter: HeadReporter) -> None:
         self.reporter = reporter
-        self.key = str(id(reporter))
-        _reporters[self.key] = reporter
+        self.key = tracing.key_of(reporter)
 
     def __call__(self, head: nn.Module, args: tuple[Any, ...], logits: object) -> None:
         if isinstance(logits, Tensor) and logits.requires_grad and logits.dim() > 1:
             width = logits.shape[-1]
             if logits.numel() > chunk_rows(width, logits.device) * width:
-                _note_large(self.key)
+                tracing.note_large(self.key)
 
 
 def _weight_shape(layer: Any) -> tuple[int, int]:
@@ -169,52 +170,6 @@ def _may_be_slice(hidden: Tensor) -> bool:
     """Whether autograd will keep this call's logits. A checkpointed function keeps none."""
     is_ordinary = has_dense_data(hidden) and not _is_being_transformed()
     return is_ordinary and checkpoint_region() is None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _note_large(key: str) -> bool:
-    if not (reporter := _reporters[key]).is_large:
-        reporter.is_large = True
-        reporter.report()
-    return True
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _note(key: str, stage: int, reason: str, with_grad: bool) -> bool:
-    """``HeadReporter.note``. Under ``torch.compile`` it runs while tracing, and breaks no graph."""
-    _reporters[key].note(Stage(stage), reason, with_grad=with_grad)
-    return True
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _may_break_graph(key: str, with_grad: bool, is_cpu: bool) -> bool:
-    """Runs while ``torch.compile`` traces. Deferring breaks the graph, which may be forbidden."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    reporter = _reporters[key]
-    try:
-        tracer = InstructionTranslator.current_tx()
-        is_fullgraph = tracer.one_graph or getattr(tracer, "error_on_graph_break", False)
-    except AttributeError:  # torch.export runs the model with no such tracer.
-        is_fullgraph = True
-    if is_fullgraph:
-        reason = "it is compiled with fullgraph=True or exported"
-        reporter.note(Stage.FULL, reason, with_grad=with_grad)
-    elif not is_cpu and _makes_cuda_graphs(tracer.output.compiler_fn):
-        # Such a graph holds the weight's address, which copy-on-write can change.
-        reason = "it is compiled into CUDA graphs, as by mode='reduce-overhead'"
-        reporter.note(Stage.FULL, reason, with_grad=with_grad)
-        return False
-    elif reporter.policy.observes and with_grad:  # Another graph would round in another way.
-        reporter.would_defer(f"{reporter.name} makes more than a chunk of logits in training.")
-    return not (is_fullgraph or reporter.policy.observes)
-
-
-def _makes_cuda_graphs(backend: Any) -> bool:
-    """Dynamo's wrapper shows the name and the options of the backend inside it."""
-    name = str(getattr(backend, "_compiler_name", ""))
-    options: dict[str, Any] = getattr(backend, "get_compiler_config", dict)() or {}
-    return "cudagraphs" in name or bool(options.get("triton.cudagraphs"))
 
 
 @dataclass

@@ -18,12 +18,14 @@ from torch.utils._pytree import tree_leaves
 from fixkit.common.hooks import TransientHook, remove_hooks
 from fixkit.common.modules import is_fsdp_managed
 from fixkit.common.tensors import is_dense, is_zero3
+from fixkit.fixes.loss.deferred import tracing
 from fixkit.fixes.loss.deferred.intercept import HeadHook
 from fixkit.fixes.loss.deferred.projection import CASTS, Projection, as_projection
+from fixkit.fixes.loss.deferred.reporting import Stage
 from fixkit.fixes.loss.deferred.storage import with_fallback
 from fixkit.fixes.loss.torch_utils import uncompiled
 
-_STILL_THE_WEIGHT = CASTS | {"T", "mT", "t", "transpose", "permute", "detach", "__getitem__"}
+_STILL_THE_WEIGHT = CASTS | {"T", "mT", "t", "transpose", "permute", "__getitem__"}
 _MAX_IDLE_STEPS = 2
 _MAX_IDLE_CALLS = 32  # No optimizer touches a frozen weight, so its steps cannot be counted.
 
@@ -35,12 +37,18 @@ class WeightWatch(TransientHook):
         heads: What handles a projection, by the weight's name.
     """
 
-    def __init__(self, heads: Mapping[str, HeadHook]) -> None:
+    def __init__(self, heads: Mapping[str, HeadHook], *, is_only_hook: bool) -> None:
         self.heads = heads
+        named = [head.key for head in heads.values() if not head.reporter.is_guess]
+        self._unseen_if_compiled = named if is_only_hook else []
         self._steps = self._calls = 0
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            return
+        if torch.compiler.is_compiling():
+            for key in self._unseen_if_compiled:
+                tracing.note(key, Stage.FULL.value, "it is compiled, and is no layer's call", True)
             return
         # FSDP1 puts a view of its flat parameter in either place.
         weights = {n: module._parameters.get(n, vars(module).get(n)) for n in self.heads}
@@ -134,11 +142,14 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", "")
-    if not watched or not torch.is_grad_enabled() or name in ("grad", "data"):
+    if not watched:  # It is in a container that pytree does not open.
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+    if not torch.is_grad_enabled() or name in ("grad", "data", "detach"):
         return func(*args, **kwargs)
     weight, owner = watched[0]
     projection = as_projection(func, args, kwargs)
-    result = None
+    result: Any = None
     if projection is not None and projection.input is not weight:
         result = with_fallback(
             owner.head.reporter,
@@ -147,7 +158,8 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         )
     if result is None:
         result = func(*args, **kwargs)
-    if name in _STILL_THE_WEIGHT and args[0] is weight and getattr(result, "ndim", 0) == 2:
+    is_view = name in _STILL_THE_WEIGHT and args[0] is weight and isinstance(result, Tensor)
+    if is_view and result.dim() == 2 and 2 * max(result.shape) > owner.width:
         watched.append((result, owner))
     for tensor, its_owner in watched:
         _watch(tensor, its_owner)
