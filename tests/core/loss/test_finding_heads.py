@@ -19,6 +19,11 @@ WIDE = 49_152  # With it, the default chunk has 256 tokens.
 LONG_IDS = torch.arange(600).view(2, -1)
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+
+
 class LM(nn.Module):
     """``project`` makes the logits, from the model and its hidden states."""
 
@@ -199,23 +204,25 @@ def test_a_watched_weight_copies_pickles_and_goes_to_the_loss_functions():
     assert_close(fixkit.linear_cross_entropy(hidden, model.wte.weight, IDS), whole(model, IDS))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("part", ["the projection", "forward", "the model"])
-def test_a_watched_weight_does_not_break_a_full_graph(part, backend):
+@pytest.mark.parametrize("part", ["the projection", "the MLP", "forward", "the model"])
+def test_a_watched_weight_does_not_break_a_full_graph(part):
     model = LM(by_embedding)
     expected = copy.deepcopy(model)
-    fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}})
-    torch.compiler.reset()
-    options = {"backend": backend, "fullgraph": True}
+    report = fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}})
+    options = {"backend": "eager", "fullgraph": True}
     if part == "the model":
         model.compile(**options)
+    elif part == "the MLP":
+        model.mlp = torch.compile(model.mlp, **options)
     elif part == "forward":
         model.forward = torch.compile(model.forward, **options)
     else:
         model.project = torch.compile(by_embedding, **options)
-    for one in (expected, model) * 3:
+    for one in (expected, model) * 12:  # More steps than dynamo would recompile for.
         whole(one, IDS).backward()
-    assert_close(grads(model), grads(expected))
+    for name in ("wte", "wpe", "mlp"):
+        assert_close(grads(getattr(model, name)), grads(getattr(expected, name)))
+    assert statuses(report) <= ({"fixed"} if part == "the MLP" else {"fixed", "not_needed"})
 
 
 @pytest.mark.parametrize("kind", ["tied", "embedding module"])
@@ -223,7 +230,6 @@ def test_a_compiled_model_is_chunked(kind):
     model = MODELS[kind]()
     expected = copy.deepcopy(model)
     report = fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}})
-    torch.compiler.reset()
     for one in (expected, torch.compile(model, backend="aot_eager")):
         whole(one, IDS).backward()
     assert_close(grads(model), grads(expected))
@@ -293,7 +299,6 @@ def test_checkpointed_slices_are_left_as_they_are():
 def test_compiled_slices_keep_their_graph_and_get_a_warning():
     model, step = linear(WIDE, vocab=WIDE), summed(split, size=70)
     report = fixkit.apply(model)
-    torch.compiler.reset()
     torch.compile(step, backend="eager", fullgraph=True)(model, LONG_IDS[:, :140]).backward()
     assert statuses(report) == {"warning"}
 

@@ -63,8 +63,8 @@ def matrix_shapes(module: nn.Module) -> dict[str, Sequence[int]]:
     return {
         name: weight.shape
         for name, weight in module._parameters.items()
-        if type(weight) is not nn.UninitializedParameter
-        and weight is not None
+        if weight is not None
+        and not isinstance(weight, nn.UninitializedParameter)
         and weight.dim() == 2
         and weight.is_floating_point()
     }

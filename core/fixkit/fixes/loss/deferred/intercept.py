@@ -218,7 +218,7 @@ class _HeadCall:
         self.note(Stage.MARKED, _NO_PROJECTION)
         reporter = self.hook.reporter
         if hidden.grad_fn is not None and not reporter.has_reached(Stage.NO_GAIN, with_grad=True):
-            hidden.register_hook(lambda _: reporter.missed())  # type: ignore[no-untyped-call]
+            hidden.register_hook(lambda _: reporter.missed())
         if (_is_partitioned(layer) or has_replaced_linear()) and has_plain_forward(layer):
             return replace_output(layer, hidden, lambda *args: self.run(F.linear, args, {}))
         return _MarkedInput.of(hidden, self)

@@ -28,7 +28,7 @@ class SliceCounter:
         earlier = [call.tokens for ref in list(self._calls) if (call := ref()) is not None]
         if hidden.grad_fn is not None:
             call = _PendingCall(tokens)
-            hidden.register_hook(call)  # type: ignore[no-untyped-call]
+            hidden.register_hook(call)
             self._calls.add(weakref.ref(call, self._calls.discard))
         is_long = max([tokens, *earlier]) >= min(_MIN_TOKENS, chunk_size // 2)
         if base is not None and base.shape[-1:] == hidden.shape[-1:]:

@@ -2,7 +2,8 @@
 
 When the module that owns the weight is called in training, the weight's class is changed to a
 subclass whose ``__torch_function__`` sees what it is multiplied with. It stays the same object, and
-gets its class back at the first use that is no part of a forward pass, such as an optimizer's.
+gets its class back at the first use that is no part of a forward pass, such as an optimizer's, and
+whenever ``torch.compile`` starts to trace.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.callback import callback_handler
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fixkit.common.hooks import TransientHook, remove_hooks
 from fixkit.common.modules import is_fsdp_managed
@@ -26,8 +29,14 @@ from fixkit.fixes.loss.deferred.storage import with_fallback
 from fixkit.fixes.loss.torch_utils import uncompiled
 
 _STILL_THE_WEIGHT = CASTS | {"T", "mT", "t", "transpose", "permute", "__getitem__"}
+_AFTER_FORWARD = {"grad", "data", "detach"}
 _MAX_IDLE_STEPS = 2
 _MAX_IDLE_CALLS = 32  # No optimizer touches a frozen weight, so its steps cannot be counted.
+_MAX_TRACES = 3  # A compiled function that takes the weight is traced again in each watched step.
+_COMPILED = "it is compiled, and is no layer's call"
+
+_owners: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+"""The ``_Owner`` of each tensor that is being watched."""
 
 
 class WeightWatch(TransientHook):
@@ -35,45 +44,50 @@ class WeightWatch(TransientHook):
 
     Attributes:
         heads: What handles a projection, by the weight's name.
+        was_traced: Whether ``torch.compile`` has ended the watch since the last call.
     """
 
     def __init__(self, heads: Mapping[str, HeadHook], *, is_only_hook: bool) -> None:
         self.heads = heads
+        self.was_traced = False
         named = [head.key for head in heads.values() if not head.reporter.is_guess]
         self._unseen_if_compiled = named if is_only_hook else []
-        self._steps = self._calls = 0
+        self._steps = self._calls = self._traces = 0
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not torch.is_grad_enabled():
-            return
-        if torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and torch.compiler.is_compiling():
             for key in self._unseen_if_compiled:
-                tracing.note(key, Stage.FULL.value, "it is compiled, and is no layer's call", True)
-            return
+                tracing.note(key, Stage.FULL.value, _COMPILED, True)
+        elif torch.is_grad_enabled():
+            self._watch_weights(module)
+
+    @uncompiled
+    def _watch_weights(self, module: nn.Module) -> None:
         # FSDP1 puts a view of its flat parameter in either place.
         weights = {n: module._parameters.get(n, vars(module).get(n)) for n in self.heads}
+        was_watched = [_unwatch(weight) for weight in weights.values()]
         self._calls += 1
-        self._steps += not any(isinstance(weight, _Watched) for weight in weights.values())
-        for weight in weights.values():
-            _unwatch(weight)
+        if not any(was_watched):
+            self._steps += not self.was_traced
+            self._traces, self.was_traced = (self._traces + 1) * self.was_traced, False
         reporters = [head.reporter for head in self.heads.values()]
         is_head = any(one.has_run and not one.is_dismissed for one in reporters)
+        is_idle = not is_head and (self._steps > _MAX_IDLE_STEPS or self._calls > _MAX_IDLE_CALLS)
         if any(head.marks_input for head in self.heads.values()):
             remove_hooks(module, WeightWatch)
-        elif not is_head and (self._steps > _MAX_IDLE_STEPS or self._calls > _MAX_IDLE_CALLS):
+        elif is_idle or self._traces >= _MAX_TRACES:
             remove_hooks(module, WeightWatch)
-            if all(one.is_guess for one in reporters):
+            if is_idle and all(one.is_guess for one in reporters):
                 remove_hooks(module, HeadHook)
+            for one in reporters if is_head else ():
+                one.note(Stage.FULL, _COMPILED, with_grad=True)
         else:
+            if _unwatch_all not in callback_handler.start_callbacks:
+                callback_handler.register_start_callback(_unwatch_all)
             for name, weight in weights.items():
-                if (
-                    weight is not None
-                    and is_dense(weight)
-                    and weight.dim() == 2
-                    and not is_zero3(weight)
-                ):
-                    owner = _Owner(self.heads[name], max(weight.shape), is_fsdp_managed(module))
-                    _watch(weight, owner)
+                if weight is not None and _can_watch(weight):
+                    is_freed = is_fsdp_managed(module)
+                    _watch(weight, _Owner(self, self.heads[name], max(weight.shape), is_freed))
 
 
 def stop_watching(module: nn.Module) -> None:
@@ -85,58 +99,61 @@ def stop_watching(module: nn.Module) -> None:
 
 @dataclass
 class _Owner:
+    watch: WeightWatch
     head: HeadHook
     width: int
     frees_weight: bool
 
 
-class _Watched:
-    """What a watched parameter and its views have in common."""
-
-    _fixkit_is_dense = True
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if torch.compiler.is_compiling():
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
-        return _call(func, args, kwargs or {})
-
-
-def _copy_unwatched(name: str) -> Any:
-    def method(self: Tensor, argument: Any) -> Any:
-        _unwatch(self)
-        return getattr(self, name)(argument)
-
-    return method
+def _can_watch(weight: Tensor) -> bool:
+    return is_dense(weight) and weight.dim() == 2 and not is_zero3(weight)
 
 
 def _watched_class(base: type[Tensor]) -> type[Tensor]:
-    """Python changes an object's class only to one with the same layout, so ``base`` is first."""
-    members = {name: _copy_unwatched(name) for name in ("__deepcopy__", "__reduce_ex__")}
-    members["__torch_function__"] = vars(_Watched)["__torch_function__"]
-    return type(base.__name__, (base, _Watched), members)
+    class Watched(base):  # type: ignore[valid-type, misc]
+        _fixkit_is_dense = True
+
+        @classmethod
+        @uncompiled
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        ) -> Any:
+            return _call(func, args, kwargs or {})
+
+        def __deepcopy__(self, memo: Any) -> Any:
+            _unwatch(self)
+            return self.__deepcopy__(memo)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            _unwatch(self)
+            return self.__reduce_ex__(protocol)
+
+    return Watched
 
 
-_CLASSES = {base: _watched_class(base) for base in (Tensor, nn.Parameter)}
+_WATCHED = {base: _watched_class(base) for base in (Tensor, nn.Parameter)}
+_UNWATCHED = {watched: base for base, watched in _WATCHED.items()}
 
 
-def _watch(tensor: Any, owner: _Owner) -> None:
-    if type(tensor) in _CLASSES:
-        tensor.__class__, tensor._fixkit_owner = _CLASSES[type(tensor)], owner
+def _watch(tensor: Tensor, owner: _Owner) -> None:
+    if type(tensor) in _WATCHED:
+        tensor.__class__, _owners[tensor] = _WATCHED[type(tensor)], owner
 
 
 def _unwatch(tensor: Any) -> _Owner | None:
-    if not isinstance(tensor, _Watched):
+    if type(tensor) not in _UNWATCHED:
         return None
-    tensor.__class__ = type(tensor).__bases__[0]
-    owner: _Owner | None = vars(tensor).pop("_fixkit_owner", None)
+    tensor.__class__ = _UNWATCHED[type(tensor)]
+    owner: _Owner | None = _owners.pop(tensor, None)
     return owner
 
 
-@uncompiled
+def _unwatch_all(*_: object) -> None:
+    for tensor in list(_owners.keys()):
+        if owner := _unwatch(tensor):
+            owner.watch.was_traced = True
+
+
 def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     watched = [(leaf, owner) for leaf in tree_leaves((args, kwargs)) if (owner := _unwatch(leaf))]
     name = getattr(func, "__name__", "")
@@ -145,7 +162,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if not watched:  # It is in a container that pytree does not open.
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
-    if not torch.is_grad_enabled() or name in ("grad", "data", "detach"):
+    if not torch.is_grad_enabled() or name in _AFTER_FORWARD:
         return func(*args, **kwargs)
     weight, owner = watched[0]
     projection = as_projection(func, args, kwargs)
