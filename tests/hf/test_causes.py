@@ -171,6 +171,27 @@ def test_predictions_that_are_a_tuple():
     assert "Take predictions[0]" in cause_of(make, "evaluate", tiny.rows(4))
 
 
+@pytest.mark.parametrize(
+    ("value", "kind"), [(np.ones(3), "ndarray"), ({"spam": {1, 2}}, "dict"), ([1.0, 1.0], None)]
+)
+def test_a_metric_that_a_checkpoint_cannot_hold(value, kind):
+    def make():
+        more = {"eval_dataset": tiny.rows(4), "compute_metrics": lambda _: {"recall": value}}
+        return tiny.trainer(tiny.llama(), args={**EVALUATES, "save_strategy": "steps"}, **more)
+
+    if kind:
+        assert f"the {kind} that was logged as 'eval_recall'" in cause_of(make)
+    else:
+        report = fixkit.apply(trainer := make(), CONFIG)
+        trainer.train()
+        assert not [finding for finding in report.findings if finding.status == "warning"]
+
+
+def test_an_empty_training_set():
+    data = datasets.Dataset.from_list(tiny.rows()).filter(lambda _: False)
+    assert "is empty" in cause_of(lambda: tiny.trainer(tiny.llama(), train_dataset=data))
+
+
 def test_resuming_with_other_layers_frozen():
     def make():
         (model := tiny.llama()).lm_head.requires_grad_(False)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,12 @@ _NO_INPUTS = re.compile(
     r"|You should supply an encoding|specify .*input_ids|missing \d+ required positional"
 )
 _KEEP = "Set remove_unused_columns=False in the TrainingArguments."
+_DROPS = {
+    "SFTTrainer": "none has a label token left once it is truncated to",
+    "DPOTrainer": "each prompt leaves no room for a completion in",
+    "KTOTrainer": "each prompt leaves no room for a completion in",
+    "RewardTrainer": "each is longer than",
+}
 
 
 def find(error: BaseException) -> Finding | None:
@@ -31,11 +38,13 @@ def find(error: BaseException) -> Finding | None:
         return None
     causes = (
         _no_loss,
+        _no_samples,
         _removed_columns,
         _text,
         _unexpected_argument,
         _best_metric,
         _kept_predictions,
+        _unsaved_log,
     )
     return next(filter(None, (cause(trainer, error) for cause in causes)), None)
 
@@ -71,6 +80,23 @@ def _no_loss(trainer: Any, error: BaseException) -> Finding | None:
         else:
             done = f"Add {missing} to the data set."
     return warning("no loss", seen, done)
+
+
+def _no_samples(trainer: Any, error: BaseException) -> Finding | None:
+    return empty_training_set(trainer) if "num_samples" in str(error) else None
+
+
+def empty_training_set(trainer: Any) -> Finding | None:
+    """Say why there are no samples. TRL's trainers refuse an empty set, so they have emptied it."""
+    data, args = trainer.train_dataset, trainer.args
+    if not isinstance(data, Sized) or len(data):
+        return None
+    bases = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+    kind = next(iter(bases & _DROPS.keys()), None)
+    if kind is None or getattr(args, "max_length", None) is None or getattr(args, "packing", False):
+        return warning("no samples", "train_dataset is empty.", "Check its filters and its split.")
+    seen = f"{kind} dropped every sample: {_DROPS[kind]} max_length={args.max_length} tokens."
+    return warning("no samples", seen, "Raise max_length, or set it to None.")
 
 
 def _removed_columns(trainer: Any, error: BaseException) -> Finding | None:
@@ -187,6 +213,26 @@ def _kept_predictions(trainer: Any, error: BaseException) -> Finding | None:
         f"had come to {evaluation.gib(size)} when memory ran out."
     )
     return warning("evaluation memory", seen, evaluation.REDUCE_LOGITS)
+
+
+def _unsaved_log(trainer: Any, error: BaseException) -> Finding | None:
+    """Name the logged value that ``trainer_state.json`` cannot hold."""
+    if not (isinstance(error, TypeError) and any(calls_of(error, "save_to_json"))):
+        return None
+    for name, value in (item for entry in trainer.state.log_history for item in entry.items()):
+        try:
+            json.dumps(value, sort_keys=True)
+        except TypeError:
+            seen = (
+                f"The trainer saves its logs as JSON, which cannot hold the {type(value).__name__} "
+                f"that was logged as {name!r}."
+            )
+            done = (
+                "Return only Python's numbers and lists from compute_metrics, and pass only those "
+                "to trainer.log: call .item() or .tolist()."
+            )
+            return warning("logged value", seen, done)
+    return None
 
 
 def _model(trainer: Any) -> Any:

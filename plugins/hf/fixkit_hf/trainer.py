@@ -17,8 +17,16 @@ from torch.utils.data import DataLoader
 from transformers.trainer_callback import TrainerCallback
 
 from fixkit import Finding, Run, Session, Steps
-from fixkit.adapting import Method, SplitBatch, on_meta, postpone, rereading_if_cast, without_guard
-from fixkit_hf import checkpoints, describe, evaluation, private_api
+from fixkit.adapting import (
+    Method,
+    SplitBatch,
+    on_meta,
+    postpone,
+    rereading_if_cast,
+    safety_net,
+    without_guard,
+)
+from fixkit_hf import causes, checkpoints, describe, evaluation, private_api
 from fixkit_hf.accelerator import leave_to_trainer
 from fixkit_hf.apart import LoaderApart, can_evaluate_apart, can_train_apart, parts_of
 from fixkit_hf.backward import own_weighting, watched_step
@@ -57,6 +65,9 @@ def _train(trainer: Any, train: Method, /, *args: Any, **kwargs: Any) -> Any:
         result = train(*args, **kwargs)
         if trainer.args.save_strategy == "no":  # No save has seen whether the embeddings grew.
             checkpoints.plan(trainer)
+        if trainer.state.global_step == 0 and state.session.config.health.enabled:
+            with safety_net(state.session.report.add, "health", "the check of the training set"):
+                state.session.report.add(*filter(None, [causes.empty_training_set(trainer)]))
         return result
     except Exception as error:
         if state.steps is not None:
