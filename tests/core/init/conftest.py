@@ -23,4 +23,6 @@ def launch(monkeypatch):
     """Call it to patch torch as `fixkit run` does, until the test ends."""
     for name in ("load_state_dict", "to_empty"):
         monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
+    monkeypatch.setattr("fixkit.Session._newest_report", None)
+    monkeypatch.setattr("fixkit.fixes.init.unmatched._FirstUse.notify", None)
     return lambda: fixkit_watch_imports()["torch"](torch)

@@ -74,6 +74,21 @@ def test_an_adapter_whose_keys_do_not_match(compiled):
     assert ("keys such as '_orig_mod." in warned(model)) == compiled
 
 
+@pytest.mark.parametrize("twice", ["saved", "loaded", None])
+def test_an_adapter_of_a_model_that_was_wrapped_twice(twice):
+    def wrapped(model, when=True):
+        config = peft.LoraConfig(**LORA, init_lora_weights=False)
+        return peft.get_peft_model(model, config) if when else model
+
+    ids, report = torch.tensor([[3, 4]]), fixkit.apply(base(), {"report": False})
+    (tuned := wrapped(wrapped(base(), twice == "saved"))).save_pretrained("adapter")
+    loaded = peft.PeftModel.from_pretrained(wrapped(base(), twice == "loaded"), "adapter")
+    assert torch.equal(loaded(ids).logits, tuned(ids).logits) == (twice is None)
+    said = [finding.message for finding in report.findings if finding.status == "warning"]
+    cause = {"saved": "Remove one 'base_model.model.'", "loaded": "without get_peft_model"}
+    assert cause[twice] in said[0] if twice else not said
+
+
 def test_a_reloaded_prompt_is_no_fault(recwarn):
     config = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
     peft.get_peft_model(base(), config).save_pretrained("prompt")

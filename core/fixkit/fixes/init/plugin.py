@@ -11,6 +11,7 @@ from fixkit.hookspecs import hookimpl
 if TYPE_CHECKING:
     from fixkit.config.section import Section
     from fixkit.fixes.init.rules import Rules
+    from fixkit.report.finding import Finding
     from fixkit.run import Run
 
 
@@ -59,9 +60,16 @@ def fixkit_watch_imports() -> Mapping[str, Callable[[ModuleType], None]]:
 
 
 def _patch_torch(torch: ModuleType) -> None:
-    from fixkit.fixes.init import torch_patches
+    from fixkit.fixes.init import torch_patches, unmatched
 
     torch_patches.install(_default_rules)
+    unmatched.report_first_uses(_add_to_last_report)
+
+
+def _add_to_last_report(finding: Finding) -> None:
+    from fixkit.session import Session
+
+    Session.continuing().report.add(finding)
 
 
 def _patch_transformers(modeling_utils: ModuleType) -> None:

@@ -12,7 +12,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -22,10 +22,11 @@ from fixkit.common.distributed import is_initialized
 from fixkit.common.hooks import TransientHook, remove_hooks
 from fixkit.common.tensors import is_plain
 from fixkit.common.text import plural
-from fixkit.report.finding import Finding
+from fixkit.report.finding import Finding, Notify
 
 _TARGETS = 16  # So many tensors, spread over the model, are watched for a later load.
 _VALUES = 8
+_PEFT_TWICE = "base_model.model.base_model.model."
 
 
 @dataclass
@@ -50,9 +51,10 @@ _misses: WeakKeyDictionary[nn.Module, list[_Miss]] = WeakKeyDictionary()
 
 
 class _FirstUse(TransientHook):
-    """Warns in a model that is used with no trainer, and so with no report."""
+    """Warns in a model that is used with no trainer, and so has no report of its own."""
 
     fix = "init"
+    notify: ClassVar[Notify | None] = None
 
     def __call__(self, module: nn.Module, args: object) -> None:
         if not torch.compiler.is_compiling():
@@ -61,6 +63,13 @@ class _FirstUse(TransientHook):
                 if not miss.said and miss.stands():
                     miss.said = True
                     warnings.warn(f"fixkit: {miss.finding.message}", stacklevel=2)
+                    if _FirstUse.notify is not None:
+                        _FirstUse.notify(miss.finding)
+
+
+def report_first_uses(notify: Notify) -> None:
+    """Also send to ``notify`` the warnings that are given outside a trainer."""
+    _FirstUse.notify = notify
 
 
 def record_state_dict(model: nn.Module, source: Mapping[str, Any], result: Any) -> None:
@@ -97,16 +106,18 @@ def record_keys(
             f"{call} left out {plural(len(pairs), 'tensor')} that the checkpoint has under another "
             f"name: its key is {key!r} where the model's is {name!r}."
         )
-        _record(model, list(pairs), seen, _renaming(key, name))
+        _record(model, list(pairs), seen, _wrapped_twice(key, name) or _renaming(key, name))
     elif nothing_loaded and shapes:
         given = set(unexpected.values())
         names = [name for name, shape in shapes.items() if shape in given] or list(shapes)
         seen = f"{call} loaded nothing: the checkpoint is empty."
+        remedy = "Check the file, or rename its keys."
         if key := next(iter(unexpected), ""):
             [name] = difflib.get_close_matches(key, names, n=1, cutoff=0)
             seen = f"{call} loaded nothing: the checkpoint has keys such as {key!r}, "
             seen += f"and the model's nearest name is {name!r}."
-        _record(model, names, seen, "Check the file, or rename its keys.")
+            remedy = _wrapped_twice(key, name) or remedy
+        _record(model, names, seen, remedy)
 
 
 def findings(model: nn.Module) -> list[Finding]:
@@ -180,6 +191,20 @@ def _ending(name: str) -> tuple[str, ...]:
 def _is_within(short: str, long: str) -> bool:
     parts = iter(long.split("."))
     return all(part in parts for part in short.split("."))
+
+
+def _wrapped_twice(key: str, name: str) -> str | None:
+    if _PEFT_TWICE in name and _PEFT_TWICE not in key:
+        return (
+            "PEFT has wrapped the model twice. Give PeftModel.from_pretrained the base model, "
+            "without get_peft_model."
+        )
+    if _PEFT_TWICE in key and _PEFT_TWICE not in name:
+        return (
+            "The adapter was saved from a model that PEFT had wrapped twice, as by a second "
+            "get_peft_model. Remove one 'base_model.model.' from each key."
+        )
+    return None
 
 
 def _renaming(key: str, name: str) -> str:
