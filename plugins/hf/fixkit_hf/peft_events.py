@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -25,6 +26,7 @@ _MOST_ERROR = 0.2
 
 _trained: weakref.WeakKeyDictionary[nn.Module, tuple[Session, list[Any]]]
 _trained = weakref.WeakKeyDictionary()
+_merged: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _in_trainer: ContextVar[bool] = ContextVar("in_trainer", default=False)
 
 
@@ -34,6 +36,7 @@ def follow(run: Run) -> None:
         for module in run.model.modules():
             if hasattr(type(module), "get_base_model"):
                 _trained[module] = session, [weakref.ref(each) for each in run.optimizers]
+            _merged.discard(module)  # It may be saved as the base of the adapter that trains now.
         _watch_merges(_quantised_layers(run.model), run.report)
 
 
@@ -72,7 +75,32 @@ def _merge_model(merge: Method, model: Any, args: Any, kwargs: Any) -> Any:
         session = Session.of(model) or Session()
         if session.config.checkpoint.enabled:
             _watch_merges(layers, session.report)
-    return merge(*args, **kwargs)
+    merged = merge(*args, **kwargs)
+    if hasattr(type(merged), "save_pretrained"):  # merge_adapter returns nothing.
+        _merged.add(merged)
+        Wrapped(merged, "save_pretrained", functools.partial(_save_merged, weakref.ref(merged)))
+    return merged
+
+
+def _save_merged(reference: Any, save: Method, /, *args: Any, **kwargs: Any) -> Any:
+    result = save(*args, **kwargs)
+    model, folder = reference(), args[0] if args else kwargs["save_directory"]
+    if model in _merged and os.path.isfile(os.path.join(folder, "adapter_config.json")):
+        session = Session.of(model) or Session.continuing()
+        has_adapter = any("base_layer" in layer._modules for layer in model.modules())
+        if session.config.checkpoint.enabled and not has_adapter:
+            session.report.add(_beside_adapter(folder))
+            session.report.publish()
+    return result
+
+
+def _beside_adapter(folder: object) -> Finding:
+    seen = (
+        f"The merged model was saved to {folder}, which also has an adapter_config.json. "
+        "from_pretrained will load that adapter, and not just the merged weights."
+    )
+    done = "Save the merged model to a folder of its own, or move the adapter's files out."
+    return Finding("checkpoint", "warning", seen, done, "checkpoint", "merged beside adapter")
 
 
 def _quantised_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -6,10 +6,12 @@ import pickle
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 
+from fixkit_hf import peft_events
 from tests.hf import tiny
 from tests.hf.test_checkpoint import IDS, found, lora, train
 from tests.processes import run
@@ -54,6 +56,40 @@ def test_copies_of_a_watched_layer_hold_nothing_of_fixkit():
     assert b"fixkit" not in pickle.dumps(layer)
     copy.deepcopy(layer).merge()
     assert not layer.merged
+
+
+@pytest.fixture
+def _as_under_fixkit_run(monkeypatch):
+    monkeypatch.setattr(peft.PeftModel, "save_pretrained", peft.PeftModel.save_pretrained)
+    for name in ("merge_and_unload", "merge_adapter"):
+        monkeypatch.setattr(peft.LoraModel, name, getattr(peft.LoraModel, name))
+    peft_events.patch_classes(peft)
+
+
+@pytest.mark.usefixtures("_as_under_fixkit_run")
+@pytest.mark.parametrize("folder", ["adapter", "merged"])
+def test_a_merged_model_that_is_saved_beside_its_adapter(folder):
+    model = lora(quantised(None))
+    _, report = train(model, args={"max_steps": 2})
+    model.save_pretrained("adapter")
+    tuned, merged = logits(model), model.merge_and_unload()
+    merged.save_pretrained(folder)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert torch.allclose(logits(loaded), tuned, atol=1e-5) == (folder == "merged")
+    assert set(found(report)) == (set() if folder == "merged" else {"merged beside adapter"})
+    assert b"fixkit" not in pickle.dumps(merged)
+
+
+@pytest.mark.usefixtures("_as_under_fixkit_run")
+def test_a_merged_base_may_be_saved_beside_its_next_adapter():
+    model = lora(lora(quantised(None), init_lora_weights=False).merge_and_unload())
+    _, report = train(model, args={"max_steps": 2})
+    model.save_pretrained("both")
+    tuned = logits(model)
+    model.unload().save_pretrained("both")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("both")
+    assert torch.allclose(logits(loaded), tuned, atol=1e-5)
+    assert not found(report)
 
 
 SCRIPT = """

@@ -96,7 +96,7 @@ def after_resume(run: Run, checkpoint: Checkpoint, find: FindConversions) -> lis
         seen = f"{origin} lacks {_names(lost)}, so resuming has not restored them."
         done = f"They keep the values that the model was built with. {_IGNORE}"
         found.append(_warning(seen, done, "not in the checkpoint"))
-    return found or [_fine(f"The weights were restored from {origin}.", "restored")]
+    return found or [_fine(f"{origin} has restored the weights.", "restored")]
 
 
 def resized(run: Run) -> Iterator[Finding]:
