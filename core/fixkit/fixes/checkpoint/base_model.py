@@ -33,6 +33,12 @@ def vocabulary_sizes(model: Any) -> tuple[int, int] | None:
     return (old, new) if isinstance(old, int) and isinstance(new, int) else None
 
 
+def may_be_resized(model: nn.Module) -> bool:
+    """Whether PEFT may save the embeddings. It can ask the hub for a config that is not here."""
+    sizes = [vocabulary_sizes(part) for part in pretrained_models(model).values() if _name_of(part)]
+    return any(pair is None or pair[0] != pair[1] for pair in sizes)
+
+
 def new_weights(model: nn.Module, weights: Sequence[Weight], find: FindConversions) -> list[Weight]:
     """Return those of ``weights`` that ``from_pretrained`` would draw at random again."""
     found: list[Weight] = []

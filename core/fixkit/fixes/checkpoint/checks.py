@@ -17,7 +17,7 @@ from fixkit.common.tensors import is_plain
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError
 from fixkit.fixes.checkpoint import contents, tied
-from fixkit.fixes.checkpoint.base_model import new_weights, vocabulary_sizes
+from fixkit.fixes.checkpoint.base_model import may_be_resized, new_weights, vocabulary_sizes
 from fixkit.fixes.checkpoint.weights import Weight, adapter_model, left_out_of_adapter, weights_of
 from fixkit.report.finding import Finding
 
@@ -35,13 +35,8 @@ def before_training(run: Run, writer: str, find: FindConversions) -> Iterator[Fi
     if writer == "adapter":
         holder = adapter_model(run.model)
         yield from resized(run)
-        # PEFT may find the base's config where we cannot, and save embeddings that were resized.
-        parts = pretrained_models(holder).values()
-        sizes = [vocabulary_sizes(part) for part in parts if part.config._name_or_path]
-        may_be_resized = any(pair is None or pair[0] != pair[1] for pair in sizes)
-        lost = _trained_or_new(
-            run, weights, left_out_of_adapter(holder, weights, may_be_resized), find
-        )
+        absent = left_out_of_adapter(holder, weights, may_be_resized(holder))
+        lost = _trained_or_new(run, weights, absent, find)
     else:
         if run.sharding in ("fsdp", "deepspeed") or has_shards(run.model):
             return  # Its state dict is a collective.
