@@ -248,11 +248,22 @@ def adapted(config):
     return lambda: peft.get_peft_model(base(), config)
 
 
-def two_adapters():
-    model = lora(base())
+def two_adapters(seed):
+    model = base()
+    torch.manual_seed(seed)
+    model = lora(model)
     model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"]))
     model.set_adapter("other")
     return model
+
+
+def test_one_of_two_adapters_is_reported_if_the_trainer_does_not_restore_it():
+    first, report = train(two_adapters(1))
+    assert not found(report)
+    stock = tiny.trainer(two_adapters(2))
+    stock._load_from_checkpoint(LAST)
+    restored = all(map(torch.equal, stock.model.parameters(), first.model.parameters()))
+    assert bool(found(train(two_adapters(2), resume=LAST, args={"max_steps": 3})[1])) != restored
 
 
 def added_adapter():
@@ -286,7 +297,6 @@ HEALTHY = {
     "embedding lora": lambda: lora(base(), target_modules=["embed_tokens", "lm_head"]),
     "copies": lambda: lora(base(tie_word_embeddings=True), modules_to_save=["embed_tokens"]),
     "tokens": lambda: lora(base(), trainable_token_indices=[2, 3]),
-    "two adapters": two_adapters,
     "experts": experts_under_lora,
     "ia3": adapted(peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])),
     "prompt": adapted(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),

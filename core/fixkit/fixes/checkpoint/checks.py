@@ -83,8 +83,8 @@ def after_resume(run: Run, checkpoint: Checkpoint, find: FindConversions) -> lis
     ]:
         seen = f"{origin} was read to resume, but these were not restored: {_names(stale)}."
         done = (
-            "It has their values under keys that the trainer's load does not match. Load it into "
-            "the model first, with from_pretrained or fixkit.load_weights, and then resume."
+            "It has their values, which the trainer's load passed over, as when keys differ. Load "
+            "it into the model first, with from_pretrained or fixkit.load_weights, then resume."
         )
         found.append(_warning(seen, done, "restored"))
     if lost := _lost(run, weights, held, find):
