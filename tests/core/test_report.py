@@ -1,10 +1,12 @@
 import json
 import multiprocessing
+import sys
 from xml.etree import ElementTree
 
 import pytest
 
 from fixkit import Finding, FixkitError, Report, load_config
+from tests.processes import run
 
 FIXED = Finding("loss", "fixed", "Seen.", "Done.", "loss.chunk_tokens")
 QUIET = Finding("loss", "not_needed", "Nothing.")
@@ -136,3 +138,21 @@ def test_a_notebook_gets_a_table_in_which_text_stays_text():
     cells = ["".join(cell.itertext()) for cell in table.iter("td")]
     assert cells == ["<b>", "warning", "none", text, ""]
     assert "".join(table.find("pre").itertext()) == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "findings", ["", "Finding('loss', 'fixed', 'Seen.')"], ids=["summary", "rows"]
+)
+def test_the_first_print_of_a_process_draws_no_random_number(findings):
+    script = f"""
+import random, sys
+state = random.getstate()
+from fixkit import Finding, Report
+report = Report()
+report.add({findings})
+assert "rich.style" not in sys.modules
+report.close()
+assert random.getstate() == state
+"""
+    assert "fixkit summary" in run(sys.executable, "-c", script).stderr

@@ -1,8 +1,9 @@
 """Draws findings on a terminal or in a log file."""
 
 import contextlib
+import random
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fixkit.common.text import printable
@@ -12,6 +13,17 @@ _INDENT = 23
 _STYLES = {"fixed": "green", "not_needed": "dim", "warning": "yellow", "stopped": "bold red"}
 
 
+@contextlib.contextmanager
+def _preserve_random_state() -> Iterator[None]:
+    """Importing rich draws from Python's generator, which a data set may be using."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+@_preserve_random_state()
 def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = True) -> None:
     """Print findings, by default to standard error. Their text is never read as markup."""
     from rich.console import Console
@@ -36,6 +48,7 @@ def print_findings(findings: Iterable[Finding], *, title: str, stderr: bool = Tr
         _print(console, Text.assemble(fix, status, ("\n" + " " * _INDENT).join(lines)))
 
 
+@_preserve_random_state()
 def print_paragraph(text: str, *, title: str) -> None:
     """Print a title and lines of text to standard error. Neither is read as markup."""
     from rich.console import Console
