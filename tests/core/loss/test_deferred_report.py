@@ -115,6 +115,22 @@ def test_each_head_keeps_its_row_and_a_teacher_is_part_of_the_step():
     assert heads() == {"student.head": "fixed", "teacher.head": "fixed"}
 
 
+@pytest.mark.parametrize("no_grad", [False, True])
+def test_a_teacher_of_which_a_few_tokens_are_read_is_not_said_to_be_unused(no_grad):
+    unpatched, model = Pair(), Pair()
+    model.load_state_dict(unpatched.state_dict())
+    report = fix(model)
+    answer = torch.arange(IDS.numel()).view_as(IDS) % 7 == 0
+    for one in (unpatched, model):
+        with torch.set_grad_enabled(not no_grad):
+            probs = one.teacher(IDS)[answer].softmax(-1)
+        F.kl_div(one.student(IDS)[answer].log_softmax(-1), probs, reduction="sum").backward()
+    assert_close(grads(model.student), grads(unpatched.student))
+    (row,) = [f for f in loss_findings(report) if f.topic == "teacher.head"]
+    assert "computed where read" in row.message
+    assert "has not run" not in row.message
+
+
 def test_exact_chunks():
     _, model, _ = pair()
     report = fix(model, mode="exact")

@@ -258,7 +258,8 @@ class _HeadCall:
         if snapshot is None:
             self.note(Stage.NO_GAIN, "a copy of its weight would be larger than the logits")
             return None
-        self.note(Stage.DEFERRED, "its logits are deferred, but no step has trained on them")
+        outcome = "but no step has trained on them" if takes_grad else "and computed where read"
+        self.note(Stage.DEFERRED, f"its logits are deferred, {outcome}")
         use = LogitsUse(
             self.hook.reporter, tokens, len(weight), dtype.itemsize, self.chunk_size, takes_grad
         )

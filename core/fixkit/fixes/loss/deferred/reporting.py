@@ -259,14 +259,14 @@ class HeadReporter:
             seen = f"{self.name} is not chunked in training: {self._reasons[True][1]}."
         else:
             seen = (
-                f"{self.name} has not run in a training step, so none was chunked. Large logits "
-                "will be, unless the model or trainer has a fused loss (Liger, Unsloth, TRL)."
+                f"{self.name} has made no logits that take a gradient. Large ones will be "
+                "chunked, unless the model or trainer has a fused loss (Liger, Unsloth, TRL)."
             )
         done = ""
         if False in self._reasons and (
             True not in self._reasons or self._reasons[False][0] is Stage.CHUNKED
         ):
-            done = f"Without gradients, as in evaluation, {self._reasons[False][1]}."
+            done = f"Without gradients, as a teacher or in evaluation, {self._reasons[False][1]}."
         return Finding("loss", "not_needed", seen, done, _NOT_CHUNKED_KEY, self.name)
 
 
