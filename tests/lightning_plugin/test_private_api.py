@@ -54,6 +54,13 @@ def test_a_method_that_the_strategy_has_lost_is_named(monkeypatch):
     assert (warning.fix, warning.topic) == ("collate", "process_dataloader")
 
 
+def test_a_method_that_only_fsdp_needs_is_missed_only_there(monkeypatch):
+    monkeypatch.delattr(L.pytorch.strategies.Strategy, "tensor_init_context")
+    assert not about_to_fit("ddp")
+    lost = private_api.missing(driver.trainer(Job()), "fsdp")
+    assert [warning.fix for warning in lost] == ["init", "tokenizer", "precision"]
+
+
 def test_without_the_given_loaders_their_tokenizer_is_checked_late(monkeypatch):
     collator = DataCollatorForSeq2Seq(samples.tokenizer(pad=False))
     job = driver.ragged(CHUNKED, tokenizer=None, collate_fn=collator, steps=1)

@@ -20,7 +20,6 @@ LAUNCHER, DATA_SOURCE = "launchers.multiprocessing", "_data_source"
 START_ITERATION = "_get_iterator"  # torch's: a DataLoader calls it before it reads collate_fn.
 # These are public. But a wrapper around a method that is gone would never run, and say nothing.
 STRATEGY_METHODS: dict[str, tuple[str, ...]] = {
-    "tensor_init_context": ("init", "tokenizer", "precision"),
     "load_checkpoint": ("init",),
     "load_model_state_dict": ("precision",),
     "setup": ("init", "tokenizer", "precision", "loss"),
@@ -30,6 +29,7 @@ STRATEGY_METHODS: dict[str, tuple[str, ...]] = {
         ("loss", "health"),
     ),
 }
+_FSDP_METHODS = {"tensor_init_context": ("init", "tokenizer", "precision")}
 
 
 def warning(fix: str, topic: str, seen: str, done: str) -> Finding:
@@ -39,11 +39,14 @@ def warning(fix: str, topic: str, seen: str, done: str) -> Finding:
     return Finding(fix, "warning", seen, f"{done} Lightning 2.6 is tested.", fix, topic)
 
 
-def missing(trainer: Any) -> list[Finding]:
+def missing(trainer: Any, sharding: str) -> list[Finding]:
     """Return a warning for each fix that would miss an event of this trainer's run."""
+    methods = STRATEGY_METHODS | (_FSDP_METHODS if sharding == "fsdp" else {})
     found = [
-        warning(fix, name, f"Strategy.{name} is gone.", "What this fix does there is off.")
-        for name, fixes in STRATEGY_METHODS.items()
+        warning(
+            fix, name, f"This Lightning has no Strategy.{name}.", "What this fix does there is off."
+        )
+        for name, fixes in methods.items()
         for fix in fixes
         if not hasattr(type(trainer.strategy), name)
     ]

@@ -55,7 +55,7 @@ class TrainerHooks:
         ]
         self._callbacks = list(trainer.callbacks)
         session.adopt(trainer)
-        lost = private_api.missing(trainer)
+        lost = private_api.missing(trainer, self._sharding)
         session.report.add(*(each for each in lost if getattr(session.config, each.fix).enabled))
         if self._fitting and hasattr(strategy.launcher, "get_extra_results"):
             wrapper = functools.partial(_with_extra, SyncParentModel(trainer.lightning_module))
