@@ -154,7 +154,7 @@ def test_observe_changes_no_bit_and_warns_only_of_large_logits(chunk, status):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (intercept, "_is_being_transformed"),
+        (intercept, "is_being_transformed"),
         (intercept, "deferred_linear"),
         (record, "record_view"),
         (record, "record_token_wise"),

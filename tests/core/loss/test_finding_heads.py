@@ -303,6 +303,15 @@ def test_compiled_slices_keep_their_graph_and_get_a_warning():
     assert statuses(report) == {"warning"}
 
 
+@pytest.mark.parametrize("kind", ["padded", "matmul"])
+def test_a_model_can_still_be_traced_and_exported(kind):
+    model = MODELS[kind]()
+    expected = model(IDS)
+    fixkit.apply(model)
+    assert_close(torch.jit.trace(model, IDS)(IDS), expected)
+    assert_close(torch.export.export(model, (IDS,)).module()(IDS), expected)
+
+
 def test_a_checkpoint_of_a_watched_weight_holds_ordinary_tensors():
     model = frozen()
     fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}})

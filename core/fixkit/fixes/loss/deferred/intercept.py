@@ -168,7 +168,7 @@ def _weight_shape(layer: Any) -> tuple[int, int]:
 
 def _may_be_slice(hidden: Tensor) -> bool:
     """Whether autograd will keep this call's logits. A checkpointed function keeps none."""
-    is_ordinary = has_dense_data(hidden) and not _is_being_transformed()
+    is_ordinary = has_dense_data(hidden) and not is_being_transformed()
     return is_ordinary and checkpoint_region() is None
 
 
@@ -191,7 +191,7 @@ class _HeadCall:
 
     def is_supported(self, hidden: Tensor) -> bool:
         """Whether logits can be deferred here at all. If not, the report is told why."""
-        if _is_being_transformed():
+        if is_being_transformed():
             self.note(Stage.FULL, "it is traced, or run under torch.func or forward-mode autograd")
         elif is_capturing():  # The label tokens, and so the chunks, would be those of one batch.
             self.note(Stage.FULL, "it is captured in a CUDA graph")
@@ -344,7 +344,8 @@ def _is_valid(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _is_being_transformed() -> bool:
+def is_being_transformed() -> bool:
+    """Whether ``torch.jit.trace``, ``torch.func`` or forward-mode autograd runs the model."""
     return bool(
         torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()

@@ -22,7 +22,7 @@ from fixkit.common.hooks import TransientHook, remove_hooks
 from fixkit.common.modules import is_fsdp_managed
 from fixkit.common.tensors import is_dense, is_zero3
 from fixkit.fixes.loss.deferred import tracing
-from fixkit.fixes.loss.deferred.intercept import HeadHook
+from fixkit.fixes.loss.deferred.intercept import HeadHook, is_being_transformed
 from fixkit.fixes.loss.deferred.projection import CASTS, Projection, as_projection
 from fixkit.fixes.loss.deferred.reporting import Stage
 from fixkit.fixes.loss.deferred.storage import with_fallback
@@ -35,7 +35,7 @@ _MAX_IDLE_CALLS = 32  # No optimizer touches a frozen weight, so its steps canno
 _MAX_TRACES = 3  # A compiled function that takes the weight is traced again in each watched step.
 _COMPILED = "it is compiled, and is no layer's call"
 
-_owners: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_owners: Any = WeakIdKeyDictionary()
 """The ``_Owner`` of each tensor that is being watched."""
 
 
@@ -66,6 +66,8 @@ class WeightWatch(TransientHook):
         # FSDP1 puts a view of its flat parameter in either place.
         weights = {n: module._parameters.get(n, vars(module).get(n)) for n in self.heads}
         was_watched = [_unwatch(weight) for weight in weights.values()]
+        if is_being_transformed():
+            return
         self._calls += 1
         if not any(was_watched):
             self._steps += not self.was_traced
