@@ -3,6 +3,7 @@
 Layers and hooks of torch, transformers and the like keep their state on the modules. Other code can
 keep it anywhere. So that code is followed through each name that it uses, to the globals, class
 attributes, closures and objects that it can reach. What cannot be followed rules a probe out.
+A function that the user has patched into such a library is followed only if it is a ``forward``.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Builds the errors and findings of the health check. docs/health.md lists their topics."""
+"""Builds the errors and findings of the health check."""
 
 from collections.abc import Sequence
 
