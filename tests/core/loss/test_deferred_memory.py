@@ -1,8 +1,9 @@
 """Random training loops peak at no more than 1.05x the memory of the same loops without fixkit.
 
 The model is little but its head, so nothing else hides an excess. Sizes are a sixteenth of real
-ones on each axis, and so are the default chunks. Some other seeds draw the exceptions that
-docs/loss.md lists under Limits.
+ones on each axis, and so are the default chunks. About 2 in 100 other seeds exceed it: a tensor as
+large as the logits is combined with them, and so copied; or autocast casts the weight, and the
+batch has fewer tokens than the hidden size; or a metric keeps its graph through the step.
 """
 
 import gc

@@ -1,4 +1,14 @@
-"""``DeferredLogits``, the tensor subclass that a head returns."""
+"""``DeferredLogits``, the tensor subclass that a head returns.
+
+It differs from an ordinary tensor in some rare ways, besides those in docs/loss.md:
+
+- Threads may share a head, but only one at a time may compute losses from the logits of one call.
+- A hook put directly on ``logits.grad_fn`` gets None from a chunked loss. ``register_hook`` works.
+- A logit equals the entry that ``topk``, ``max`` or ``gather`` picked only if the BLAS rounds every
+  token alike in matmuls of one shape. A ``log_softmax`` that takes a gradient may differ in the
+  last bit from the entry gathered from it.
+- While it shares the weight's memory, the weight's storage cannot be resized.
+"""
 
 from __future__ import annotations
 
