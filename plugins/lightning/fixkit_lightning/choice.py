@@ -1,7 +1,9 @@
 """Chooses one session when fixkit was turned on in several ways at once.
 
 As in Composer, a config that the trainer was given wins over the model's, the last callback's over
-an earlier one's, and one that was found in a file counts only if none was given.
+an earlier one's, and one that was found in a file counts only if none was given. A model keeps
+the config of its last run until a trainer brings another. A ``LightningModule``'s own config hides
+that of the model inside it, and a ``Fabric`` chooses when its first model is set up.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 No callback fires between ``configure_model`` and the loading of a checkpoint, or between the cast
 to ``16-true`` and DDP, or for a data loader. So the events are public methods of the strategy and
 its precision plugin, wrapped from a callback's ``setup`` until the strategy's ``teardown``.
+
+A module whose ``setup`` reads ``trainer.estimated_stepping_batches`` has Lightning make its loader
+before the model is complete. The collator is then wrapped before the model's fixes run.
 """
 
 from __future__ import annotations

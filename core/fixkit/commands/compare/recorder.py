@@ -1,4 +1,9 @@
-"""Records each optimizer step of this process, in any trainer, and stops it after the last."""
+"""Records each optimizer step of this process, in any trainer, and stops it after the last.
+
+A step's loss is the sum of what was backpropagated for it, without a gradient scaler's factor.
+Several optimizers make one step, and so does an optimizer inside another. A step that a scaler
+skips does not count. Peak memory is that allocated on CUDA, or else the process's resident size.
+"""
 
 import contextlib
 import os
