@@ -244,6 +244,57 @@ def test_experts_are_reported_if_the_trainer_does_not_restore_them():
     assert not found(train(loaded, resume=LAST, args={"max_steps": 3})[1])
 
 
+BEST = {  # The first checkpoint has the higher loss, and counts as the best.
+    **SAVES,
+    "save_steps": 1,
+    "eval_strategy": "steps",
+    "eval_steps": 1,
+    "load_best_model_at_end": True,
+    "greater_is_better": True,
+}
+
+
+@pytest.mark.parametrize("build", [mixtral, tiny.llama])
+def test_a_best_model_that_is_not_restored(build):
+    trainer, report = train(build(), args=BEST, eval_dataset=tiny.rows())
+    best = AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)
+    assert set(found(report)) == (set() if same_outputs(best, trainer.model) else {"restored"})
+    assert "restored" in found(report) | found(report, "not_needed")
+
+
+def test_a_prompt_encoder_does_not_resume():
+    def build():
+        options = {"num_virtual_tokens": 2, "encoder_hidden_size": 8}
+        return peft.get_peft_model(
+            base(), peft.PromptEncoderConfig(task_type="CAUSAL_LM", **options)
+        )
+
+    first, report = train(build())
+    assert not found(report)
+    stock = tiny.trainer(build())
+    stock._load_from_checkpoint(LAST)
+    assert not same_outputs(stock.model, first.model)
+    assert set(found(train(build(), resume=LAST, args={"max_steps": 3})[1])) == {"prompt encoder"}
+
+
+def test_a_prefix_encoder_fails_to_resume_and_is_named():
+    options = {"num_virtual_tokens": 2, "prefix_projection": True, "encoder_hidden_size": 8}
+    build = adapted(peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
+    train(build())
+    with pytest.raises(RuntimeError, match="size mismatch") as caught:
+        train(build(), resume=LAST)
+    assert "encoder's output" in caught.value.__notes__[0]
+
+
+def test_an_adapter_that_is_saved_after_its_merge():
+    trainer, report = train(lora(base()))
+    assert not found(report)
+    trainer.model.merge_and_unload()
+    trainer.save_model("final")
+    assert not load_file("final/adapter_model.safetensors")
+    assert "empty adapter" in found(report)["contents"].seen
+
+
 def adapted(config):
     return lambda: peft.get_peft_model(base(), config)
 

@@ -1,7 +1,7 @@
 """Event handlers for a ``Trainer``'s saves and resumes. ``TrainerHooks`` lists them.
 
-``Trainer._save`` and ``Trainer._load_from_checkpoint`` are private. Were one gone, its handler
-would never be called.
+``Trainer._save``, ``_load_from_checkpoint`` and ``_load_best_model`` are private. Were one gone,
+its handler would never be called.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from fixkit import Finding, Run, Session
-from fixkit.adapting import Method, unwrap_model
+from fixkit.adapting import Method, safety_net, unwrap_model
 from fixkit_hf import describe, peft_events
 from fixkit_hf.overrides import unpatched_method
 
@@ -81,6 +81,15 @@ def load_checkpoint(trainer: Any, load: Method, /, *args: Any, **kwargs: Any) ->
     return result
 
 
+def load_best_model(trainer: Any, load: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Check ``load_best_model_at_end``, whose load leaves out keys as that of a resume does."""
+    result = load(*args, **kwargs)
+    if (run := _describe(trainer)).sharding != "deepspeed":
+        folder = trainer.state.best_model_checkpoint
+        _hooks(trainer).fixkit_check_restored(run=run, checkpoint=folder)
+    return result
+
+
 def _saves_empty_adapter(trainer: Any, model: Any) -> bool:
     """Ask PEFT what it finds under the keys of the compiled model, which the trainer hands it."""
     select = sys.modules["peft"].get_peft_model_state_dict
@@ -90,10 +99,15 @@ def _saves_empty_adapter(trainer: Any, model: Any) -> bool:
     if _describe(trainer).sharding not in ("none", "ddp"):  # PEFT would gather the shards.
         return False
     state = dict(trainer.model.named_parameters(remove_duplicate=False))
-    try:
-        return not select(model, state, next(iter(model.peft_config)), save_embedding_layers=False)
-    except KeyError:  # As it will in the save, for modules_to_save.
-        return True
+    name, config = next(iter(model.peft_config.items()))
+    if config.is_prompt_learning:  # PEFT would run the prompt encoder, and needs no key for it.
+        return False
+    with safety_net(trainer._fixkit.session.report.add, "checkpoint", "the check of the adapter"):
+        try:
+            return not select(model, state, name, save_embedding_layers=False)
+        except KeyError:  # As it will in the save, for modules_to_save.
+            return True
+    return False
 
 
 def _hooks(trainer: Any) -> Any:

@@ -224,6 +224,7 @@ class TrainerHooks(TransparentSubclass):
     save_model = WrappedMethod(_save_model)
     _save = WrappedMethod(checkpoints.write_files)
     _load_from_checkpoint = WrappedMethod(checkpoints.load_checkpoint)
+    _load_best_model = WrappedMethod(checkpoints.load_best_model)
 
 
 class StepCallback(TrainerCallback):

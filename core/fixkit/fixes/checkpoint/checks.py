@@ -18,7 +18,13 @@ from fixkit.common.text import listed
 from fixkit.errors import FixkitError
 from fixkit.fixes.checkpoint import contents, tied
 from fixkit.fixes.checkpoint.base_model import may_be_resized, new_weights, vocabulary_sizes
-from fixkit.fixes.checkpoint.weights import Weight, adapter_model, left_out_of_adapter, weights_of
+from fixkit.fixes.checkpoint.weights import (
+    Weight,
+    adapter_model,
+    is_from_peft,
+    left_out_of_adapter,
+    weights_of,
+)
 from fixkit.report.finding import Finding
 
 if TYPE_CHECKING:
@@ -26,6 +32,7 @@ if TYPE_CHECKING:
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 
+_PROMPT_LAYERS = {"mlp_head", "lstm_head", "transform"}
 _IGNORE = "If you save them yourself, name them in `checkpoint.ignore`."
 
 
@@ -81,16 +88,23 @@ def after_resume(run: Run, checkpoint: Checkpoint, find: FindConversions) -> lis
         if not _is_ignored(run, weight)
         if all(contents.differs(weight.tensor, stored) for stored in tensors)
     ]:
-        seen = f"{origin} was read to resume, but these were not restored: {_names(stale)}."
+        seen = f"{origin} was loaded, but these were not restored: {_names(stale)}."
         done = (
             "It has their values, which the trainer's load passed over, as when keys differ. Load "
-            "it into the model first, with from_pretrained or fixkit.load_weights, then resume."
+            "it yourself, with from_pretrained or fixkit.load_weights, before you resume or save."
         )
         found.append(_warning(seen, done, "restored"))
     if lost := _lost(run, weights, held, find):
-        seen = f"{origin} lacks {_names(lost)}, so resuming has not restored them."
-        done = f"They keep the values that the model was built with. {_IGNORE}"
+        seen = f"{origin} lacks {_names(lost)}, so loading it has not restored them."
+        done = f"They keep the values that they had. {_IGNORE}"
         found.append(_warning(seen, done, "not in the checkpoint"))
+    if held.is_adapter and (encoder := list(filter(_encodes_prompt, weights))):
+        seen = f"{origin} has the prompt encoder's output, and lacks its layers: {_names(encoder)}."
+        done = (
+            "PEFT has loaded that output as the encoder's input, so this is not the saved model. "
+            "It loads only for inference, with PeftModel.from_pretrained."
+        )
+        found.append(_warning(seen, done, "prompt encoder"))
     return found or [_fine(f"{origin} has restored the weights.", "restored")]
 
 
@@ -109,6 +123,20 @@ def resized(run: Run) -> Iterator[Finding]:
                 "model = PeftModel.from_pretrained(base, path)`."
             )
             yield Finding("checkpoint", "warning", seen, done, "checkpoint.warn_resized", "resized")
+
+
+def unloaded(run: Run, checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Find a ``PeftModel`` that is saved after its layers were taken out."""
+    holder = adapter_model(run.model)
+    if hasattr(type(holder), "get_base_model") and "prompt_encoder" not in holder._modules:
+        if not any(map(is_from_peft, holder.get_base_model().modules())):
+            seen = f"{_name(checkpoint)} has an empty adapter: its layers were merged or unloaded."
+            yield _warning(seen, "Save the model that merge_and_unload returned.", "contents")
+
+
+def _encodes_prompt(weight: Weight) -> bool:
+    path = set(weight.names[0].split("."))
+    return weight.trained and "prompt_encoder" in path and bool(path & _PROMPT_LAYERS)
 
 
 def _state_dict(model: nn.Module) -> Mapping[str, Any]:

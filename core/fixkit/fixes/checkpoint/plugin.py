@@ -75,7 +75,7 @@ def fixkit_retry_save(
 
 @hookimpl
 def fixkit_check_saved(run: Run, checkpoint: Checkpoint) -> None:
-    """Check the first checkpoint's keys, and at each save whether the embeddings have grown."""
+    """Check the first checkpoint's keys, and at each save whether an adapter will load."""
     from fixkit.fixes.checkpoint import checks, contents
 
     if not _looks(run):
@@ -86,12 +86,12 @@ def fixkit_check_saved(run: Run, checkpoint: Checkpoint) -> None:
             done.add(is_state)
             run.report.add(*checks.after_save(run, checkpoint, _find_conversions()))
         if not isinstance(checkpoint, Mapping) and contents.is_adapter(checkpoint, run.model):
-            run.report.add(*checks.resized(run))
+            run.report.add(*checks.resized(run), *checks.unloaded(run, checkpoint))
 
 
 @hookimpl
 def fixkit_check_restored(run: Run, checkpoint: Checkpoint) -> None:
-    """Compare the model with the checkpoint that it has just been resumed from."""
+    """Compare the model with the checkpoint that was just loaded back into it."""
     from fixkit.fixes.checkpoint import checks
 
     if _looks(run):

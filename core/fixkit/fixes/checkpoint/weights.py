@@ -56,6 +56,11 @@ def adapter_model(model: nn.Module) -> Any:
     return None
 
 
+def is_from_peft(module: nn.Module) -> bool:
+    """Whether the module's class is, or extends, one of PEFT's."""
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
 def adapter_of(name: str, adapters: Sequence[str]) -> str | None:
     """Return the adapter that a parameter which PEFT added belongs to, if its name says."""
     return next((part for part in reversed(name.split(".")) if part in adapters), None)
@@ -113,7 +118,7 @@ def _is_lora(path: Sequence[str]) -> bool:
 def _walk(
     module: nn.Module, prefix: str, in_base: bool
 ) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    is_peft = any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+    is_peft = is_from_peft(module)
     is_top = hasattr(type(module), "get_base_model")  # A script may have hung a head on it.
     for name, tensor in module._parameters.items():
         if tensor is not None and name != "_flat_param":
