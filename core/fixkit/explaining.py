@@ -31,6 +31,8 @@ def explain(
         run, findings = describe(), []
         # One at a time, in pluggy's order, so that one that fails does not hide the rest.
         for impl in reversed(plugins.hook.fixkit_explain_error.get_hookimpls()):
+            if findings and impl.trylast:
+                break
             others = plugins.get_plugins() - {impl.plugin}
             with _keeping_the_error():
                 hook = plugins.subset_hook_caller("fixkit_explain_error", others)

@@ -109,14 +109,15 @@ def fixkit_check_saved(run: Run, checkpoint: Any) -> None:
 
 @hookspec
 def fixkit_check_restored(run: Run, checkpoint: Any) -> None:
-    """Check the model against the folder or state dict that it has just been resumed from."""
+    """Check the model against the folder or state dict that was just loaded back into it."""
 
 
 @hookspec
 def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
     """Return a warning with the cause of ``error`` and its remedy, if the run's objects show it.
 
-    Called as the error leaves the run, perhaps on one rank alone. It must change nothing.
+    Called as the error leaves the run, perhaps on one rank alone. It must change nothing. One
+    with ``trylast=True`` is asked only if no other has found a cause.
     """
 
 

@@ -94,6 +94,21 @@ def test_an_evaluation_that_fits_gets_no_warning(remedy):
         assert "eval_loss" in trainer.evaluate()
 
 
+def test_a_model_that_returns_less_than_its_lm_heads_logits_gets_no_warning():
+    class Verbalizer(Wrapper):
+        def forward(self, input_ids, labels):
+            output = self.lm(input_ids=input_ids, labels=labels)
+            return {"loss": output.loss, "logits": output.logits[:, -1, :2].clone()}
+
+    model = Verbalizer()
+    model.lm = tiny.llama(vocab_size=2**14)
+    data = {"eval_dataset": tiny.rows(512), "compute_metrics": lambda _: {}}
+    trainer = tiny.trainer(model, args={**EVALUATES, "per_device_eval_batch_size": 64}, **data)
+    with memory_left(300):
+        assert warnings_after_one_step(trainer) == {}
+        assert "eval_loss" in trainer.evaluate()
+
+
 class TwoLabels(Wrapper):
     def forward(self, input_ids, attention_mask, labels, class_label=None):
         return self.lm(input_ids=input_ids, labels=labels)

@@ -165,6 +165,22 @@ def test_the_cause_of_an_error_is_named(case):
     assert topic in topics(trainer_of(model, rows(row)), raises=plain.type)
 
 
+@pytest.mark.parametrize(
+    ("model", "row"),
+    [
+        *(FATAL[case][1:] for case in ("class", "short", "id")),
+        (tiny.llama, lambda i: {**prompted(i), "labels": 1}),
+        (tagger, lambda i: {**prompted(i), "labels": 1}),
+    ],
+)
+def test_an_error_gets_one_note(model, row):
+    trainer = trainer_of(model, rows(row))
+    fixkit.apply(trainer, {"report": False})
+    with pytest.raises((IndexError, ValueError, RuntimeError)) as caught:
+        trainer.train()
+    assert len(caught.value.__notes__) == 1
+
+
 def long_at_the_end():
     return [*rows(lambda i: copied(text(i)), 11), copied(text(0, 20))]
 
@@ -203,7 +219,32 @@ def masking():
     return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5)
 
 
+def with_a_new_head():
+    model = classifier()
+    model.classifier, model.num_labels = torch.nn.Linear(16, 5), 5
+    return model
+
+
+def blip2():
+    small = {**SIZES, "num_attention_heads": 2}
+    config = transformers.Blip2Config(
+        vision_config={**small, "image_size": 4, "patch_size": 2},
+        qformer_config={**small, "vocab_size": 8},
+        text_config={**small, "model_type": "opt", "ffn_dim": 16, "vocab_size": tiny.VOCAB},
+        num_query_tokens=1,
+        image_token_index=63,
+    )
+    return transformers.Blip2ForConditionalGeneration(config)
+
+
+def answer_to_an_image(index):
+    ids = [63, *text(index, 10)]
+    return {"pixel_values": torch.ones(3, 4, 4), "input_ids": ids, "labels": ids[-4:]}
+
+
 HEALTHY = {
+    "a new head": (with_a_new_head, lambda i: {"input_ids": text(i, 8), "label": i % 5}, None),
+    "labels for the last tokens": (blip2, answer_to_an_image, None),
     "prompts": (tiny.llama, prompted, keeping_collator),
     "masked padding": (tiny.llama, lambda i: padded(i, X, left=True), None),
     "packed text": (tiny.llama, lambda i: copied(text(i, 12, eos=False)), causal_collator),

@@ -126,10 +126,12 @@ def _logits_too_large(trainer: Any, data: Any, batch: Mapping[str, Any] | None) 
         return None
     if any(getattr(args, name, False) for name in options) or not isinstance(data, Sized):
         return None
-    owners: Iterator[Any] = (
-        m for m in model.modules() if hasattr(type(m), "get_output_embeddings")
-    )
-    if (owner := next(owners, None)) is None or (head := owner.get_output_embeddings()) is None:
+    owner: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    # Other code may return less than the LM head's logits, as a classifier on top of it does.
+    is_own = type(owner).forward.__module__.startswith(("transformers.", "transformers_modules."))
+    if not (is_own and _is_unchanged(trainer, "compute_loss")):
+        return None
+    if (head := owner.get_output_embeddings()) is None:
         return None
     key = "labels" if getattr(owner.config, "is_encoder_decoder", False) else "input_ids"
     lengths, basis = list(_lengths(data, key)), ""

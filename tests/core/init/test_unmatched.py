@@ -56,6 +56,8 @@ def test_a_load_that_misses_is_named(launch, source, cause):
         lambda: saved(lambda key: key.replace("head", "old_head")),
         lambda: {key: value for key, value in saved().items() if "head" in key},
         lambda: saved() | saved("ema.{}".format),
+        lambda: {"lm_head.weight": torch.ones(6, 6)},
+        lambda: {f"module.{key}": value for key, value in network(0).state_dict().items()},
     ],
 )
 def test_a_partial_load_is_no_fault(launch, source):

@@ -143,3 +143,21 @@ def test_quantization_that_misses_the_layers(family, cause):
     findings = fixkit.apply(model, {"report": False}).findings
     warnings = [f.message for f in findings if f.topic == "quantization"]
     assert cause in warnings[0] if cause else not warnings
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_prompt_that_is_loaded_again_is_no_fault(kind):
+    model = peft.get_peft_model(base(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    model.save_pretrained("adapter")
+    model.load_adapter("adapter", "default", is_trainable=True)
+    assert warned(model) == ""
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_base_weights_that_are_loaded_after_lora_wrapped_their_layers(seed):
+    model, source = base(), tiny.llama(seed)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    model.load_state_dict(source.state_dict(), strict=False)
+    own, given = (each.model.layers[0].self_attn.q_proj.weight for each in (model, source))
+    assert torch.equal(own, given) == (seed == 0)
+    assert ("q_proj.base_layer.weight" in warned(wrapped)) == (seed == 1)

@@ -58,9 +58,9 @@ def fixkit_watch_model_calls(run: Run) -> StepWatcher | None:
     return watch_model_calls(run) if is_wanted else None
 
 
-@hookimpl
+@hookimpl(trylast=True)
 def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
-    """Name the id, label or length that the model failed on."""
+    """Name the id, label or length that the model failed on, if no other cause was found."""
     from fixkit.fixes.collate.labels.model_calls import explain
 
     return explain(error) if run.config.collate.enabled else None

@@ -82,25 +82,30 @@ def record_state_dict(model: nn.Module, source: Mapping[str, Any], result: Any) 
         seen = f"load_state_dict loaded nothing: the weights are under the key {nested[0]!r}."
         _record(model, missing, seen, f"Pass checkpoint[{nested[0]!r}].")
     else:
-        shapes = {key: getattr(source.get(key), "shape", None) for key in unexpected}
-        record_keys(model, "load_state_dict", missing, shapes, len(unexpected) >= len(source))
+        unused = {key: source.get(key) for key in unexpected}
+        # One tensor is no checkpoint. It may be a shard, or a prompt that PEFT goes on to load.
+        is_lone = len(source) == 1 and isinstance(next(iter(source.values())), Tensor)
+        nothing = len(unexpected) >= len(source) and not is_lone
+        record_keys(model, "load_state_dict", missing, unused, nothing)
 
 
 def record_keys(
     model: nn.Module,
     call: str,
     missing: Sequence[str],
-    unexpected: Mapping[str, torch.Size | None],
+    unexpected: Mapping[str, Any],
     nothing_loaded: bool,
 ) -> None:
-    """Look at the names that ``call`` left as they were, and the keys that it did not use."""
-    shapes = {name: tensor.shape for name, tensor in _persistent(model, missing)}
-    pairs = {
-        name: key
-        for name, key in _near_matches(list(shapes), list(unexpected)).items()
-        if unexpected[key] in (None, shapes[name])
-    }
-    if pairs:
+    """Look at the names that ``call`` left as they were, and the keys that it did not use.
+
+    Each such key has its tensor, or None where that is not known.
+    """
+    tensors = dict(_persistent(model, missing))
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    stored = {key: getattr(value, "shape", None) for key, value in unexpected.items()}
+    if pairs := _near_matches(shapes, stored):
+        if all(_has_values(tensors[name], unexpected[key]) for name, key in pairs.items()):
+            return
         name, key = next(iter(pairs.items()))
         seen = (
             f"{call} left out {plural(len(pairs), 'tensor')} that the checkpoint has under another "
@@ -108,7 +113,7 @@ def record_keys(
         )
         _record(model, list(pairs), seen, _wrapped_twice(key, name) or _renaming(key, name))
     elif nothing_loaded and shapes:
-        given = set(unexpected.values())
+        given = set(stored.values())
         names = [name for name, shape in shapes.items() if shape in given] or list(shapes)
         seen = f"{call} loaded nothing: the checkpoint is empty."
         remedy = "Check the file, or rename its keys."
@@ -162,14 +167,23 @@ def _first_values(module: nn.Module | None, attr: str) -> Tensor | None:
     return first.to("cpu", torch.float32, copy=True)
 
 
+def _has_values(tensor: Tensor, given: object) -> bool:
+    """Whether loading ``given`` would have changed nothing."""
+    if not all(isinstance(t, Tensor) and is_plain(t) and not t.is_meta for t in (tensor, given)):
+        return False
+    return torch.equal(tensor.cpu(), torch.as_tensor(given).to("cpu", tensor.dtype))
+
+
 def _fits(inner: object, names: Sequence[str]) -> bool:
     """Whether ``inner`` is a state dict for these names, under any prefix."""
     keys = [key for key in inner if isinstance(key, str)] if isinstance(inner, Mapping) else []
-    return bool(_near_matches(names, keys))
+    return bool(_near_matches(dict.fromkeys(names), dict.fromkeys(keys)))
 
 
-def _near_matches(names: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
-    """Pair a name with the one key that only adds or drops parts, as a wrapper does."""
+def _near_matches(
+    names: Mapping[str, torch.Size | None], keys: Mapping[str, torch.Size | None]
+) -> dict[str, str]:
+    """Pair a name with the one key of its shape that only adds or drops parts, as wrappers do."""
     by_ending = defaultdict(list)
     for key in keys:
         by_ending[_ending(key)].append(key)
@@ -177,6 +191,7 @@ def _near_matches(names: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
         (name, key)
         for name in names
         for key in by_ending[_ending(name)]
+        if keys[key] in (None, names[name])
         if _is_within(name, key) or _is_within(key, name)
     ]
     uses = Counter(item for pair in pairs for item in enumerate(pair))

@@ -62,7 +62,9 @@ def read_expected(model: nn.Module, tokenizer: Any = None) -> Expected | None:
     classes = _entries(model, "get_output_embeddings", "out_features") if task else None
     if task in ("tags", "classes"):
         is_single = getattr(config, "problem_type", None) in (None, "single_label_classification")
-        classes = config.num_labels if is_single and config.num_labels > 1 else None
+        count = config.num_labels  # A script that swaps the head may leave this as it was.
+        is_known = count > 1 and getattr(model, "num_labels", count) == count
+        classes = count if is_single and is_known else None
     added: dict[str, int] = getattr(text_tokenizer(tokenizer), "get_added_vocab", dict)()
     return Expected(
         name=kind.__name__,
@@ -82,6 +84,9 @@ def _task(model: Any, name: str, code: Any) -> Task:
         return ""
     if getattr(model.config, "is_encoder_decoder", False):
         return "seq2seq" if model.config.model_type in {*ENCODER_DECODERS, "whisper"} else ""
+    # With a second decoder, as in BLIP-2 and CSM, the labels need not belong to input_ids.
+    if any(variable.endswith("decoder_input_ids") for variable in code.co_varnames):
+        return ""
     # Some decoders, such as BART's and XLNet, take labels that are shifted already.
     if "shift_logits" in code.co_varnames:
         return "causal"

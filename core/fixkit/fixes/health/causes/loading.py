@@ -115,7 +115,12 @@ def _mismatches(error: BaseException) -> Iterator[tuple[str, Shape, Shape]]:
 
 def _setting(found: list[tuple[str, Shape, Shape]], models: list[nn.Module]) -> tuple[str, str]:
     """Return the cause of these mismatches, and the remedy."""
-    _, saved, own = found[0]
+    first, saved, own = found[0]
+    if "prompt_encoder." in first and saved[0] == own[0] and saved[1] > own[1]:
+        return (
+            "PEFT saves the prefix encoder's output, and not its layers",
+            "It loads only for inference, with PeftModel.from_pretrained on its own base model.",
+        )
     if len(saved) == 1 < len(own):
         return (
             "it was saved empty or flat, as one rank holds it under ZeRO-3 or FSDP",
