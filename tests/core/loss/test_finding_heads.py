@@ -381,6 +381,17 @@ def test_a_model_with_no_head_is_left_alone(kind):
     assert not hooks(model)
 
 
+def test_a_large_codebook_is_no_head():
+    def quantise(model, hidden):
+        codes = model.wte.weight
+        distances = codes.square().sum(1) + hidden.square().sum(-1, True) - 2 * hidden @ codes.T
+        return model.wte(distances.argmin(-1)) - hidden
+
+    ids = LONG_IDS[:, :140]
+    *_, report = train(lambda: LM(quantise, WIDE), regression, ids, {}, 1, torch.float32)
+    assert statuses(report) == {"not_needed"}
+
+
 def test_a_wrong_candidate_in_a_checkpointed_function_runs_the_same_way_twice():
     def project(model, hidden):
         return checkpoint(soft_tokens, model, hidden, use_reentrant=False)

@@ -176,7 +176,7 @@ class _Installer:
         """Most such weights are only looked up in, so each has no row until it projects."""
         if names and not isinstance(module, torch.jit.ScriptModule):
             name = path if names == ["weight"] else f"{path}.{names[0]}".lstrip(".")
-            reporter = self._reporter(name, module, Evidence.VOCABULARY)
+            reporter = self._reporter(name, module, Evidence.WEIGHT)
             reporter.replaces = self.no_head_topic
             self._hook(reporter, {module: names})
 

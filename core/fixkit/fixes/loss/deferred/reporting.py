@@ -49,6 +49,7 @@ class Evidence(enum.Enum):
     NAMED = enum.auto()
     VOCABULARY = enum.auto()
     WIDTH = enum.auto()
+    WEIGHT = enum.auto()  # Something is multiplied with it, as with a codebook or a table of items.
 
 
 @dataclass(eq=False)
@@ -94,9 +95,9 @@ class LogitsUse:
             self.is_full = True
             self.reporter.retract(self)
             operation, line = current_call.name or operation, _users_line()
-            is_no_loss = operation in _LAYERS or self.reporter.evidence is Evidence.WIDTH
-            if is_no_loss and self.takes_grad and self.chunked_by is None:
-                self.reporter.dismiss(f"its output goes to {operation} at {line}, not to a loss")
+            is_weak = self.reporter.evidence in (Evidence.WIDTH, Evidence.WEIGHT)
+            if (is_weak or operation in _LAYERS) and self.takes_grad and self.chunked_by is None:
+                self.reporter.dismiss(f"its output goes to {operation} at {line}")
             reason = f"{operation} at {line} needs the full logits"
             self.reporter.note(Stage.FULL, reason, with_grad=self.takes_grad)
 
