@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import fixkit
 from fixkit.testing import Meter
+from tests.core.precision.test_bf16_scaler import _as_on_cuda  # noqa: F401
 from tests.processes import FIXKIT, run
 from tests.torch_plugin.driver import (
     CHUNKED,
@@ -125,6 +126,29 @@ def test_fp16_weights_meet_a_scaler(way):
     model = train({}, LM().half())
     assert_close(model.state_dict(), train(None, LM().half().float()).state_dict())
     assert report_of(model).summary["rescued"] == ["precision"]
+
+
+@pytest.mark.usefixtures("_as_on_cuda")
+def test_bf16_weights_stay_beside_a_scaler_that_is_not_used():
+    def train(config):
+        with enabled(config):
+            model, unused = LM().bfloat16(), torch.amp.GradScaler("cpu")
+            fit(model, sgd(model))
+            assert unused.is_enabled()
+        return model.state_dict()
+
+    assert_close(train({}), train(None), rtol=0, atol=0)
+
+
+def test_an_error_that_the_script_catches_has_stopped_nothing():
+    with enabled({}):
+        model = LM()
+        optimizer = sgd(model)
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            model(batch(0)).detach().backward()
+        fit(model, optimizer)
+    assert not report_of(model).summary["needs_attention"]
+    assert "learning" in {found.topic for found in report_of(model).findings}
 
 
 def test_objects_may_be_older_than_fixkit():

@@ -1,6 +1,7 @@
 """Plain loops and Fabric under DDP. Both ranks of a launch run this."""
 
 import contextlib
+import itertools
 import os
 
 import lightning.fabric
@@ -9,6 +10,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from fixkit.testing import Job, plain_loop, samples
 from fixkit_lightning import FixKit
@@ -49,13 +51,11 @@ def a_sharded_model_is_chunked():
 
 
 def accumulate(job, model, optimizer, backward, no_sync):
-    mine = job.rows[RANK::2]
-    batches = [mine[start : start + 2] for start in range(0, len(mine), 2)]
-    for start in range(0, len(batches), job.accumulate):
-        some = batches[start : start + job.accumulate]
+    batches = iter(DataLoader(job.rows[RANK::2], 2, collate_fn=list))
+    while some := list(itertools.islice(batches, job.accumulate)):
         for rows in some:
             with contextlib.nullcontext() if rows is some[-1] else no_sync():
-                backward(model(**samples.stack(rows)).loss / job.accumulate)
+                backward(model(**samples.stack(rows)).loss / len(some))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -106,6 +106,24 @@ def a_pass_on_one_rank_waits_for_no_other():
     assert not warnings(model)
 
 
+def one_rank_may_retain_the_graph_and_train_a_probe(factor):
+    def train(config):
+        with enabled(config):
+            replica = DistributedDataParallel(model := LM())
+            optimizer = torch.optim.SGD(model.parameters(), 0.5)
+            for step in range(4):
+                (factor * replica(batch(step)[RANK::2])).backward(retain_graph=RANK == 0)
+                optimizer.step()
+                optimizer.zero_grad()
+                if RANK == 0 and step == 1:
+                    probe = LM(seed=1)
+                    fit(probe, kept := torch.optim.SGD(probe.parameters(), 0.5))
+                    assert kept.param_groups
+        return model.state_dict()
+
+    assert_close(train({}), train(None))
+
+
 if __name__ == "__main__":
     os.mkdir(f"rank{RANK}")
     os.chdir(f"rank{RANK}")
@@ -118,5 +136,7 @@ if __name__ == "__main__":
         fp16_weights_that_ddp_has_wrapped_stay_in_step(wrap)
     a_sharded_model_is_chunked()
     a_pass_on_one_rank_waits_for_no_other()
+    for factor in (1, 3):  # With 3, the ranks have stopped exchanging their counts.
+        one_rank_may_retain_the_graph_and_train_a_probe(factor)
     ranks_give_the_update_of_one_batch(in_a_plain_loop)
     ranks_give_the_update_of_one_batch(under_fabric)

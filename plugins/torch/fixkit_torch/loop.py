@@ -36,6 +36,7 @@ class Loop:
         session: None until the model or a loader is used.
         steps: None unless the steps are being watched.
         is_fixing: Whether the fixes are running on this loop's behalf.
+        is_distributed: Whether DDP is training the model.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Loop:
         self.model = model
         self.session: Session | None = None
         self.steps: Steps | None = None
-        self.is_fixing = False
+        self.is_fixing = self.is_distributed = False
         self._objects, self._new_session = objects, new_session
         self._optimizers: list[tuple[weakref.ref[Optimizer], Any]] = []
         self._first_call = FirstCall(self.on_forward)
@@ -93,8 +94,8 @@ class Loop:
     def on_wrapped(self, wrapper: nn.Module, child: Any) -> None:
         """A module has got a child. If it wraps the model, the forward pass will start there."""
         is_ddp = isinstance(wrapper, DistributedDataParallel) and child is not None
-        if is_ddp and any(module is self.model for module in child.modules()):
-            self.wait()  # The model may have been tried out before.
+        if is_ddp and (self.is_distributed or any(one is self.model for one in child.modules())):
+            self.wait()  # The model has been tried out before, or a sweep goes on to the next.
         if self._first_call.is_on(child):
             self._first_call.put_on(wrapper)
 
@@ -146,13 +147,15 @@ class Loop:
             self._in_backward = True
         return loss
 
-    def after_backward(self, error: BaseException | None = None) -> None:
+    def on_failed_backward(self) -> None:
+        """The script may catch the error and go on. If it does not, ``close`` gets the error."""
+        self._in_backward = self._has_stepped = False
+
+    def after_backward(self) -> None:
         """A backward pass has ended."""
         has_stepped, self._has_stepped = self._has_stepped, False
         self._in_backward, self._has_gradients = False, True
-        if self.steps is not None and error is not None:
-            self.steps.on_error(error)
-        elif self.steps is not None:
+        if self.steps is not None:
             self.steps.after_backward()
             if has_stepped:
                 self._after_update()
@@ -191,7 +194,7 @@ class Loop:
             self.is_fixing = False
 
     def _start_training(self, session: Session, run: Run) -> None:
-        replica = self._ddp()
+        replica = self._objects.ddp_of(self.model)
         if replica is None or self._has_trained or run.policy.observes:
             session.fix(run, "precision")
         else:
@@ -204,6 +207,7 @@ class Loop:
                 settle_hook_order(module)
         if replica is not None:
             self._passes.follow(replica)
+        self.is_distributed = replica is not None
         self._is_replicated = run.sharding in ("none", "ddp")
         if not self._loaders:
             seen = "The loop has read no DataLoader so far."
@@ -241,10 +245,6 @@ class Loop:
             run.report.add(Finding("init", "warning", seen, done, "init.overwrite", "waiting"))
         return False
 
-    def _ddp(self) -> nn.Module | None:
-        wrappers = self._objects.wrappers(self.model)
-        return next((one for one in wrappers if isinstance(one, DistributedDataParallel)), None)
-
     def _describe_or_end(self, session: Session) -> Run | None:
         with safety_net(session.report.add, "plugins", "the fixes for this loop"):
             return self._describe(session)
@@ -253,15 +253,19 @@ class Loop:
         return None
 
     def _describe(self, session: Session) -> Run:
-        model, optimizers, is_ddp = self.model, self.optimizers, self._ddp() is not None
+        model, optimizers = self.model, self.optimizers
+        is_ddp = self._objects.ddp_of(model) is not None
         others = [other for other in self._objects.language_models() if self._is_teacher(other)]
         is_loaded = any(module in self._objects.loaded for module in model.modules())
+        autocast = _autocast_dtype(model)
+        # Scripts often make a scaler whatever the dtype, and use it only with fp16.
+        uses_fp16 = torch.float16 in (autocast, *(one.dtype for one in model.parameters()))
         return session.describe(
             model,
             training=True,
             optimizers=optimizers,
-            scaler=any(scaler.is_enabled() for scaler in self._objects.scalers),
-            autocast=_autocast_dtype(model),
+            scaler=uses_fp16 and any(scaler.is_enabled() for scaler in self._objects.scalers),
+            autocast=autocast,
             tokenizer=tokenizer_of(model) if self._tokenizer is None else self._tokenizer,
             datasets=list(self._loaders),
             companions=[("teacher", other) for other in others],

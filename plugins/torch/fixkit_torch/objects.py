@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fixkit.adapting import unwrap_model
 
@@ -51,6 +52,11 @@ class Objects:
             if any(child is model for child in module._modules.values()):
                 yield module
                 yield from self.wrappers(module)
+
+    def ddp_of(self, model: nn.Module) -> nn.Module | None:
+        """Return the DDP wrapper that holds ``model``, if any."""
+        wrappers = self.wrappers(model)
+        return next((one for one in wrappers if isinstance(one, DistributedDataParallel)), None)
 
     def _alive(self) -> list[nn.Module]:
         modules = (reference() for reference in self._modules.valuerefs())

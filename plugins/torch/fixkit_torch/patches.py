@@ -103,8 +103,10 @@ class Patches:
         from fixkit_torch.loop import Loop
 
         self._follow_steps()
+        on_all_ranks = any(self._objects.ddp_of(model) is not None for model in models)
         for earlier in claims.loops():  # In a sweep, this frees the previous model.
-            earlier.wait()
+            if on_all_ranks or not earlier.is_distributed:  # Ranks restart their watchers together.
+                earlier.wait()
         return [Loop(model, self._objects, self._new_session) for model in models]
 
     def _new_session(self, model: nn.Module) -> Session:
@@ -138,25 +140,27 @@ class Patches:
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:  # Reentrant checkpointing.
             return backward(tensors, *args, **kwargs)
-        tensors = self._before_backward(tensors, [*args, *kwargs.values()])
+        tensors = self._before_backward(tensors, _is_plain(*args, **kwargs))
         self._in_backward = True
         try:
             backward(tensors, *args, **kwargs)
-        except BaseException as error:
-            _tell("after_backward", error)
+        except BaseException:
+            _tell("on_failed_backward")
             raise
         finally:
             self._in_backward = False
         return _tell("after_backward")
 
-    def _before_backward(self, tensors: Any, options: list[Any]) -> Any:
+    def _before_backward(self, tensors: Any, is_plain: bool) -> Any:
         """Return what to run the backward pass on."""
         loops = [loop for loop in claims.loops() if loop.steps is not None]
-        is_plain = len(loops) == 1 and all(one is None or one is False for one in options)
+        # One rank may train a model of its own, and all must still agree on this.
+        is_plain &= (sum(loop.is_distributed for loop in loops) or len(loops)) == 1
         if not isinstance(tensors, torch.Tensor):
             scaler, given, is_plain = None, None, False
         else:
-            scaler, given = self._unscaled.pop(tensors, (None, tensors))
+            unscaled = self._unscaled.pop(tensors, None)
+            scaler, given = unscaled if unscaled and not tensors._version else (None, tensors)
         loss = given
         for loop in loops:
             loss = loop.before_backward(loss, is_plain=is_plain)
@@ -197,6 +201,13 @@ class Patches:
 
         setattr(owner, name, patched)
         self._undo.callback(setattr, owner, name, original)
+
+
+def _is_plain(
+    grad_tensors: Any = None, retain_graph: Any = None, *args: Any, **kwargs: Any
+) -> bool:
+    """Whether ``backward`` gets only the loss. One rank may retain the graph, to log from it."""
+    return all(one is None or one is False for one in (grad_tensors, *args, *kwargs.values()))
 
 
 def _tell(event: str, *args: Any) -> None:
