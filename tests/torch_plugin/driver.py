@@ -98,7 +98,7 @@ def train(job):
             ):
                 for one in some:
                     loss = (job.loss or samples.mean_loss)(model, one)
-                    scaler.scale(loss / job.accumulate).backward()
+                    scaler.scale(loss / len(some)).backward()
                 scaler.unscale_(optimizer)
                 if job.clip:
                     nn.utils.clip_grad_norm_(model.parameters(), job.clip)

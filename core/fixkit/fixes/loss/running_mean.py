@@ -5,8 +5,10 @@ so far, and the script may clip, unscale or step whenever it likes. Before each 
 rescaled to the new count. While the counts are equal, nothing is multiplied.
 
 The script must be seen to average: each loss is a token mean divided by the same whole number, an
-update has no more passes than that, and they come from one line. Ranks exchange their counts before
-each pass that synchronises gradients, and end the weighting only on what they learn there.
+update has no more passes than that, and they come from one line and one loader. The loss scales of
+an update always add up to the script's, which may correct a short one itself. Ranks exchange their
+counts before each pass that synchronises gradients, and end the weighting only on what they learn
+there.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from fixkit.faults import safety_net
 from fixkit.fixes.loss import weighting_findings as findings
 from fixkit.fixes.loss.grad_accumulation import ManualAccumulation
 from fixkit.fixes.loss.gradients import AccumulatedGrads, ScaleGradient, inspect_graph
+from fixkit.fixes.loss.one_loader import OneLoaderProof
 from fixkit.fixes.loss.token_counts import SkipReason, Totals, Update, is_one
 from fixkit.report.finding import Notify
 from fixkit.report.policy import Policy
@@ -54,10 +57,11 @@ class RunningMean(StepWatcher):
         self._grads, self._held, self._notify = grads, held, notify
         self._ranks, self._policy = ranks, policy
         self._proof = None if findings.SETTING in policy.forced else TokenMeanProof()
+        self._loader_proof = OneLoaderProof()
         self._fallback: ManualAccumulation | None = ManualAccumulation(held, notify)
         self._acts = policy.allows("changed_result")
         self._enabled = self._is_first_pass = True
-        self._has_changed = self._makes_full_means = False
+        self._has_changed = self._in_backward = False
         self._reasons: set[SkipReason] = set()
         self._share = 0.0
         self._totals: Totals | None = None
@@ -73,6 +77,7 @@ class RunningMean(StepWatcher):
             divisor = self._count(microbatch)
         if attempt.failed:
             self._reasons.add(SkipReason.FAULT)
+        self._in_backward = True
         is_local = self._ranks > 1 and (microbatch.no_sync or microbatch.share is None)
         self._update.skip_reasons = self._reasons
         totals = self._update.all_reduce(1 if is_local else self._ranks, last=True)
@@ -81,11 +86,9 @@ class RunningMean(StepWatcher):
             self._stop(totals, totals.skip_reason)
         elif self._acts and not totals.skip_reason:
             self._weigh(microbatch, divisor, totals)
-            # The divisor is now known to count the passes, so a shorter update is an epoch's last.
-            is_whole = not is_local and is_one(totals.trainer_scale)
-            self._makes_full_means |= is_whole and _differs(totals)
 
     def after_backward(self, microbatch: Microbatch) -> None:
+        self._in_backward = False
         if self._fallback is not None:
             self._fallback.after_backward()
         if self._enabled and not self._grads.remember() and any(self._update.label_tokens):
@@ -103,7 +106,6 @@ class RunningMean(StepWatcher):
         self._update = Update(device=self._grads.device())
         self._totals = None
         self._divisor = 0.0  # What the summed losses in the gradients have been divided by.
-        self._inflation = 1.0  # Their total loss scale, over the script's.
         self._first_call: tuple[bool, Any] = (False, None)
         self._grads.forget()
 
@@ -112,8 +114,8 @@ class RunningMean(StepWatcher):
         reasons, is_first, self._is_first_pass = self._reasons, self._is_first_pass, False
         if microbatch.share is None:
             reasons.add(SkipReason.MANUAL)
-        elif not self._update.label_tokens or self._grads.were_changed():
-            if self._held.are_clear():  # A script may also clear them, and skip the step.
+        elif not self._update.label_tokens or self._grads.were_changed() or self._in_backward:
+            if self._held.are_clear():  # A script may also give an update up, as after an error.
                 self._reset()
             else:
                 reasons.add(SkipReason.GRADS_CHANGED)
@@ -137,6 +139,9 @@ class RunningMean(StepWatcher):
         if update.classes not in (0, info.classes):
             reasons.add(SkipReason.SEVERAL_TASKS)
         if tokens and not self._is_token_mean(microbatch):
+            reasons.add(SkipReason.UNPROVED)
+        index = len(update.label_tokens)
+        if self._proof is not None and not self._loader_proof.may_hold(index, round(1 / share)):
             reasons.add(SkipReason.UNPROVED)
         if is_first and not is_whole_batch:
             graph = inspect_graph(microbatch.loss)
@@ -178,8 +183,7 @@ class RunningMean(StepWatcher):
         """Give the gradients so far, and this loss, the divisor of all the label tokens so far."""
         if not totals.label_tokens:
             return
-        self._inflation = 1 / totals.trainer_scale if self._makes_full_means else 1.0
-        divisor = totals.label_tokens / (totals.trainer_scale * self._inflation)
+        divisor = totals.label_tokens / totals.trainer_scale
         factor, self._divisor = (self._divisor or divisor) / divisor, divisor
         if not is_one(factor):
             self._grads.multiply(factor)
@@ -203,11 +207,9 @@ class RunningMean(StepWatcher):
         self._notify(change)
 
     def _stop(self, totals: Totals, reason: SkipReason) -> None:
-        """Leave this pass and all later ones to the script, with its total loss scale."""
+        """Leave this pass and all later ones to the script."""
         self._enabled = reason is SkipReason.UNPROVED  # Then the counts may be worth a warning.
         acted, self._acts = self._acts, False
-        if acted and not is_one(self._inflation):
-            self._grads.multiply(1 / self._inflation)
         if acted and (self._has_changed or totals.reweighted):
             changed, warning = findings.interrupted(reason)
             if not self._has_changed:

@@ -24,7 +24,7 @@ class SkipReason(enum.Enum):
     MANUAL = "the script decides when gradients are accumulated, synchronised or cleared"
     AUX_LOSS = "a layer, such as a router, adds a loss of its own during the backward pass"
     GRADS_CHANGED = "the gradients are clipped, cleared or used before the last backward pass"
-    UNPROVED = "the step's loss may be meant as a mean over samples, and not over tokens"
+    UNPROVED = "the step's loss may be meant as a mean over samples or tasks, and not over tokens"
 
     @property
     def is_obstacle(self) -> bool:
