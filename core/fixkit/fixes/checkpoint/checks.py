@@ -128,10 +128,11 @@ def resized(run: Run) -> Iterator[Finding]:
 def unloaded(run: Run, checkpoint: Checkpoint) -> Iterator[Finding]:
     """Find a ``PeftModel`` that is saved after its layers were taken out."""
     holder = adapter_model(run.model)
-    if hasattr(type(holder), "get_base_model") and "prompt_encoder" not in holder._modules:
-        if not any(map(is_from_peft, holder.get_base_model().modules())):
-            seen = f"{_name(checkpoint)} has an empty adapter: its layers were merged or unloaded."
-            yield _warning(seen, "Save the model that merge_and_unload returned.", "contents")
+    if not hasattr(type(holder), "get_base_model") or "prompt_encoder" in holder._modules:
+        return
+    if not any(map(is_from_peft, holder.get_base_model().modules())):
+        seen = f"{_name(checkpoint)} has an empty adapter: its layers were merged or unloaded."
+        yield _warning(seen, "Save the model that merge_and_unload returned.", "contents")
 
 
 def _encodes_prompt(weight: Weight) -> bool:
