@@ -14,6 +14,7 @@ from fixkit.faults import RAISE_VARIABLE
 if TYPE_CHECKING:
     import pluggy
 
+    from fixkit.report.finding import Finding
     from fixkit.run import Run
 
 _EXPLAINED = "_fixkit_explained"
@@ -28,7 +29,8 @@ def explain(
     if getattr(error, _EXPLAINED, False):  # It may leave several calls, one inside another.
         return
     with _keeping_the_error():
-        run, findings = describe(), []
+        run = describe()
+        findings: list[Finding] = []
         # One at a time, in pluggy's order, so that one that fails does not hide the rest.
         for impl in reversed(plugins.hook.fixkit_explain_error.get_hookimpls()):
             if findings and impl.trylast:

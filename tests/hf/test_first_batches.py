@@ -104,6 +104,12 @@ SILENT = {
     "no mask": ("padding is trained", tiny.llama, lambda i: copied(padded(i)["labels"]), None),
     "seq2seq padding": ("padding is trained", tiny.t5, padded, None),
     "discarded": ("labels are discarded", tiny.llama, prompted, causal_collator),
+    "discarded answer": (
+        "labels are discarded",
+        tiny.llama,
+        lambda i: {"input_ids": text(i, 8), "labels": text(i + 3, 8)},
+        causal_collator,
+    ),
     "no eos": ("no eos", tiny.llama, lambda i: {"input_ids": text(i, eos=False)}, causal_collator),
     "no eos before the padding": (
         "no eos",
@@ -209,6 +215,14 @@ def test_a_late_sample_of_a_stream_is_named_by_its_error(last, topic):
     assert trainer.state.global_step == 11
 
 
+def test_virtual_tokens_that_do_not_fit_are_named_by_their_error():
+    def model():
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=8)
+        return peft.get_peft_model(gpt2(), config)
+
+    assert topics(trainer_of(model, tiny.rows()), raises=IndexError) == {"too long"}
+
+
 def truncating():
     return lambda samples: keeping_collator()([copied(s["input_ids"][-16:]) for s in samples])
 
@@ -244,9 +258,13 @@ def answer_to_an_image(index):
 
 HEALTHY = {
     "a new head": (with_a_new_head, lambda i: {"input_ids": text(i, 8), "label": i % 5}, None),
-    "labels for the last tokens": (blip2, answer_to_an_image, None),
     "prompts": (tiny.llama, prompted, keeping_collator),
     "masked padding": (tiny.llama, lambda i: padded(i, X, left=True), None),
+    "shifted labels that are replaced": (
+        tiny.llama,
+        lambda i: {"input_ids": text(i, 9, eos=False), "labels": text(i, 10, eos=False)[1:]},
+        causal_collator,
+    ),
     "packed text": (tiny.llama, lambda i: copied(text(i, 12, eos=False)), causal_collator),
     "pieces of a document": (tiny.llama, lambda i: copied(text(i, eos=i == 9)), keeping_collator),
     "past the rotary length": (lambda: tiny.llama(max_position_embeddings=4), prompted, None),
@@ -263,6 +281,12 @@ HEALTHY = {
 def test_a_healthy_run_gets_no_warning(case):
     model, row, collator = HEALTHY[case]
     assert topics(trainer_of(model, rows(row), collator)) == set()
+
+
+def test_a_model_that_takes_labels_for_its_last_tokens_gets_no_warning():
+    assert (
+        topics(trainer_of(blip2, rows(answer_to_an_image), per_device_train_batch_size=1)) == set()
+    )
 
 
 class PassesTheBatch(transformers.Trainer):

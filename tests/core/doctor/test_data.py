@@ -14,6 +14,8 @@ ROWS = [
     {"instruction": 'Say "é", twice', "input": "", "output": "é\né\u2028"},
     {"instruction": "Allergies?", "input": "N/A", "output": "None"},
 ]
+COLUMNS = {key: [row[key] for row in ROWS] for key in ROWS[0]}
+TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 CSV = 'instruction,input,output\n"Say ""é"", twice",,"é\né\u2028"\nAllergies?,N/A,None\n'
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
@@ -50,6 +52,9 @@ def doctor(name, text):
         ("a.jsonl", json.dumps(ROWS), [1, 1]),
         ("a.json", json.dumps(ROWS, indent=1), [2, 7]),
         ("a.json", json.dumps({"version": 1, "data": ROWS}, indent=1), [4, 9]),
+        ("a.json", json.dumps({"train": ROWS[:1], "test": ROWS[1:]}, indent=1), [3, 10]),
+        ("a.json", json.dumps(COLUMNS), [1, 1]),
+        ("a.json", json.dumps({k: dict(enumerate(v)) for k, v in COLUMNS.items()}), [1, 1]),
     ],
 )
 def test_each_way_of_saving_gives_the_same_samples(name, text, lines, bom, ending):
@@ -98,6 +103,9 @@ def test_a_bad_file_is_named_with_its_line(name, text, words):
         ("a.csv", "Question,Answer\nq,a\n", "'question' is read as the prompt"),
         ("a.json", '{"text": "a", "tags": ["b", "c"]}', "1 sample."),
         ("a.jsonl", '[{"role": "user", "content": "q"}, {"role": "AI", "content": "a"}]', "'AI'"),
+        ("a.jsonl", json.dumps({"chosen": TURNS, "rejected": TURNS}), "Only 'chosen' is checked"),
+        ("a.json", json.dumps({"prompt": TURNS[:1], "completion": TURNS[1:]}), "1 sample."),
+        ("a.json", '{"input_ids": [5, 6], "attention_mask": [true, true]}', "1 sample."),
         ("a.csv", "text,label\ngood,positive\n", "No problem"),
         ("a.json", '{"input_ids": [5, 6, 7, 8, 9], "labels": [6, 7, 8, 9, 2]}', "shifted twice"),
     ],

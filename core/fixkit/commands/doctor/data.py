@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fixkit.commands.doctor.data_file import read_rows
@@ -19,7 +20,7 @@ from fixkit.errors import FixkitError
 from fixkit.fixes.collate.chat import alpaca
 from fixkit.fixes.collate.chat.batch import as_mapping
 from fixkit.fixes.collate.chat.encode import as_messages, source_of
-from fixkit.fixes.collate.chat.messages import CALL_ROLE, read_json, read_messages
+from fixkit.fixes.collate.chat.messages import CALL_ROLE, is_conversation, read_json, read_messages
 from fixkit.fixes.collate.collator import Collator
 from fixkit.fixes.collate.fields import IDS, IGNORE, LABELS, LOSS_MASKS, MASK, TEXT_COLUMNS
 from fixkit.fixes.collate.labels import problems
@@ -122,6 +123,9 @@ class _Check:
         if sample.get(IDS) is not None:
             return {key: sample[key] for key in _LISTS if sample.get(key) is not None}
         sample.pop(IDS, None)
+        if "prompt" not in sample and is_conversation(sample.get("chosen")):
+            self._add("It is a preference pair. Only 'chosen' is checked, as 'messages'.")
+            sample["messages"] = sample["chosen"]
         if sample.get("text") == "" and alpaca.is_alpaca(sample):  # A blank cell.
             del sample["text"]
         if (source := source_of(sample)) is not None:
@@ -147,7 +151,8 @@ class _Check:
         for key in sample if IDS in sample else ():
             values = as_tensor(sample[key])
             ranks = (0, 1) if key == LABELS else (1,)  # One label is a class.
-            if values is None or not is_integer(values) or values.ndim not in ranks:
+            is_mask = values is not None and values.dtype is torch.bool and key not in (IDS, LABELS)
+            if values is None or not (is_mask or is_integer(values)) or values.ndim not in ranks:
                 raise FixkitError(f"Its {key!r} is not a list of whole numbers. Correct it.")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -62,19 +62,34 @@ def _json_lines(file: TextIO, columns: Collection[str]) -> Rows:
 
 
 def _json(file: TextIO, columns: Collection[str]) -> Rows:
-    """Read a list of samples, alone or under a key, or samples that follow each other."""
+    """Read lists of samples, alone or under keys; columns; or samples that follow each other."""
     text = file.read()
     values = list(_values(text, 0))
     if len(values) == 1:
         whole = values[0][1]
         named = whole.items() if isinstance(whole, dict) else ()
         keys = [key for key, value in named if _is_list_of_samples(value)]
-        opening = r"\[" if _is_list_of_samples(whole) or whole == [] else None
-        if len(keys) == 1 and not whole.keys() & set(columns):
-            opening = rf'"{re.escape(keys[0])}"\s*:\s*\['
-        if opening and (found := re.search(opening, text)):
-            return _values(text, found.end())
+        openings = [r"\["] if _is_list_of_samples(whole) or whole == [] else []
+        if named and whole.keys() & set(columns):
+            return ((values[0][0], row) for row in _by_column(whole) or [whole])
+        # Beside a list of records, such as each split's, a list of words is a note on them.
+        keys = [key for key in keys if len(keys) == 1 or isinstance(whole[key][0], dict)]
+        openings += [rf'"{re.escape(key)}"\s*:\s*\[' for key in keys]
+        if starts := [found.end() for each in openings if (found := re.search(each, text))]:
+            return (row for start in starts for row in _values(text, start))
     return iter(values)
+
+
+def _by_column(table: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the samples of a table that is stored by column, as pandas' ``to_json`` does."""
+    cells = [
+        list(column.values()) if isinstance(column, dict) else column for column in table.values()
+    ]
+    if not all(isinstance(column, list) for column in cells) or len(set(map(len, cells))) > 1:
+        return []
+    if not any(column and isinstance(column[0], str | list) for column in cells):
+        return []  # One sample's tokens or messages.
+    return [dict(zip(table, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
 def _values(text: str, at: int) -> Rows:

@@ -124,13 +124,19 @@ def _discarded(batch: Mapping[str, Any], samples: list[Sample], info: ModelInfo)
         if sample.ids is None or given is None or not is_integer(given):
             continue
         tokens, made, wanted = text(sample.ids), text(labels[row]), text(given)
-        if made in (tokens, tokens[1:]) and len(wanted) < len(made) - 1:
-            seen = (
-                "The collator discards the samples' 'labels' and copies 'input_ids': it trains "
-                f"{len(made):,} tokens of a sample that asks for {len(wanted):,}, prompt included."
-            )
-            done = "Use one that keeps them, such as DataCollatorForSeq2Seq, or drop the field."
-            return problems.warning("labels are discarded", seen, done)
+        if made not in (tokens, tokens[1:]):
+            continue
+        seen = "The collator discards the samples' 'labels' and copies 'input_ids': it trains "
+        done = "Use one that keeps them, such as DataCollatorForSeq2Seq, or drop the field."
+        if len(set(wanted) - set(tokens)) > 1:  # Shifted labels have one token more.
+            seen += "the input, and never the other text that the labels hold."
+            done = "Put prompt and answer together in 'input_ids'." if info.causal else done
+        elif len(wanted) < len(made) - 1:
+            seen += f"{len(made):,} tokens of a sample that asks for {len(wanted):,}, "
+            seen += "prompt included."
+        else:
+            continue
+        return problems.warning("labels are discarded", seen, done)
     return None
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -154,6 +155,11 @@ def explain(error: BaseException) -> Finding | None:
 
 
 def _cause(given: dict[str, Any], expected: Expected) -> Finding | None:
+    embedded = given.get("inputs_embeds") if given.get(POSITIONS) is None else None
+    length = embedded.shape[-2] if isinstance(embedded, Tensor) else 0
+    if expected.positions is not None and length > expected.positions:
+        found = problems.too_long("A row of 'inputs_embeds'", length, expected)
+        return replace(found, done="Shorten the text, and leave room for any virtual tokens.")
     try:
         inputs = _on_host(given)
     except RuntimeError:  # After a device-side assert, only the shapes can be read.
