@@ -52,7 +52,7 @@ def _iterators() -> list[Any]:
     return [one for one in found if hasattr(one, "_num_yielded")]
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
