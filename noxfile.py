@@ -157,23 +157,27 @@ def oldest(session: nox.Session) -> None:
     pytest(session, "tests/core", "--ignore=tests/core/newest_stack", *NOT_AGAIN)
 
 
-@nox.session(python=NEW, reuse_venv=False)
-def package(session: nox.Session) -> None:
-    """Outside the checkout, run the example from a wheel, and doctor from a git URL."""
-    with tempfile.TemporaryDirectory() as folder:
-        session.run("uv", "build", "--quiet", "--out-dir", folder, external=True)
-        shutil.copytree("examples", folder, dirs_exist_ok=True)
-        wheel = next(Path(folder).glob("*.whl"))
-        example = ["run", "python", "finetune.py", "--steps", "2"]
-        for source, command, sign in (
-            (wheel.as_uri(), example, "ran on them in chunks"),
-            (f"git+{ROOT.as_uri()}", ["doctor"], "loaded  checkpoint, collate, composer"),
-        ):
-            install(session, "hf", "--reinstall-package=fixkit", f"fixkit[hf] @ {source}")
-            with session.chdir(folder):
-                output = session.run("fixkit", *command, env=ENV, silent=True)
-            if sign not in output or "nan" in output.split():
-                session.error(f"It went wrong when installed from {source}:\n{output}")
+@nox.session(reuse_venv=False)
+@nox.parametrize(
+    "python,framework,extras,stack",
+    [
+        nox.param(NEW, "hf", "hf,optim,testing", "hf", id="hf"),
+        nox.param(NEW, "lightning", "hf,lightning", "hf", id="lightning"),
+        nox.param(NEW, "composer", "hf,composer", "composer5", id="composer"),
+        nox.param(LUDWIG, "ludwig", "ludwig", "ludwig", id="ludwig"),
+    ],
+)
+def package(session: nox.Session, framework: str, extras: str, stack: str) -> None:
+    """Outside the checkout, run a framework's example from a wheel and from a git URL."""
+    with tempfile.TemporaryDirectory() as built:
+        session.run("uv", "build", "--quiet", "--out-dir", built, external=True)
+        for source in (next(Path(built).glob("*.whl")).as_uri(), f"git+{ROOT.as_uri()}"):
+            install(session, stack, "--reinstall-package=fixkit", f"fixkit[{extras}] @ {source}")
+            with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+                shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
+                job = shutil.copy(ROOT / "tests/installed_job.py", folder)
+                env = {**ENV, "OMP_NUM_THREADS": "1"}
+                session.run("python", job, framework, env=env, silent=True)
 
 
 @nox.session(python=NEW)
