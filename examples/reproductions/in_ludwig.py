@@ -164,12 +164,12 @@ def train(folder: str, samples: list[tuple[str, str]], *callbacks: Any, **change
         "generation": {"max_new_tokens": 32},
         "backend": {"type": "local"},
     }
-    files = ("training_description", "training_statistics", "progress", "log", "model")
+    files = ["training_description", "training_statistics", "progress", "log", "model"]
     model = LudwigModel(config, callbacks=list(callbacks))
     model.train(
         training_set=pd.DataFrame(samples, columns=["prompt", "answer"]),
         output_directory=f"{folder}/results",
-        **{f"skip_save_{name}": True for name in files},
+        **{f"skip_save_{name}": True for name in [*files, "processed_input"]},
     )
     return model
 

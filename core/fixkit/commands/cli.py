@@ -151,7 +151,7 @@ def selftest(
         bool, typer.Option("--timing/--no-timing", help="Whether to time the loss too.")
     ] = True,
 ) -> None:
-    """Check every fix against its reference on this machine, and time the loss.
+    """Check the fixes against their references on this machine, and time the loss.
 
     Exits with 1 if a result is wrong.
     """

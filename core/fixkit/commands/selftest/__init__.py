@@ -1,1 +1,1 @@
-"""``fixkit selftest``: checks every fix on a device, and times the loss there."""
+"""``fixkit selftest``: checks the fixes on a device, and times the loss there."""

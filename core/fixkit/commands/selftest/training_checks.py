@@ -39,7 +39,7 @@ _QUIET = {"report": False}
 
 
 def training_checks(device: torch.device) -> Iterator[Check]:
-    """Yield the checks of every fix, but for the loss on a wide head."""
+    """Yield the checks of the fixes, but for the loss on a wide head."""
     checks: list[tuple[str, str, Callable[[torch.device], Result]]] = [
         ("precision", "fp16 with a scaler", functools.partial(_scaler, frozen=False)),
         ("precision", "fp16 with a scaler, partly frozen", functools.partial(_scaler, frozen=True)),
