@@ -397,3 +397,15 @@ def test_a_wrong_candidate_in_a_checkpointed_function_runs_the_same_way_twice():
         return checkpoint(soft_tokens, model, hidden, use_reentrant=False)
 
     assert statuses(compared(lambda: linear(project=project), regression)[1]) == {"not_needed"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("outputs", [VOCAB, 2], ids=["language model", "classifier"])
+@pytest.mark.parametrize("copied", [lambda m: m, copy.deepcopy, lambda m: nn.Sequential(m)])
+def test_it_can_still_be_scripted(outputs, copied):
+    model = nn.Sequential(nn.Embedding(VOCAB, HIDDEN), nn.Linear(HIDDEN, outputs))
+    expected = model(IDS)
+    fixkit.apply(model, {"loss": {"chunk_tokens": CHUNK}, "report": False})
+    assert b"fixkit" not in pickle.dumps(model)
+    assert_close(pickle.loads(pickle.dumps(model))(IDS), expected)
+    assert_close(torch.jit.script(copied(model))(IDS), expected)

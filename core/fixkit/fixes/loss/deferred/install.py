@@ -23,6 +23,7 @@ from fixkit.fixes.loss.deferred.candidates import (
 )
 from fixkit.fixes.loss.deferred.intercept import HeadHook, SkippedHeadHook
 from fixkit.fixes.loss.deferred.reporting import Evidence, HeadReporter, Stage
+from fixkit.fixes.loss.deferred.torchscript import unhook_when_scripted
 from fixkit.fixes.loss.deferred.weight_watch import WeightWatch, stop_watching
 from fixkit.report.finding import Finding, Notify
 from fixkit.report.policy import Policy
@@ -76,6 +77,8 @@ def defer_logits(
         installer.add_head(path, module, by_user=bool(named))
     if not named:
         installer.add_candidates()
+    if installer.hooked and not heads:
+        unhook_when_scripted(model, restore_logits)
     installer.finish()
 
 
