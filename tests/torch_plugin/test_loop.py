@@ -190,6 +190,7 @@ def test_a_model_can_be_scripted_before_and_after_training():
         torch.jit.script(model)
         fit(lambda ids: model(ids).square().mean(), optimizer)
         assert_close(torch.jit.script(model)(batch(0)), model(batch(0)) + 0)
+        assert model.lm_head._forward_pre_hooks
 
 
 def test_a_sweep_frees_each_model_and_does_not_repeat_its_report_for_ever(capsys):

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 _METHOD = "__prepare_scriptable__"
@@ -22,7 +23,9 @@ class _Prepare:
     def __call__(self) -> nn.Module:
         model = self._model()
         assert model is not None
-        self._unhook(model)
+        # The plugin for plain loops wraps this, to lift the hooks only while it runs.
+        if not hasattr(torch.jit._recursive.create_script_module, "__wrapped__"):
+            self._unhook(model)
         return model
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Prepare:
