@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -49,14 +49,15 @@ def explain(
 def add_note(error: BaseException, text: str) -> None:
     """Have ``text`` printed below the error's message, once. Type and traceback stay as they are.
 
-    Python 3.10 prints no notes, so there a plain message is extended too. It stays one argument,
-    as code that retries with a smaller batch expects.
+    Python 3.10 prints no notes unless ``exceptiongroup`` is imported, so there a plain message is
+    extended too. It stays one argument, as code that retries with a smaller batch expects.
     """
     note, notes = f"fixkit: {text}", getattr(error, "__notes__", [])
     if note in notes:
         return
     vars(error)["__notes__"] = [*notes, note]
-    if sys.version_info < (3, 11) and error.args == (str(error),):
+    is_printed = "fixkit: " in "".join(traceback.format_exception_only(error)[1:])
+    if not is_printed and error.args == (str(error),):
         error.args = (f"{error}\n{note}",)
 
 

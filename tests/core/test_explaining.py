@@ -74,7 +74,7 @@ def test_an_interrupt_and_a_stop_of_ours_are_not_explained(error):
 def test_before_notes_existed_only_a_plain_message_is_extended(monkeypatch):
     plain, key, file = RuntimeError("no bread"), KeyError("rye"), OSError(2, "No such file")
     with monkeypatch.context() as patch:
-        patch.setattr(sys, "version_info", (3, 10))
+        patch.setattr(traceback, "format_exception_only", lambda error: [str(error)])  # As in 3.10.
         for error in (plain, plain, key, file):
             add_note(error, "Light it.")
     assert plain.args == ("no bread\nfixkit: Light it.",)

@@ -66,7 +66,8 @@ def watched(model):
 def test_flash_attention_gets_the_boundaries_and_its_layers_do_not_sync(flash_model):
     _, report = watched(flash_model)
     batch = padded()
-    flash_model(**batch)
+    for _ in range(10):  # The labels of the first microbatches are checked.
+        flash_model(**batch)
     with monitor.counting_syncs() as syncs:
         loss = flash_model(**batch).loss
     loss.backward()

@@ -26,7 +26,8 @@ def saved(llm: Any, save_path: str) -> None:
 
 def restored(llm: Any, state_dict: Any) -> None:
     """Have the weights compared with a checkpoint: the one that is resumed, or the best one."""
-    _hooks(llm).fixkit_check_restored(run=llm._fixkit.describe(llm), checkpoint=state_dict)
+    if not llm._fixkit.tuning_batch_size:  # That search undoes its steps with a checkpoint.
+        _hooks(llm).fixkit_check_restored(run=llm._fixkit.describe(llm), checkpoint=state_dict)
 
 
 def _hooks(llm: Any) -> Any:
