@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fixkit
 from fixkit.fixes.health import uncaught
 from tests.core.health.loop import IDS, Model
+from tests.core.precision.test_bf16_scaler import _as_on_cuda  # noqa: F401
 
 LOGITS = torch.zeros(4, 3, requires_grad=True)
 
@@ -40,6 +41,17 @@ def _no_earlier_run(monkeypatch):
 )
 def test_labels_that_do_not_suit_the_loss(loss, labels, cause):
     assert cause in notes_of(lambda: loss(LOGITS, torch.tensor(labels)))
+
+
+@pytest.mark.usefixtures("_as_on_cuda")
+def test_bf16_weights_under_a_scaler():
+    def step(enabled):
+        layer, scaler = nn.Linear(2, 1).bfloat16(), torch.amp.GradScaler("cpu", enabled=enabled)
+        scaler.scale(layer(torch.ones(2).bfloat16()).sum()).backward()
+        scaler.step(torch.optim.SGD(layer.parameters(), 0.1))
+
+    assert "GradScaler(enabled=False)" in notes_of(lambda: step(True))
+    step(False)
 
 
 def test_a_layer_of_another_dtype_is_named():

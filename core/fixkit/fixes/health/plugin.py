@@ -43,6 +43,7 @@ def fixkit_explain_error(run: Run, error: BaseException) -> Finding | None:
         return None
     return (
         gradients.no_gradient(error, run.model)
+        or gradients.bf16_under_a_scaler(error)
         or gradients.unused_by_ddp(error)
         or gradients.ready_twice(error, run.model)
         or targets.label_shape(error)

@@ -1,4 +1,4 @@
-"""A loss with no gradient, and gradients that DDP gets never or twice."""
+"""A loss with no gradient, and gradients that a scaler refuses or DDP gets never or twice."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fixkit.common.modules import is_trainable
+from fixkit.common.optimizers import optimizer_params
 from fixkit.common.tracebacks import calls_of, objects_in
 from fixkit.fixes.health import checks, model_info
 from fixkit.fixes.health.findings import explanation, names, warning
@@ -38,6 +39,17 @@ def no_gradient(error: BaseException, model: nn.Module) -> Finding | None:
     if cut := model_info.params_in_reentrant_checkpoints(model):
         return explanation("detached loss", *checks.reentrant_checkpointing(cut))
     return checks.detached_loss_finding([n for n, p in model.named_parameters() if p.requires_grad])
+
+
+def bf16_under_a_scaler(error: BaseException) -> Finding | None:
+    """Find the bf16 gradients that a scaler could not unscale. CUDA has no kernel for them."""
+    calls = calls_of(error, "_unscale_grads_") if "BFloat16" in str(error) else ()
+    optimizers = [call["optimizer"] for call in calls if "optimizer" in call]
+    gradients = (parameter.grad for parameter in optimizer_params(optimizers))
+    if not any(grad is not None and grad.dtype == torch.bfloat16 for grad in gradients):
+        return None
+    seen = "The weights are bf16, whose gradients a gradient scaler cannot unscale on this device."
+    return warning("bf16 under a scaler", seen, "bf16 needs none: use GradScaler(enabled=False).")
 
 
 def unused_by_ddp(error: BaseException) -> Finding | None:
