@@ -51,3 +51,8 @@ def is_offloaded(module: nn.Module) -> bool:
     """Whether an accelerate hook brings this module's weights in for each forward pass."""
     hook = vars(module).get("_hf_hook")
     return any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook]))
+
+
+def is_peft_model(module: object) -> bool:
+    """Whether this is a ``PeftModel``. Its class is asked, since wrappers pass attributes on."""
+    return hasattr(type(module), "get_base_model")

@@ -23,6 +23,11 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+def dtype_name(dtype: object) -> str:
+    """Return 'float32' for ``torch.float32``."""
+    return str(dtype).removeprefix("torch.")
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

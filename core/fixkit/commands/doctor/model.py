@@ -15,6 +15,7 @@ from fixkit.commands.doctor.data import show_data
 from fixkit.commands.doctor.tokens import MARK, show_sample
 from fixkit.commands.meta_model import build_model
 from fixkit.commands.page import Page
+from fixkit.common.text import dtype_name
 from fixkit.config.schema import Config
 from fixkit.errors import FixkitError
 from fixkit.fixes.collate.collator import Collator
@@ -42,7 +43,7 @@ def show_model(page: Page, source: str, config: Config | None, data: Path | None
     session = Session(config or Config())
     session.report = Report(ReportConfig(enabled=False))  # It must not write report.path.
     model = build_model(session.plugins, source)
-    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
+    dtype = dtype_name(next(model.parameters()).dtype)
     tokenizer = _load_tokenizer(session, source)
     run = session.describe(
         model, tokenizer=tokenizer, training=True, optimizer_class=torch.optim.AdamW

@@ -12,7 +12,7 @@ from torch import nn
 
 from fixkit.common.checkpoint import DamagedError
 from fixkit.common.conversion import FindConversions, pretrained_models
-from fixkit.common.modules import has_shards, is_offloaded
+from fixkit.common.modules import has_shards, is_offloaded, is_peft_model
 from fixkit.common.tensors import is_plain
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError
@@ -128,7 +128,7 @@ def resized(run: Run) -> Iterator[Finding]:
 def unloaded(run: Run, checkpoint: Checkpoint) -> Iterator[Finding]:
     """Find a ``PeftModel`` that is saved after its layers were taken out."""
     holder = adapter_model(run.model)
-    if not hasattr(type(holder), "get_base_model") or "prompt_encoder" in holder._modules:
+    if not is_peft_model(holder) or "prompt_encoder" in holder._modules:
         return
     if not any(map(is_from_peft, holder.get_base_model().modules())):
         seen = f"{_name(checkpoint)} has an empty adapter: its layers were merged or unloaded."

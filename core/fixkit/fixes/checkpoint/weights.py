@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fixkit.common.conversion import pretrained_models
-from fixkit.common.modules import WRAPPED_CHILDREN
+from fixkit.common.modules import WRAPPED_CHILDREN, is_peft_model
 from fixkit.common.optimizers import optimizer_params
 from fixkit.common.tensors import is_plain, is_sharded
 
@@ -51,7 +51,7 @@ def weights_of(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) ->
 def adapter_model(model: nn.Module) -> Any:
     """Return the module in ``model`` whose ``save_pretrained`` writes only adapters, if any."""
     for module in model.modules():
-        if hasattr(type(module), "get_base_model") or vars(module).get("_hf_peft_config_loaded"):
+        if is_peft_model(module) or vars(module).get("_hf_peft_config_loaded"):
             return module
     return None
 
@@ -119,7 +119,7 @@ def _walk(
     module: nn.Module, prefix: str, in_base: bool
 ) -> Iterator[tuple[str, torch.Tensor, bool]]:
     is_peft = is_from_peft(module)
-    is_top = hasattr(type(module), "get_base_model")  # A script may have hung a head on it.
+    is_top = is_peft_model(module)  # A script may have hung a head on it.
     for name, tensor in module._parameters.items():
         if tensor is not None and name != "_flat_param":
             # PEFT's first releases subclass the layer that they adapt.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fixkit.common.collators import CollatorWrapper
-from fixkit.common.modules import is_trainable, unwrap_model
+from fixkit.common.modules import is_peft_model, is_trainable, unwrap_model
 from fixkit.fixes.collate.fields import IDS
 from fixkit.fixes.collate.pickle_compat import RenamedAttributes
 
@@ -190,7 +190,7 @@ def innermost(model: nn.Module) -> nn.Module:
     model = unwrap_model(model)
     children = list(model.children())
     inner = None
-    if hasattr(type(model), "get_base_model"):
+    if is_peft_model(model):
         inner = model.get_base_model()  # type: ignore[operator]
     if inner is None and len(children) == 1 and not named_arguments(model):
         inner = children[0]

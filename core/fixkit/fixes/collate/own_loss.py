@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fixkit.common.modules import unwrap_model
+from fixkit.common.modules import is_peft_model, unwrap_model
 from fixkit.common.user_code import is_known
 from fixkit.fixes.collate.fields import MASK
 from fixkit.fixes.collate.model_info import ModelInfo
@@ -52,7 +52,7 @@ class OwnLoss:
 def read_own_loss(model: nn.Module, info: ModelInfo) -> OwnLoss | None:
     """Describe the loss of ``model``. None if its code is not that of transformers."""
     model = unwrap_model(model)
-    if hasattr(type(model), "get_base_model"):  # PEFT passes the batch on.
+    if is_peft_model(model):  # PEFT passes the batch on.
         model = model.get_base_model()  # type: ignore[operator]
     kinds = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")]
     code = [type(model).forward, *(vars(model).get(n) for n in ("forward", "_loss_function"))]

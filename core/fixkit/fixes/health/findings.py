@@ -30,11 +30,6 @@ def all_clear(topic: str, seen: str) -> Finding:
     return Finding("health", "not_needed", seen, setting="health", topic=topic)
 
 
-def dtype_name(dtype: object) -> str:
-    """Return 'float32' for ``torch.float32``."""
-    return str(dtype).removeprefix("torch.")
-
-
 def names(tensors: Sequence[str], most: int = 3) -> str:
     """List the first few names, as they were before any wrapper."""
     return listed(map(unwrapped_name, tensors), most)

@@ -93,7 +93,7 @@ def _receive(group: list[TensorRef], values: torch.Tensor, placer: DevicePlacer)
         )
     if group[0].tensor.is_meta:
         placer.materialize(group)
-    received.read_region(group[0].region, group[0].local)
+    group[0].copy_from(received)
     for ref in group:
         state.record(ref).state = state.TensorState.LOADED
 

@@ -146,7 +146,7 @@ def _write(
         for group, stored in [job for job in jobs if job[0][0].tensor.is_meta]:
             first = by_tensor(group)[0]
             undo.append((first, placer.materialize(first)))
-            stored.read_region(first[0].region, first[0].local)
+            first[0].copy_from(stored)
     except BaseException:
         for first, old in undo:
             replace_data(first, old)

@@ -253,7 +253,7 @@ def _restore_backup(ref: TensorRef) -> bool:
         local, start = ref.local, ref.region.start or 0
         local.copy_(shards.local_data(values).flatten()[start : start + len(local)])
     else:
-        LazyTensor.of(ref.name, values).read_region(ref.region, ref.local)
+        ref.copy_from(LazyTensor.of(ref.name, values))
     return True
 
 
@@ -276,7 +276,7 @@ def _initialize_skipped(run: Run, refs: Sequence[TensorRef], skipped: Sequence[s
         if (values := replica.initial_values(ref)) is None:
             unknown += [ref.name] if no_sentinel else []
             continue
-        LazyTensor.of(ref.name, values).read_region(ref.region, ref.local)
+        ref.copy_from(LazyTensor.of(ref.name, values))
         (vectors if ref.persistent else computed).append(ref.name)
     findings = buffers.recomputed(computed)
     if vectors:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from fixkit.common.checkpoint import ShardRegion
+from fixkit.common.checkpoint import LazyTensor, ShardRegion
 from fixkit.common.modules import is_offloaded, unwrapped_name
 from fixkit.common.tensors import is_dtensor, is_fsdp1_flat, is_plain, is_zero3
 from fixkit.common.text import listed
@@ -81,6 +81,10 @@ class TensorRef:
         if self.flat is not None:
             return self.flat.region(self.name)
         return shards.shard_region(self.tensor, self.name)
+
+    def copy_from(self, stored: LazyTensor) -> None:
+        """Copy this rank's shard of ``stored`` into the tensor, which must be materialized."""
+        stored.read_region(self.region, self.local)
 
     def set(self, tensor: torch.Tensor) -> None:
         """Put another tensor in its place, bypassing any patch of ``register_parameter``."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fixkit.common.hooks import TransientHook
 from fixkit.common.host_sync import is_capturing, to_host
+from fixkit.common.modules import is_peft_model
 from fixkit.common.tracebacks import frames_of
 from fixkit.faults import safety_net
 from fixkit.fixes.collate.fields import IDS, LABELS, MASK, POSITIONS
@@ -74,7 +75,7 @@ class _ModelCalls(StepWatcher):
         self._trained: list[dict[str, Any]] = []
         self._topics: set[str] = set()
         # PEFT calls the model's forward directly, which runs no hooks.
-        wrappers = (m for m in run.model.modules() if hasattr(type(m), "get_base_model"))
+        wrappers = (m for m in run.model.modules() if is_peft_model(m))
         hooked = next((m for m in wrappers if innermost(m) is model), model)
         self._handles = [
             hooked.register_forward_pre_hook(_Hook(self._before, run), with_kwargs=True),

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fixkit.common.modules import unwrapped_name
 from fixkit.common.nested import leaves
+from fixkit.common.text import dtype_name
 from fixkit.common.tracebacks import calls_of
-from fixkit.fixes.health.findings import dtype_name, warning
+from fixkit.fixes.health.findings import warning
 from fixkit.report.finding import Finding
 
 # How torch's errors spell each dtype.

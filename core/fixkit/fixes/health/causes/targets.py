@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fixkit.common.text import dtype_name
 from fixkit.common.tracebacks import calls_of
-from fixkit.fixes.health.findings import dtype_name, warning
+from fixkit.fixes.health.findings import warning
 from fixkit.report.finding import Finding
 
 _OF_CLASSES = ("cross_entropy", "nll_loss")
