@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fixkit.common.host_sync import is_capturing
 from fixkit.faults import safety_net
@@ -67,7 +67,7 @@ class HealthWatcher(StepWatcher):
         self._eval_modules: list[tuple[str, nn.Module]] | None = None
         self._doubt_topic = ""
         self._is_first_update = self._awaits_learning = True
-        self._has_ended = self._loss_is_detached = False
+        self._has_ended = False
         self._summarize()
         self._meta = MetaCheck(run.model)
         hook = torch.compiler.disable(self._before_step)
@@ -76,22 +76,18 @@ class HealthWatcher(StepWatcher):
 
     @_until_it_raises
     def before_backward(self, microbatch: Microbatch) -> None:
-        self._loss_is_detached = (
-            isinstance(microbatch.loss, Tensor) and not microbatch.loss.requires_grad
-        )
         if self._awaits_learning:
             self._meta.check()
             if self._learning.needs_gradients and (loss := LossValue.read(microbatch)) is not None:
                 self._learning.add_loss(loss)
                 if self._is_first_update:
-                    self._record_first_loss(loss)
+                    self._record_first_loss(loss, is_detached=not microbatch.loss.requires_grad)
             if self._is_first_update:
                 self._record_eval_modules()
         self._non_finite.before_backward(microbatch)
 
     @_until_it_raises
     def after_backward(self, microbatch: Microbatch) -> None:
-        self._loss_is_detached = False
         self._non_finite.after_backward()
         if self._awaits_learning and self._sees_gradients and self._learning.needs_gradients:
             self._tracker.record_gradients()
@@ -130,10 +126,10 @@ class HealthWatcher(StepWatcher):
         if attempt.failed:  # torch is iterating over the hooks, so they cannot be removed here.
             self._awaits_learning = False
 
-    def _record_first_loss(self, loss: LossValue) -> None:
+    def _record_first_loss(self, loss: LossValue, *, is_detached: bool) -> None:
         self._first_losses.append(loss)
         # A constant in place of the loss of a batch that the script skips is zero or NaN.
-        will_raise = self._loss_is_detached and loss.is_nonzero and self._sees_gradients
+        will_raise = is_detached and loss.is_nonzero and self._sees_gradients
         if not will_raise or backward_may_have_run(self._run.model):
             return
         if cut := model_info.params_in_reentrant_checkpoints(self._run.model):

@@ -159,7 +159,7 @@ class UpdateTracker:
         return [name for name in unmoved if id(own[name]) not in held]
 
     def has_stale_optimizer(self) -> bool:
-        """Whether the optimizers hold only unused twins of the model's parameters."""
+        """Whether the optimizers hold only unused copies of the model's parameters."""
         own, external = self._parameters()
         if not external or len(external) < len(optimizer_params(self._optimizers)):
             return False

@@ -35,8 +35,8 @@ def _quantization(model: nn.Module) -> Iterator[Finding]:
             continue
         if not any(map(is_bnb_quantized, module.parameters())):
             seen = f"{bits}-bit quantization was asked for, and reached no layer."
-        elif _fused_share(module) > 0.5:
-            seen = f"{bits}-bit quantization left {_fused_share(module):.0%} of the weights out."
+        elif (share := _fused_share(module)) > 0.5:
+            seen = f"{bits}-bit quantization left {share:.0%} of the weights out."
         else:
             continue
         left = max(_layers(module), key=lambda layer: sum(map(full_numel, layer.parameters(False))))
@@ -67,9 +67,9 @@ def _layers(model: nn.Module) -> list[nn.Module]:
 def _frozen_adapter(model: nn.Module) -> Iterator[Finding]:
     found = (vars(m).get(name) for m in model.modules() for name in ("peft_config", "_peft_config"))
     configs = next(filter(None, found), None)
-    trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
     if not isinstance(configs, Mapping):
         return
+    trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
     if all(getattr(config, "inference_mode", False) for config in configs.values()):
         if all(".modules_to_save." in name for name in trained):
             seen = f"The adapter {listed(configs)} was loaded with inference_mode, so it is frozen."

@@ -72,7 +72,7 @@ def install(default_rules: Callable[[], Rules]) -> None:
                 given = rules.remembered(self) or default_rules()
                 helped = _plan_load(self, load, refs, state_dict, assign, given)
         result = (helped or load)()
-        if getattr(result, "missing_keys", None):
+        if unmatched.may_have_missed(state_dict, result):
             with net(self, "the check of load_state_dict"):
                 if (rules.remembered(self) or default_rules()).check_loads:
                     unmatched.record_state_dict(self, state_dict, result)

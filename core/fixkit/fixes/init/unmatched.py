@@ -72,11 +72,17 @@ def report_first_uses(notify: Notify) -> None:
     _FirstUse.notify = notify
 
 
+def may_have_missed(source: Mapping[str, Any], result: Any) -> bool:
+    """Whether a load left tensors out, and either dropped keys or had none."""
+    if not getattr(result, "missing_keys", None):
+        return False
+    is_empty = not source and not is_initialized()  # A rank may be given no keys.
+    return bool(getattr(result, "unexpected_keys", None)) or is_empty
+
+
 def record_state_dict(model: nn.Module, source: Mapping[str, Any], result: Any) -> None:
-    """Look at what ``load_state_dict`` returned."""
+    """Look at what a ``load_state_dict`` that ``may_have_missed`` returned."""
     missing, unexpected = result.missing_keys, result.unexpected_keys
-    if not unexpected and (source or is_initialized()):  # A rank may be given no keys.
-        return
     nested = [key for key in unexpected if _fits(source.get(key), missing)]
     if nested and len(unexpected) == len(source):
         seen = f"load_state_dict loaded nothing: the weights are under the key {nested[0]!r}."

@@ -40,9 +40,8 @@ def find_heads(model: nn.Module, name: str | None) -> dict[str, nn.Module]:
     if name is not None:
         # A wrapper, such as PEFT's, puts a prefix before the name that users know.
         return {path: module for path, module in modules.items() if path.endswith(f".{name}")}
-    declared = {
-        id(head) for _, head in _declared_heads(model)
-    }  # A torchmetrics module equals anything.
+    # By id, since a torchmetrics module equals anything.
+    declared = {id(head) for _, head in _declared_heads(model)}
     return {path: module for path, module in modules.items() if id(module) in declared}
 
 
