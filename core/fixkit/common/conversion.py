@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fixkit.common import meta_replica
-from fixkit.common.checkpoint import LazyTensor
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.modules import unwrapped_name
 from fixkit.common.text import listed
 from fixkit.errors import FixkitError

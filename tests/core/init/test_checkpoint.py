@@ -11,7 +11,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from fixkit import FixkitError, load_weights
-from fixkit.common import checkpoint
+from fixkit.common import checkpoint, lazy_tensor
 from tests.core.init.models import (
     Tiny,
     emptied,
@@ -67,6 +67,7 @@ def test_a_file_of_another_dtype(reference):
 @pytest.mark.parametrize("shape", [(), (0, 3), (23,), (5, 3), (2, 13), (3, 2, 4)])
 def test_any_slice_of_a_safetensors_file_is_read_in_blocks(shape, monkeypatch):
     monkeypatch.setattr(checkpoint, "BLOCK", 7)
+    monkeypatch.setattr(lazy_tensor, "BLOCK", 7)
     values = torch.randn(shape)
     save_file({"weight": values}, "one.safetensors")
     stored = checkpoint.open_source("one.safetensors")["weight"]

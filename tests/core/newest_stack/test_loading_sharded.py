@@ -6,7 +6,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fixkit.common.checkpoint import LazyTensor
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.fixes.init.tensor_refs import tensor_refs
 from tests.cases import launch
 from tests.core.newest_stack import loading_ranks

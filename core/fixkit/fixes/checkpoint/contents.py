@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fixkit.common.checkpoint import LazyTensor, NoTensorsError, open_source
+from fixkit.common.checkpoint import NoTensorsError, open_source
 from fixkit.common.checkpoint_files import USUAL_FILES, WEIGHT_SUFFIXES, read_index
 from fixkit.common.conversion import FindConversions, converted
 from fixkit.common.key_matching import match_keys
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.meta_replica import is_pretrained
 from fixkit.common.tensors import full_numel, is_dtensor, is_plain, is_sharded, local_shard
 from fixkit.errors import FixkitError

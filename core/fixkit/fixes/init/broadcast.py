@@ -9,7 +9,6 @@ import torch
 from torch import distributed, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fixkit.common.checkpoint import LazyTensor
 from fixkit.common.distributed import (
     Groups,
     all_gather,
@@ -19,6 +18,7 @@ from fixkit.common.distributed import (
     union,
     world_groups,
 )
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import shards, state

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from fixkit.common import key_matching
-from fixkit.common.checkpoint import BLOCK, LazyTensor, ShardRegion, Source
+from fixkit.common.checkpoint import Source
 from fixkit.common.distributed import Groups, all_gather, raise_on_all_ranks
+from fixkit.common.lazy_tensor import BLOCK, LazyTensor, ShardRegion
 from fixkit.errors import FixkitError
 from fixkit.fixes.init import lora, shards, state
 from fixkit.fixes.init.load_plan import frozen_children, open_for

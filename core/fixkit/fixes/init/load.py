@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fixkit.common.checkpoint import LazyTensor, Source, source_name
+from fixkit.common.checkpoint import Source, source_name
 from fixkit.common.checkpoint_files import HubRevision, is_hub_id
 from fixkit.common.distributed import Groups, raise_on_all_ranks
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.modules import has_shards
 from fixkit.common.text import plural
 from fixkit.errors import FixkitError

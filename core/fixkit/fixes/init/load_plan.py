@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 import torch
 
 from fixkit.common import key_matching
-from fixkit.common.checkpoint import LazyTensor, Source, open_source
+from fixkit.common.checkpoint import Source, open_source
 from fixkit.common.conversion import converted
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.modules import is_trainable, unwrapped_name, wrapped_module
 from fixkit.common.text import listed, plural
 from fixkit.errors import FixkitError

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fixkit.common.checkpoint import LazyTensor, source_name
+from fixkit.common.checkpoint import source_name
 from fixkit.common.distributed import all_gather, raise_on_all_ranks, union, world_groups
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.modules import has_shards
 from fixkit.common.tensors import is_dtensor
 from fixkit.common.text import listed, plural

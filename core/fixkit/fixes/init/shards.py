@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fixkit.common.checkpoint import ShardRegion
+from fixkit.common.lazy_tensor import ShardRegion
 from fixkit.common.tensors import is_dtensor, local_shard
 from fixkit.errors import FixkitError
 

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from fixkit.common.checkpoint import LazyTensor, ShardRegion
+from fixkit.common.lazy_tensor import LazyTensor, ShardRegion
 from fixkit.common.modules import is_offloaded, unwrapped_name
 from fixkit.common.tensors import is_dtensor, is_fsdp1_flat, is_plain, is_zero3
 from fixkit.common.text import listed

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from fixkit.common import meta_replica
-from fixkit.common.checkpoint import LazyTensor
 from fixkit.common.distributed import is_initialized
+from fixkit.common.lazy_tensor import LazyTensor
 from fixkit.common.modules import unwrapped_name
 from fixkit.common.tensors import is_dtensor, is_plain
 from fixkit.errors import FixkitError
